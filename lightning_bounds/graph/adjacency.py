@@ -1,0 +1,133 @@
+"""Which layer feeds which, and through which units.
+
+Every entry of every activation is labelled with the layer and the unit that it comes from. Labels are integers that
+sort by depth and then by time, so where branches meet, the largest label is the deepest layer that ran last.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.graph.capture import Graph
+from lightning_bounds.graph.layers import Layer, as_layer
+from lightning_bounds.graph.nodes import Kind, Node, evaluate
+from lightning_bounds.graph.operators import (
+    CASTS,
+    as_function_of,
+    aten_names,
+    data_operands,
+    is_move,
+    named_arguments,
+    producer,
+)
+from lightning_bounds.graph.tracer import Operator
+
+_UNITS = 1 << 24
+_NORMS = aten_names("batch_norm instance_norm layer_norm group_norm rms_norm")
+_ENTRYWISE = CASTS | aten_names("_prelu_kernel hardswish log_sigmoid_forward rrelu masked_fill copy leaky_relu gelu")
+_REDUCTIONS = aten_names("mean sum amax amin max min")
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """`second` reads `first`: its input unit `i` is unit `units[i]` of `first`, or another layer's where that is -1."""
+
+    first: Layer
+    second: Layer
+    units: Tensor
+
+
+def find_layers(graph: Graph) -> list[Layer]:
+    return [layer for node in graph.nodes if (layer := as_layer(node)) is not None]
+
+
+def find_pairs(graph: Graph) -> list[Pair]:
+    """Each layer with the one that feeds it through operations that keep channels apart."""
+    layers = find_layers(graph)
+    position = {layer.node: index for index, layer in enumerate(layers)}
+    varying = [node for node in graph.nodes if node.kind is not Kind.CONSTANT]
+    last_reader = {operand: node for node in varying for operand in producer(node).operands}
+    depth: dict[Node, int] = {}
+    labels: dict[Node, Tensor] = {}
+    pairs = []
+    for node in varying:
+        depth[node] = max((depth.get(operand, 0) for operand in node.operands), default=0) + (node in position)
+        if node in position:
+            layer = layers[position[node]]
+            if layer.input in labels and (feed := _feeding_units(labels[layer.input], layer.unit_axis)) is not None:
+                pairs.append(Pair(layers[feed[0] % len(layers)], layer, feed[1]))
+            own = (depth[node] * len(layers) + position[node]) * _UNITS + torch.arange(node.shape[layer.unit_axis])
+            labels[node] = own.view(-1, *[1] * (len(node.shape) - 2) * layer.is_convolution).expand(node.shape)
+        elif (passed := _pass_labels(node, labels)) is not None:
+            labels[node] = passed
+        for operand in producer(node).operands:
+            if last_reader[operand] is node:
+                labels.pop(operand, None)
+    return pairs
+
+
+def _compact(labels: Tensor) -> Tensor:
+    """Drop the repeats along broadcast dimensions."""
+    return labels[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in labels.stride())]
+
+
+def _common(labels: Tensor, dims: list[int]) -> Tensor:
+    """The deepest layer's label along `dims`, or 0 where several of its units are mixed."""
+    if not dims:
+        return labels
+    compact = _compact(labels)
+    top = compact.amax(dims, keepdim=True)
+    mixed = ((compact // _UNITS == top // _UNITS) & (compact != top)).any(dims, keepdim=True)
+    reduced = {dim % labels.ndim for dim in dims}
+    return top.masked_fill(mixed, 0).expand([1 if dim in reduced else n for dim, n in enumerate(labels.shape)])
+
+
+def _feeding_units(labels: Tensor, axis: int) -> tuple[int, Tensor] | None:
+    per_unit = _common(labels, [dim for dim in range(labels.ndim) if dim != axis % labels.ndim]).flatten()
+    rank = int(per_unit.max()) // _UNITS
+    return (rank, torch.where(per_unit // _UNITS == rank, per_unit % _UNITS, -1)) if rank else None
+
+
+def _pass_labels(node: Node, labels: dict[Node, Tensor]) -> Tensor | None:
+    source = producer(node)
+    if not node.is_float or labels.keys().isdisjoint(source.operands):
+        return None
+    arguments = named_arguments(node)
+
+    def label(operand: Node) -> Tensor:
+        return labels.get(operand, torch.zeros((), dtype=torch.long).expand(operand.shape))
+
+    first = label(source.operands[0])
+    if node.name == "aten.clone" or source.name in _NORMS:
+        return first
+    if source.name == "aten.constant_pad_nd":
+        return torch.nn.functional.pad(first, arguments["pad"])
+    if "pool" in source.name or "upsample" in source.name:
+        spatial = next((int(letter) for letter in source.name if letter.isdigit()), 1)
+        return _common(first, list(range(-spatial, 0))).expand(node.shape)
+    if is_move(node):
+        values, indices = data_operands(node)
+        if all(index.kind is Kind.CONSTANT for index in indices):
+            chosen = [index.cpu() for index in evaluate(indices)]
+            return as_function_of(node, values + indices)(*map(label, values), *chosen)
+        if first.shape[-1:] != node.shape[-1:]:
+            return None
+        # Whichever rows the data picks, such as a sequence's last token, they keep their features.
+        return _common(first, list(range(first.ndim - 1))).flatten().expand(node.shape)
+    if source.name in _REDUCTIONS and "other" not in arguments:
+        dims = arguments.get("dim")
+        dims = [dims] if isinstance(dims, int) else dims or range(first.ndim)
+        return _common(first, list(dims)).reshape(node.shape)
+    is_pointwise = isinstance(source.function, Operator) and _is_pointwise(source.function)
+    if is_pointwise or source.name in _ENTRYWISE:
+        return reduce(torch.maximum, (_compact(label(operand)) for operand in source.operands)).expand(node.shape)
+    return None
+
+
+def _is_pointwise(operator: Operator) -> bool:
+    # Some in-place variants lack the tag that the plain operator has.
+    packet = getattr(torch.ops.aten, operator.overload.overloadpacket.__name__.removesuffix("_"), None)
+    overloads = [operator.overload, *(getattr(packet, name) for name in packet.overloads())] if packet else []
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)

@@ -1,0 +1,160 @@
+"""A model's captured graph, and how it is made."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
+
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.closeness import agree
+from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, take_examples, tensors_in
+from lightning_bounds.graph.nodes import Kind, Node, Stored, ancestors, evaluate
+from lightning_bounds.graph.operators import CASTS, RESHAPES, is_move
+from lightning_bounds.graph.tracer import Tracer
+from lightning_bounds.isolation import full_precision, untouched
+
+_FINAL_ACTIVATIONS = ("aten.softmax", "aten.log_softmax", "aten.sigmoid", "aten.log_sigmoid_forward")
+
+
+@dataclass(frozen=True)
+class Graph:
+    """The operations that lead from a model's inputs to its floating-point outputs, for one input shape."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    example: Arguments
+    order: dict[Node, int]
+    branches: tuple[Node, ...]
+    escapes: tuple[Node, ...]
+    assumptions: tuple[tuple[Node, Any], ...]
+    dropped_activation: str | None = None
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every node that an output needs, in the order in which they ran."""
+        return sorted(ancestors(self.outputs), key=self.order.__getitem__)
+
+    @cached_property
+    def sources(self) -> list[Node]:
+        """Where floating-point values enter: float inputs, then embeddings, then casts of integer inputs.
+
+        The first is the input that Lipschitz bounds and slopes refer to.
+        """
+        floats = [node for node in self.nodes if node.name == "input" and node.is_float]
+        embeddings = [n for n in self.nodes if n.name == "aten.embedding" and _reads_discrete_input(n)]
+        casts = [n for n in self.nodes if n.name in CASTS and _reads_discrete_input(n) and _only_moves_input(n.args[0])]
+        return floats + embeddings + casts
+
+    @cached_property
+    def stored(self) -> dict[str, Node]:
+        """The parameters and buffers that the outputs depend on, by dotted name."""
+        return {node.function.path: node for node in self.nodes if isinstance(node.function, Stored)}
+
+    def given(self, inputs: Arguments | None = None) -> dict[Node, Any]:
+        return dict(zip(self.inputs, tensors_in(inputs or self.example), strict=True))
+
+    def assumptions_hold(self) -> bool:
+        """Whether the weights that the model read as Python numbers still have the values it read."""
+        if not self.assumptions:
+            return True
+        nodes, expected = zip(*self.assumptions, strict=True)
+        with torch.no_grad():
+            pairs = zip(evaluate(nodes), expected, strict=True)
+            return all(agree(torch.as_tensor(now), torch.as_tensor(then), 0.0) for now, then in pairs)
+
+    def without_final_activation(self) -> "Graph":
+        """The graph up to the logits, if its only output is a softmax, log-softmax or sigmoid of them."""
+        node = self.outputs[0]
+        while node.name in {*RESHAPES, *CASTS, "getitem", "aten.log"} and node.operands:
+            node = node.operands[0]
+        if len(self.outputs) > 1 or node.name not in _FINAL_ACTIVATIONS:
+            return self
+        name = node.name.removeprefix("aten.").removesuffix("_forward")
+        return replace(self, outputs=(node.args[0],), dropped_activation=name)
+
+    def run_as(self, dtype: torch.dtype, given: dict[Node, Any], outputs: Sequence[Node] | None = None) -> list[Tensor]:
+        """Replay with the weights as they are stored, but all that depends on the input computed in `dtype`."""
+
+        def cast(tensor: Tensor) -> Tensor:
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+        def run(node: Node, value_of: Callable[[Node], Any]) -> Any:
+            if node.kind is Kind.CONSTANT:
+                return map_leaves(Tensor.detach, node.run(value_of))
+            if node.name == "aten.detach" or (node.name in CASTS and node.is_float and node.args[0].is_float):
+                return value_of(node.args[0])
+            return map_leaves(cast, node.run(lambda operand: map_leaves(cast, value_of(operand))))
+
+        with full_precision():
+            return [cast(value) for value in evaluate(outputs or self.outputs, given, run)]
+
+
+def _reads_discrete_input(node: Node) -> bool:
+    return node.is_float and max(operand.kind for operand in node.operands) is Kind.DISCRETE
+
+
+def _only_moves_input(node: Node) -> bool:
+    """Whether an integer tensor is no larger than the inputs that it was made from, or than 1."""
+    return node.dtype == torch.bool or all(n.name == "input" or is_move(n) for n in ancestors([node]))
+
+
+class Network:
+    """A function to measure, and the module that owns its weights. For a plain model they are the same."""
+
+    def __init__(self, root: nn.Module, function: Callable[..., Any] | None = None) -> None:
+        if not isinstance(root, nn.Module):
+            raise TypeError(f"`model` must be a torch.nn.Module, got {type(root).__name__}.")
+        self.root = root
+        self.function = root if function is None else function
+
+    def outputs(self, inputs: Arguments) -> list[Tensor]:
+        # As in a trace, a function mode keeps transformer layers off their fused kernels.
+        with untouched(self.root), full_precision(), BaseTorchFunctionMode():
+            result = cloned(inputs).passed_to(self.function)
+            return [tensor.clone() for tensor in tensors_in(result) if tensor.is_floating_point()]
+
+    def trace(self, inputs: Arguments) -> Graph:
+        """The graph of one call on exactly these inputs."""
+        if any(nn.parameter.is_lazy(parameter) for parameter in self.root.parameters()):
+            raise CannotMeasureError("The model has uninitialised lazy parameters. Run one batch through it first.")
+        with untouched(self.root), full_precision():
+            example, scratch = cloned(inputs), cloned(inputs)
+            tracer = Tracer(self.root)
+            placeholders = tuple(tracer.add_input(tensor) for tensor in tensors_in(scratch))
+            with tracer.recording():
+                result = scratch.passed_to(self.function)
+            outputs = tuple(tracer.node_of(tensor) for tensor in tensors_in(result) if tensor.is_floating_point())
+        if not outputs:
+            raise CannotMeasureError(
+                f"The model returned no floating-point tensor, but {type(result).__name__}. Measure the part of it "
+                "that gives the logits."
+            )
+        notes = tuple(tracer.branches), tuple(tracer.escapes), tuple(tracer.assumptions)
+        return Graph(placeholders, outputs, example, tracer.order, *notes)
+
+    def capture(self, example_input: Any) -> Graph:
+        """The graph for one example shaped like those in the batch `example_input`."""
+        batch = Arguments.of(example_input)
+        if example_count(batch) == 0:
+            raise ValueError(
+                "`example_input` must be a batch of at least one example: a tensor, or a tuple or dict of tensors. "
+                f"Got {type(example_input).__name__} without any."
+            )
+        try:
+            return self.trace(take_examples(batch, [0]))
+        except CannotMeasureError:
+            raise
+        except Exception as single_failure:
+            # `squeeze()` drops the batch dimension of a single example, which breaks many models.
+            try:
+                return self.trace(take_examples(batch, [0, 0]))
+            except Exception:
+                shapes = [tuple(tensor.shape) for tensor in tensors_in(batch)]
+                raise CannotMeasureError(
+                    f"The model failed on one example of a batch with shapes {shapes}: {single_failure}. The first "
+                    "dimension must count examples, and dtype and device must be those that the model takes."
+                ) from single_failure

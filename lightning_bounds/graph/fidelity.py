@@ -1,0 +1,67 @@
+"""Checks that a graph, recorded on one example, is what the model does to every example."""
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.errors import UnsupportedOperation
+from lightning_bounds.graph.capture import Graph, Network
+from lightning_bounds.graph.closeness import agree, differs
+from lightning_bounds.graph.inputs import Arguments, map_leaves, take_examples
+from lightning_bounds.graph.nodes import evaluate, unbound
+from lightning_bounds.isolation import full_precision, untouched
+
+
+def branches(graph: Graph) -> list[UnsupportedOperation]:
+    """Where Python read an input's value. The graph is then right for the inputs it was recorded on, and no others."""
+    reason = "other inputs may take other operations"
+    return [
+        UnsupportedOperation("a data-dependent branch or `.item()`", node.module, reason) for node in graph.branches
+    ]
+
+
+def discrepancies(network: Network, graph: Graph) -> list[UnsupportedOperation]:
+    """Why the model is not one fixed function of each example, made of the graph's operations; empty if it is."""
+    found = [
+        UnsupportedOperation(node.name, node.module, "the value is handled outside torch") for node in graph.escapes
+    ]
+    for node in graph.nodes:
+        if node.is_random:
+            found.append(UnsupportedOperation(node.name, node.module, "it is random in eval mode"))
+        elif node.function is unbound and node not in graph.inputs:
+            found.append(UnsupportedOperation(node.name, node.module, "it overwrites an argument without returning it"))
+    if found:
+        return found
+    where = f"({type(network.root).__name__})"
+    generator = torch.Generator().manual_seed(0)
+
+    def fresh(tensor: Tensor) -> Tensor:
+        noise = torch.rand(tensor.shape, generator=generator, device="cpu")
+        return noise.to(tensor) if tensor.is_floating_point() else tensor
+
+    if not graph.branches and not _reproduces(network, graph, map_leaves(fresh, graph.example)):
+        reason = "its recorded operations do not reproduce its output: it is random, or calls code outside torch"
+        return [UnsupportedOperation("forward", where, reason)]
+    if _mixes_examples(network, map_leaves(fresh, take_examples(graph.example, [0, 0, 0]))):
+        return [UnsupportedOperation("forward", where, "an example's output depends on the rest of its batch")]
+    return []
+
+
+def _reproduces(network: Network, graph: Graph, inputs: Arguments) -> bool:
+    with untouched(network.root), full_precision():
+        replayed = evaluate(graph.outputs, graph.given(inputs))
+    actual = network.outputs(inputs)
+    return len(actual) == len(replayed) and all(map(agree, actual, replayed))
+
+
+def _mixes_examples(network: Network, three: Arguments) -> bool:
+    """Whether some output entry moves with both examples of a batch, wherever the batch dimension ends up."""
+    try:
+        base, first, second = (network.outputs(take_examples(three, rows)) for rows in ([0, 1], [2, 1], [0, 2]))
+    except Exception:
+        return False  # The model takes one example at a time.
+    for output, first_changed, second_changed in zip(base, first, second, strict=True):
+        if output.shape == first_changed.shape == second_changed.shape:
+            tolerance = 16 * torch.finfo(output.dtype).eps
+            if bool((differs(output, first_changed, tolerance) & differs(output, second_changed, tolerance)).any()):
+                return True
+    return False

@@ -1,0 +1,126 @@
+"""A recorded computation: nodes that refer to earlier nodes, and how to run them again."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_bounds.graph.inputs import map_leaves
+
+
+class Kind(IntEnum):
+    """What a node's value depends on. An operation has the highest kind among its operands."""
+
+    CONSTANT = 0  # the weights and shapes alone
+    DISCRETE = 1  # integer or boolean inputs, such as tokens and masks
+    VARIABLE = 2  # a floating-point input
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One call, `function(*args, **kwargs)`, in which other nodes stand for tensors."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    name: str = ""
+    module: str = ""
+    kind: Kind = Kind.CONSTANT
+    shape: torch.Size = field(default_factory=torch.Size)
+    dtype: torch.dtype | None = None
+    is_random: bool = False
+    operands: tuple["Node", ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        operands: dict[Node, Node] = {}
+        map_leaves(lambda node: operands.setdefault(node, node), (self.args, self.kwargs), Node)
+        self.operands = tuple(operands)
+        self.kind = max([self.kind, *(operand.kind for operand in self.operands)])
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype is not None and self.dtype.is_floating_point
+
+    def run(self, value_of: Callable[["Node"], Any]) -> Any:
+        """Call the function on the operands' values."""
+        if not self.operands:
+            return self.function(*self.args, **self.kwargs)
+        args = [substitute(argument, value_of) for argument in self.args]
+        return self.function(*args, **{key: substitute(value, value_of) for key, value in self.kwargs.items()})
+
+
+def substitute(argument: Any, value_of: Callable[[Node], Any]) -> Any:
+    if isinstance(argument, Node):
+        return value_of(argument)
+    if argument is None or isinstance(argument, int | float):
+        return argument
+    return map_leaves(value_of, argument, Node)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Reads a parameter, buffer or tensor attribute by name, so that it is always the current one."""
+
+    owner: nn.Module
+    attribute: str
+    path: str
+
+    def __call__(self) -> Tensor:
+        tensor: Tensor = getattr(self.owner, self.attribute)
+        return tensor
+
+
+def stored_tensors(module: nn.Module, path: str) -> Iterator[tuple[Tensor, Stored]]:
+    """The tensors that `module` itself holds, each with its reader."""
+    for attribute, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+        if isinstance(value, Tensor):
+            yield value, Stored(module, attribute, f"{path}.{attribute}".lstrip("."))
+
+
+def module_paths(root: nn.Module) -> dict[nn.Module, str]:
+    """Each module's dotted name, the same with and without `torch.compile`."""
+    return {
+        module: ".".join(part for part in path.split(".") if part != "_orig_mod")
+        for path, module in root.named_modules()
+    }
+
+
+def unbound() -> None:
+    """The function of an input node: its value has to be given."""
+    raise LookupError("An input of the recorded computation was given no value.")
+
+
+def ancestors(outputs: Iterable[Node], *, given: Iterable[Node] = ()) -> list[Node]:
+    """The nodes that `outputs` are computed from, operands first, without looking behind those `given`."""
+    order: list[Node] = []
+    seen = set(given)
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((operand, False) for operand in reversed(node.operands))
+    return order
+
+
+def evaluate(
+    outputs: Sequence[Node],
+    given: dict[Node, Any] | None = None,
+    run: Callable[[Node, Callable[[Node], Any]], Any] = Node.run,
+) -> list[Any]:
+    """The values of `outputs`. Each intermediate value is dropped after its last use."""
+    values = dict(given or {})
+    order = ancestors(outputs, given=values)
+    last_reader = {operand: node for node in order for operand in node.operands}
+    for node in order:
+        values[node] = run(node, values.__getitem__)
+        for operand in node.operands:
+            if last_reader[operand] is node and operand not in outputs:
+                del values[operand]
+    return [values[node] for node in outputs]

@@ -1,0 +1,72 @@
+"""Families of ATen operators, and access to a node's arguments by name."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from lightning_bounds.graph.nodes import Node
+from lightning_bounds.graph.tracer import Operator
+
+
+def aten_names(*groups: str) -> frozenset[str]:
+    return frozenset(f"aten.{name}" for group in groups for name in group.split())
+
+
+CASTS = aten_names("_to_copy")
+RESHAPES = aten_names("view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias clone detach")
+# Each entry of the result is one entry of a floating-point argument, chosen by shapes and integer arguments.
+MOVES = RESHAPES | {"overlay"} | aten_names(
+    "permute transpose t expand repeat slice select index index_select gather diagonal unfold cat stack",
+    "split split_with_sizes unsafe_split unbind roll flip rot90 pixel_shuffle pixel_unshuffle channel_shuffle",
+    "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d",
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
+    "slice_scatter select_scatter",
+)  # fmt: skip
+
+
+def producer(node: Node) -> Node:
+    """The operator behind `node`, which may be just one of its results."""
+    return node.args[0] if node.name == "getitem" else node
+
+
+def is_move(node: Node) -> bool:
+    source = producer(node)
+    reinterprets_bits = isinstance(source.function, Operator) and source.function.overload._overloadname == "dtype"
+    return source.name in MOVES and not reinterprets_bits
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """The arguments of the operator behind `node` under their schema names, with defaults filled in."""
+    source = producer(node)
+    if not isinstance(source.function, Operator):
+        return {}
+    return {
+        argument.name: source.args[position]
+        if position < len(source.args)
+        else source.kwargs.get(argument.name, argument.default_value)
+        for position, argument in enumerate(source.function.overload._schema.arguments)
+    }
+
+
+def data_operands(node: Node) -> tuple[list[Node], list[Node]]:
+    """A move's floating-point operands, and its indices."""
+    source = producer(node)
+    operands = [operand for operand in source.operands if operand is not source.kwargs.get("out")]
+    return [n for n in operands if n.is_float], [n for n in operands if not n.is_float]
+
+
+def as_function_of(node: Node, operands: list[Node]) -> Callable[..., Tensor]:
+    """The operator behind `node`, as a function of the values of `operands` (which must be all that it has)."""
+    source = producer(node)
+    if "out" in source.kwargs:
+        assert isinstance(source.function, Operator)
+        options = {key: value for key, value in source.kwargs.items() if key != "out"}
+        source = Node(source.function.overload.overloadpacket, source.args, options)
+
+    def function(*values: Tensor) -> Tensor:
+        result = source.run(dict(zip(operands, values, strict=True)).__getitem__)
+        return result[node.args[1]] if node.name == "getitem" else result  # type: ignore[no-any-return]
+
+    return function

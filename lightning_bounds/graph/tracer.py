@@ -1,0 +1,258 @@
+"""Records the ATen operators of one real forward pass as a graph without side effects.
+
+In-place operators become copies, writes through views become explicit overlays, and every way for an input's
+value to leave torch (a branch, `.item()`, NumPy) is noted, since the graph then holds for that input alone.
+"""
+
+import operator
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from lightning_bounds.graph.inputs import map_leaves, tensors_in
+from lightning_bounds.graph.nodes import Kind, Node, Stored, module_paths, stored_tensors, unbound
+from lightning_bounds.isolation import storage_address, written_tensors
+
+aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+# Operators made of other operators are recorded as their parts, except these: their parts differ between devices,
+# or hide what a rule needs to know.
+KEPT_WHOLE = {
+    f"aten.{name}"
+    for names in (
+        "linear batch_norm instance_norm layer_norm group_norm rms_norm softmax log_softmax",
+        "max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
+        "scaled_dot_product_attention lstm gru rnn_tanh rnn_relu rrelu",
+    )
+    for name in names.split()
+}
+_EMPTY = {"aten.empty", "aten.empty_like", "aten.new_empty", "aten.empty_strided", "aten.new_empty_strided"}
+_SHAPE_ONLY = _EMPTY | {
+    f"aten.{name}" for name in ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
+}
+_LEAVES_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
+
+
+def operator_name(func: Any) -> str:
+    """`aten.add` for every overload of `add` and `add_`."""
+    name = str(func.overloadpacket if hasattr(func, "overloadpacket") else func)
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+@dataclass(frozen=True)
+class Operator:
+    """An ATen operator that leaves its arguments alone: those it would overwrite are copied first."""
+
+    overload: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if written := written_tensors(self.overload, args, kwargs):
+            copies = {id(tensor): tensor.clone() for tensor in written}
+            args, kwargs = map_leaves(lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
+        if self.overload in (aten.view.default, aten._unsafe_view.default):
+            # A replayed tensor may have other strides than the recorded one.
+            return aten.reshape.default(*args, **kwargs)
+        return self.overload(*args, **kwargs)
+
+
+def _offsets(tensor: Tensor) -> Tensor:
+    extent = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return torch.arange(extent).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _overlay(old: Tensor, new: Tensor, index: Tensor) -> Tensor:
+    return torch.cat([old.flatten(), new.flatten()])[index]
+
+
+@dataclass
+class _Entry:
+    """A live tensor's node, and the writes to its memory, shared with its views, that the node already includes."""
+
+    node: Node
+    writes: list[tuple[Node, Tensor]] = field(default_factory=list)
+    writes_seen: int = 0
+
+
+class Tracer(TorchDispatchMode):
+    """Use through `recording()`; then `node_of` gives the node behind any tensor that the pass produced."""
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.order: dict[Node, int] = {}
+        self.branches: list[Node] = []
+        self.escapes: list[Node] = []
+        self.assumptions: list[tuple[Node, Any]] = []
+        self._paths = module_paths(root)
+        self._root_name = f"({type(root).__name__})"
+        self._stored = {
+            id(tensor): reader
+            for module, path in self._paths.items()
+            for tensor, reader in stored_tensors(module, path)
+        }
+        self._entries = WeakTensorKeyDictionary()
+        self._memory_of_leaves: dict[int, list[tuple[Node, Tensor]]] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        # Below autograd, operators such as `linear` arrive whole. Inference mode would do the same, but the
+        # tensors made in it cannot be used in training afterwards.
+        with torch._C._AutoDispatchBelowAutograd(), _EscapeWatch(self), self:
+            yield
+
+    def add_input(self, tensor: Tensor) -> Node:
+        kind = Kind.VARIABLE if tensor.is_floating_point() or tensor.is_complex() else Kind.DISCRETE
+        node = self._describe(Node(unbound, name="input", module=self._root_name, kind=kind), tensor)
+        self._entries[tensor] = _Entry(node)
+        return node
+
+    def node_of(self, tensor: Tensor) -> Node:
+        entry: _Entry = self._entries.get(tensor) or self._add_leaf(tensor)
+        for written, target in entry.writes[entry.writes_seen :]:
+            if target is not tensor:
+                written = self._overlaid(entry.node, tensor, written, target)
+            entry.node = written
+        entry.writes_seen = len(entry.writes)
+        return entry.node
+
+    def note_escape(self, name: str, tensor: Tensor, *, is_read: bool) -> None:
+        """`tensor` was read, or replaced, behind the back of the dispatcher."""
+        node = self.node_of(tensor)
+        if is_read and node.kind is Kind.CONSTANT:
+            self.assumptions.append((node, tensor.detach().clone()))
+        else:
+            self.escapes.append(Node(unbound, (node,), name=name, module=self._module_path()))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = operator_name(func)
+        if name not in KEPT_WHOLE and func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            with self, torch._C._AutoDispatchBelowAutograd():
+                if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
+                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if name in _SHAPE_ONLY or name == "aten.lift_fresh":
+            result = func(*args, **kwargs)
+            value = torch.zeros_like(result) if name in _EMPTY else result.clone()
+            self._entries[result] = _Entry(self._describe(Node(partial(Tensor.detach, value), name="literal"), result))
+            return result
+        recorded_args, recorded_kwargs = map_leaves(self.node_of, (tuple(args), kwargs))
+        node = Node(Operator(func), recorded_args, recorded_kwargs, name=name, module=self._module_path())
+        if torch.Tag.nondeterministic_seeded in func.tags and name not in KEPT_WHOLE:
+            node.kind, node.is_random = Kind.VARIABLE, True
+        result = func(*args, **kwargs)
+        self._track(node, func, args, kwargs, result)
+        return result
+
+    def _track(self, node: Node, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        written = [] if torch.Tag.inplace_view in func.tags else written_tensors(func, args, kwargs)
+        if isinstance(result, bool | int | float | complex):
+            if node.kind is Kind.CONSTANT:
+                self.assumptions.append((node, result))
+            elif _reads_values(node.name):
+                self.branches.append(node)
+            return
+        outputs = [(node, result)] if isinstance(result, Tensor) else []
+        if isinstance(result, tuple | list):
+            self._describe(node, None)
+            outputs = [
+                (Node(operator.getitem, (node, index), name="getitem", module=node.module), tensor)
+                for index, tensor in enumerate(result)
+                if isinstance(tensor, Tensor)
+            ]
+        for output_node, tensor in outputs:
+            self._describe(output_node, tensor)
+            if any(tensor is target for target in written):
+                self._entries[tensor].writes.append((output_node, tensor))
+                continue
+            address = storage_address(tensor)
+            base = next((given for given in tensors_in(args) if address and storage_address(given) == address), None)
+            writes = [] if base is None else self._entries[base].writes
+            self._entries[tensor] = _Entry(output_node, writes, len(writes))
+        for target in written:
+            if not any(tensor is target for _, tensor in outputs):
+                # The operator returns nothing for what it wrote, so the graph cannot know the new value.
+                unknown = Node(unbound, name=node.name, module=node.module, kind=Kind.VARIABLE)
+                self._entries[target].writes.append((self._describe(unknown, target), target))
+
+    def _overlaid(self, old: Node, tensor: Tensor, new: Node, target: Tensor) -> Node:
+        mine, theirs = _offsets(tensor), _offsets(target)
+        origin = torch.empty(mine.untyped_storage().nbytes() // mine.element_size(), dtype=torch.long)
+        origin[mine] = torch.arange(mine.numel()).view(mine.shape)
+        origin[theirs] = torch.arange(theirs.numel()).view(theirs.shape) + mine.numel()
+        index = origin[mine]
+        if bool((index < mine.numel()).all()):
+            return old
+        return self._describe(
+            Node(partial(_overlay, index=index), (old, new), name="overlay", module=new.module), tensor
+        )
+
+    def _add_leaf(self, tensor: Tensor) -> _Entry:
+        reader = self._stored.get(id(tensor))
+        address = storage_address(tensor)
+        if (reader is None or reader() is not tensor) and (module := self._running_module()) is not None:
+            # A sharded module swaps its parameters in as it runs.
+            held = stored_tensors(module, self._paths[module])
+            reader = next((found for candidate, found in held if candidate is tensor), None)
+        if isinstance(reader, Stored):
+            node = Node(reader, name="stored", module=self._paths[reader.owner] or self._root_name)
+        else:
+            node = Node(lambda: tensor, name="literal")
+        writes = self._memory_of_leaves.setdefault(address, []) if address else []
+        entry = self._entries[tensor] = _Entry(self._describe(node, tensor), writes)
+        return entry
+
+    def _describe(self, node: Node, tensor: Tensor | None) -> Node:
+        if tensor is not None:
+            node.shape, node.dtype = tensor.shape, tensor.dtype
+        if node.kind is Kind.DISCRETE and node.name in ("aten.embedding", "aten._to_copy") and node.is_float:
+            node.kind = Kind.VARIABLE
+        self.order[node] = len(self.order)
+        return node
+
+    def _running_module(self) -> nn.Module | None:
+        # Hooks would miss `module.forward(x)`, and would be one more thing to take off the model.
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            if frame.f_code.co_varnames[:1] == ("self",):
+                owner = frame.f_locals.get("self")
+                if isinstance(owner, nn.Module) and owner in self._paths:
+                    return owner
+            frame = frame.f_back
+        return None
+
+    def _module_path(self) -> str:
+        module = self._running_module()
+        return (self._paths[module] if module is not None else "") or self._root_name
+
+
+def _reads_values(name: str) -> bool:
+    """Whether an operator that returns a Python number looks at more than shapes and types."""
+    return not name.startswith(("prim.", "aten.sym_", "aten.is_same_size", "aten.is_contiguous", "aten.is_pinned"))
+
+
+class _EscapeWatch(TorchFunctionMode):
+    """Sees the few tensor methods that bypass the dispatcher. Its presence also turns off fused transformer layers."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        replaces_data = name == "__set__" and func.__self__.__name__ == "data"
+        if name in _LEAVES_TORCH or replaces_data:
+            with torch._C._DisableTorchDispatch():
+                self._tracer.note_escape(
+                    "Tensor.data = ..." if replaces_data else f"Tensor.{name}", args[0], is_read=not replaces_data
+                )
+        return func(*args, **(kwargs or {}))
