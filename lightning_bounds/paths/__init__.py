@@ -1,0 +1,1 @@
+"""Path-norms and the bounds built on them."""

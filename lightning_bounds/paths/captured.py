@@ -1,0 +1,147 @@
+"""A captured graph, checked against its model and reduced to steps: what every path quantity is computed from."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import lightning_bounds.paths.rules  # noqa: F401  (registers the rules)
+from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError, UnsupportedOperation
+from lightning_bounds.graph.capture import Graph, Network
+from lightning_bounds.graph.fidelity import branches, discrepancies
+from lightning_bounds.graph.inputs import example_count
+from lightning_bounds.isolation import full_precision
+from lightning_bounds.paths.log_numbers import log_sum
+from lightning_bounds.paths.lowering import lower
+from lightning_bounds.paths.norm import PathSums, Reader, log_path_sums
+from lightning_bounds.paths.sensitivity import BoxSensitivities, Sensitivities
+from lightning_bounds.paths.steps import Domain, Program
+
+LN_10 = math.log(10)
+# Below this many weights, float64 costs no more than the interpreter's own overhead.
+_SMALL_MODEL = 1 << 16
+
+
+def require_positive(name: str, value: float, *, zero_allowed: bool = False) -> None:
+    is_number = isinstance(value, int | float | Tensor) or hasattr(value, "__float__")
+    if not is_number or not (0 < value < math.inf or (zero_allowed and value == 0)):
+        raise ValueError(
+            f"`{name}` must be a finite number {'of at least' if zero_allowed else 'above'} 0, got {value!r}."
+        )
+
+
+def rounded_up(logs: Tensor) -> Tensor:
+    """Logarithms raised past the rounding error of a float64 pass, so that a tight bound is still a bound."""
+    return torch.where(logs.isfinite(), logs + 1e-11 * logs.abs().clamp(min=1), logs)
+
+
+class CapturedPaths:
+    """Reads the model's current weights, but trusts that its structure is still the captured one."""
+
+    def __init__(self, network: Network, graph: Graph, *, to_logits: bool = False) -> None:
+        self.discrepancies = discrepancies(network, graph)
+        self.graph = graph.without_final_activation() if to_logits else graph
+        self.program = lower(self.graph)
+        self.examples = example_count(graph.example)
+        weights = [node.function() for node in self.graph.stored.values()]
+        device = max([*weights, *graph.given().values()], key=Tensor.numel).device
+        self.device = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64.
+        is_small = sum(weight.numel() for weight in weights) <= _SMALL_MODEL
+        is_double = any(weight.dtype == torch.float64 for weight in weights)
+        self.dtype = torch.float64 if is_small or is_double else torch.float32
+        self._accepted: set[type] = set()
+
+    def require(self, domain: type[Domain[Any]]) -> None:
+        """Raise `UnsupportedModelError` unless `domain` can bound every operation."""
+        if domain not in self._accepted:
+            if problems := self.problems(domain):
+                raise UnsupportedModelError(problems)
+            self._accepted.add(domain)
+
+    def problems(self, domain: type[Domain[Any]]) -> list[UnsupportedOperation]:
+        named = {(found.operator, found.module) for found in self.discrepancies}
+        without_rule = [
+            found for found in self.program.unsupported(domain) if (found.operator, found.module) not in named
+        ]
+        return [*branches(self.graph), *self.discrepancies, *without_rule]
+
+    @property
+    def needs_box(self) -> bool:
+        return bool(self.program.unsupported(Sensitivities))
+
+    def require_finite_weights(self) -> None:
+        for name, node in self.graph.stored.items():
+            tensor = node.function()
+            if (
+                not node.is_float
+                or tensor.numel() == 0
+                or all(end.isfinite() for end in torch.aminmax(tensor.detach()))
+            ):
+                continue
+            # A buffer may be an attention mask, where -inf has a meaning.
+            if isinstance(tensor, torch.nn.Parameter) or bool(tensor.isnan().any() | tensor.isposinf().any()):
+                raise CannotMeasureError(f"`{name}` contains NaN or infinity, so the model has no finite bound.")
+
+    @contextmanager
+    def computing(self, *, with_gradients: bool = False) -> Iterator[None]:
+        """Full precision, and plain sums of products: cuDNN's FFT and Winograd kernels lose small entries."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.set_grad_enabled(with_gradients))
+            stack.enter_context(full_precision())
+            if self.device.type == "cuda":
+                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+                torch.backends.cudnn.enabled = False
+            yield
+
+    @contextmanager
+    def naming_bad_weights(self) -> Iterator[None]:
+        try:
+            yield
+        except CannotMeasureError:
+            self.require_finite_weights()
+            raise
+
+    def per_example(self, logs: Tensor) -> Tensor:
+        """The logarithm of the sum of `exp(logs)`, for one example."""
+        total = log_sum(logs)
+        if not total.item() < math.inf:
+            self.require_finite_weights()
+            raise CannotMeasureError("A constant of the model is NaN or infinite, so it has no finite bound.")
+        return total - math.log(self.examples)
+
+    def log_output_sums(self, q: float, reader: Reader | None = None, dtype: torch.dtype | None = None) -> Tensor:
+        """For each output entry, the logarithm of its own path-norm to the power q. Call within `computing()`."""
+        require_positive("q", q)
+        self.require(PathSums)
+        with self.naming_bad_weights():
+            return log_path_sums(self.program, float(q), self.device, dtype or self.dtype, reader)
+
+    def log10_norm(self, q: float) -> float:
+        with self.computing():
+            return self.per_example(self.log_output_sums(q)).item() / (q * LN_10)
+
+    def log10_bound_on_norm(self) -> float:
+        """The l1 path-norm in float64 and rounded up, for where it is shown as a bound."""
+        with self.computing():
+            return rounded_up(self.per_example(self.log_output_sums(1.0, dtype=torch.float64))).item() / LN_10
+
+    def log_sensitivities(self, input_bound: float | None, program: Program | None = None) -> list[Tensor]:
+        """The logarithm of S at the outputs of `program`, a part of the model's, or of the whole model."""
+        if input_bound is not None:
+            require_positive("input_bound", input_bound, zero_allowed=True)
+        on_box = input_bound is not None and self.needs_box
+        self.require(BoxSensitivities if on_box else Sensitivities)
+        self.require_finite_weights()
+        program = program or self.program
+        with self.computing():
+            if input_bound is None or not on_box:
+                return program.run(Sensitivities(self.device))
+            return [output.sensitivity for output in program.run(BoxSensitivities(self.device, float(input_bound)))]
+
+    def log10_lipschitz_bound(self, input_bound: float | None) -> float:
+        logs = torch.cat([output.flatten() for output in self.log_sensitivities(input_bound)])
+        return rounded_up(self.per_example(logs)).item() / LN_10

@@ -1,0 +1,119 @@
+"""Non-negative tensors held as their natural logarithms in float64. Each entry has its own range, so none is lost."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.errors import CannotMeasureError
+
+# Entries within e^-300 of each other are multiplied in one pass: their products stay above float64's 1e-308.
+_BAND_WIDTH = 300.0
+_MAX_BANDS = 32
+
+Bands = list[tuple[Tensor, float]]
+
+
+def log_of(values: Tensor) -> Tensor:
+    """The logarithm of non-negative values, with gradient 0, not NaN, at 0."""
+    if not values.requires_grad:
+        return values.log()
+    is_zero = values == 0
+    return values.masked_fill(is_zero, 1.0).log().masked_fill(is_zero, -math.inf)
+
+
+def log_add(a: Tensor, b: Tensor) -> Tensor:
+    if not (a.requires_grad or b.requires_grad):
+        return torch.logaddexp(a, b)
+    top = torch.maximum(a, b).detach().nan_to_num(0.0, 0.0, 0.0)
+    return log_of((a - top).exp() + (b - top).exp()) + top
+
+
+def log_multiply(a: Tensor, b: Tensor) -> Tensor:
+    """A zero factor gives zero even against an infinite one, such as the magnitude of an attention mask."""
+    return torch.where((a == -math.inf) | (b == -math.inf), -math.inf, a + b)
+
+
+def log_sum(logs: Tensor) -> Tensor:
+    top = logs.detach().max().nan_to_num(0.0, 0.0, 0.0)
+    return log_of((logs - top).exp().sum()) + top
+
+
+def _require_finite(largest: float) -> None:
+    if not largest < math.inf:
+        raise CannotMeasureError("A weight or constant of the model is NaN or infinite, so it has no finite bound.")
+
+
+def _bands(logs: Tensor) -> Iterator[tuple[Tensor, float]]:
+    """Pairs (values, shift) with values in [0, 1] whose `values * exp(shift)` add up to the tensor."""
+    for band in range(_MAX_BANDS):
+        top = logs.max().item()
+        _require_finite(top)
+        if top == -math.inf:
+            if band == 0:
+                yield logs.exp(), 0.0
+            return
+        relative = logs - top
+        below = (relative < -_BAND_WIDTH) & (logs > -math.inf)
+        if band == _MAX_BANDS - 1 or not bool(below.any()):
+            # Whatever is still left is rounded up, so a bound stays one.
+            yield relative.masked_fill(below, -_BAND_WIDTH).exp(), top
+            return
+        yield relative.masked_fill(below, -math.inf).exp(), top
+        logs = logs.masked_fill(~below, -math.inf)
+
+
+def _product_of_bands(function: Callable[[Tensor, Tensor], Tensor], first: Bands, second: Bands) -> Tensor:
+    return reduce(log_add, (log_of(function(a, b)) + (i + j) for a, i in first for b, j in second))
+
+
+class LogNumbers:
+    """The arithmetic of path sums on logarithms. Weights enter as `abs(w) ** q`."""
+
+    def __init__(self, device: torch.device, q: float = 1.0) -> None:
+        self.device = device
+        self.q = q
+
+    def full(self, shape: torch.Size, value: float) -> Tensor:
+        logarithm = self.q * math.log(value) if value else -math.inf
+        return torch.full((), logarithm, dtype=torch.float64, device=self.device).expand(shape)
+
+    def lift(self, constant: Tensor) -> Tensor:
+        return log_of(constant.to(self.device).double().abs()) * self.q
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return log_add(a, b)
+
+    def affine(self, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
+        if scale is not None:
+            _require_finite(scale.abs().max().item())
+            x = log_multiply(x, self.lift(scale))
+        return x if shift is None else log_add(x, self.lift(shift))
+
+    def weight_bands(self, weight: Tensor) -> Bands:
+        if self.q <= 1 and weight.dtype != torch.float64:
+            # A narrower type spans less than one band, so it needs no logarithms.
+            magnitudes = weight.to(self.device).abs()
+            _require_finite(magnitudes.max().item())
+            return [(magnitudes.double() if self.q == 1 else magnitudes.double() ** self.q, 0.0)]
+        return list(_bands(self.lift(weight)))
+
+    def through(self, x: Tensor, bands: Bands, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        return _product_of_bands(function, list(_bands(x)), bands)
+
+    def linear(self, x: Tensor, weight: Tensor, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        return self.through(x, self.weight_bands(weight), function)
+
+    def product(self, a: Tensor, b: Tensor, function: Callable[[Tensor, Tensor], Tensor] | None) -> Tensor:
+        return log_multiply(a, b) if function is None else self.through(a, list(_bands(b)), function)
+
+    def total(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return reduce(log_add, (log_of(function(values)) + shift for values, shift in _bands(x)))
+
+    def move(self, values: list[Tensor], function: Callable[..., Tensor]) -> Tensor:
+        return function(*values)
+
+    def logs(self, x: Tensor) -> Tensor:
+        return x

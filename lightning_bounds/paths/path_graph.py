@@ -1,0 +1,98 @@
+"""Path-norms and Lipschitz bounds of a model, for one use or for many."""
+
+from typing import Any
+
+from torch import nn
+
+from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.inputs import Arguments, map_leaves
+from lightning_bounds.graph.staleness import Structure
+from lightning_bounds.paths.captured import CapturedPaths
+
+
+class PathGraph:
+    """A model captured once, for repeated use. Every method reads the model's current weights.
+
+    The model is taken in eval mode and is never changed. If its modules, masks, parametrizations or plain
+    attributes change, it is captured again.
+
+    Args:
+        model: Any module.
+        example_input: A batch (a tensor, or a tuple or dict of arguments). Only its shape and type matter.
+        to_logits: Leave out a final softmax, log-softmax or sigmoid.
+
+    >>> import torch
+    >>> layer = nn.Linear(10, 1, bias=False)
+    >>> graph = PathGraph(layer, torch.zeros(1, 10))
+    >>> _ = nn.init.constant_(layer.weight, -10.0)
+    >>> round(graph.log10_norm(), 6)
+    2.0
+    """
+
+    def __init__(self, model: nn.Module, example_input: Any, *, to_logits: bool = False) -> None:
+        self._network = Network(model)
+        self._to_logits = to_logits
+        self._capture(example_input)
+
+    def _capture(self, example_input: Any) -> None:
+        graph = self._network.capture(example_input)
+        self._captured = CapturedPaths(self._network, graph, to_logits=self._to_logits)
+        self._structure = Structure(self._network.root)
+
+    def current(self) -> CapturedPaths:
+        """The capture, renewed if the model has changed."""
+        if self._structure.has_changed() or not self._captured.graph.assumptions_hold():
+            self._capture(self._example_for_current_weights())
+        return self._captured
+
+    def _example_for_current_weights(self) -> Arguments:
+        example = self._captured.graph.example
+        weight = next((p for p in self._network.root.parameters() if p.is_floating_point()), None)
+        if weight is None:
+            return example
+        return map_leaves(lambda x: x.to(weight if x.is_floating_point() else weight.device), example)  # type: ignore[no-any-return]
+
+    def log10_norm(self, q: float = 1.0) -> float:
+        """See `log10_path_norm`."""
+        return self.current().log10_norm(q)
+
+    def log10_lipschitz_bound(self, *, input_bound: float | None = None) -> float:
+        """See `log10_lipschitz_bound`."""
+        return self.current().log10_lipschitz_bound(input_bound)
+
+
+def log10_path_norm(model: nn.Module, example_input: Any, *, q: float = 1.0) -> float:
+    """log10 of the l_q norm of the vector that lists, for every path, the product of its weights. A measurement.
+
+    A path runs from an input or a bias to an output, with BatchNorm folded first. For q = 1 the norm is also a
+    bound: `||f(x) - f(x')||_1 <= norm * ||x - x'||_inf`. The value is per example, and -inf if every path is 0.
+
+    Raises:
+        UnsupportedModelError: with every operation that has no path-norm.
+
+    >>> import torch
+    >>> model = nn.Sequential(nn.Linear(10, 1, bias=False), nn.ReLU6(), nn.Linear(1, 1, bias=False))
+    >>> _ = [nn.init.ones_(weight) for weight in model.parameters()]
+    >>> round(10 ** log10_path_norm(model, torch.zeros(1, 10)), 6)
+    10.0
+    """
+    return PathGraph(model, example_input).log10_norm(q)
+
+
+def log10_lipschitz_bound(model: nn.Module, example_input: Any, *, input_bound: float | None = None) -> float:
+    """log10 of an L with `||f(x) - f(x')||_1 <= L * ||x - x'||_inf`. A bound, and at most the l1 path-norm.
+
+    `x` is the first floating-point input, or the first embedding of a model on tokens; other inputs stay fixed.
+    Products, softmax, attention and normalisation by the input's own statistics need `input_bound`: the bound then
+    holds while no entry of any input exceeds it in absolute value.
+
+    Raises:
+        UnsupportedModelError: with every operation that cannot be bounded.
+
+    >>> import torch
+    >>> model = nn.Sequential(nn.MaxPool1d(4), nn.Linear(1, 1))
+    >>> _ = nn.init.constant_(model[1].weight, 100.0)
+    >>> round(log10_lipschitz_bound(model, torch.zeros(1, 1, 4)), 6)
+    2.0
+    """
+    return PathGraph(model, example_input).log10_lipschitz_bound(input_bound=input_bound)

@@ -1,0 +1,59 @@
+"""Operators that select, repeat, pad or rearrange entries."""
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.graph.nodes import Kind
+from lightning_bounds.graph.operators import CASTS, MOVES, as_function_of, data_operands, is_move
+from lightning_bounds.paths.lowering import NoBoundError, Operation, is_constant, rule
+from lightning_bounds.paths.rules.pooling import entrywise_extreme
+from lightning_bounds.paths.steps import Step
+
+
+@rule(*MOVES)
+def move(operation: Operation) -> Step:
+    if not is_move(operation.node):
+        raise NoBoundError("it reinterprets the bits of its input")
+    values, indices = data_operands(operation.node)
+    if not all(map(is_constant, indices)):
+        raise NoBoundError("its indices depend on the input")
+    return operation.move(as_function_of(operation.node, values + indices), *values, indices=indices)
+
+
+@rule(*CASTS)
+def cast(operation: Operation) -> Step:
+    return operation.value(operation["self"])
+
+
+@rule("aten.copy", "aten.fill", "aten.zero")
+def overwrite(operation: Operation) -> Step:
+    shape = operation.node.shape
+    content = operation.arguments.get("src", operation.arguments.get("value", 0.0))
+    return operation.move(lambda x: x.expand(shape), content)
+
+
+@rule("aten.constant_pad_nd")
+def constant_pad(operation: Operation) -> Step:
+    widths = operation["pad"]
+
+    def pad(x: Tensor, filling: Tensor) -> Tensor:
+        inside = torch.nn.functional.pad(torch.ones_like(x, dtype=torch.bool), widths)
+        return torch.where(inside, torch.nn.functional.pad(x, widths), filling)
+
+    return operation.move(pad, operation["self"], operation["value"])
+
+
+@rule("aten.where", "aten.masked_fill")
+def select(operation: Operation) -> Step:
+    if "mask" in operation.arguments:
+        condition, chosen, otherwise = operation["mask"], operation["value"], operation["self"]
+    else:
+        condition, chosen, otherwise = operation["condition"], operation["self"], operation["other"]
+    if condition.kind is Kind.VARIABLE:
+        # Named through the comparison that made the condition, which is refused as well.
+        return operation.step(
+            "unsupported", [chosen, otherwise, condition], reason="it may jump where its condition flips"
+        )
+    if condition.kind is Kind.DISCRETE:
+        return entrywise_extreme(operation, chosen, otherwise)
+    return operation.move(lambda a, b, mask: torch.where(mask, a, b), chosen, otherwise, indices=[condition])

@@ -1,0 +1,103 @@
+"""Normalisation by stored statistics, which is affine, and by the input's own, which is bounded only on a box."""
+
+import math
+import operator
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.graph.operators import named_arguments
+from lightning_bounds.paths.lowering import NoBoundError, Operation, derived, rule
+from lightning_bounds.paths.steps import Step
+
+
+def _fold(
+    gamma: Tensor | None, beta: Tensor | None, mean: Tensor, variance: Tensor, eps: float, shape: tuple[int, ...]
+) -> tuple[Tensor, Tensor]:
+    """BatchNorm as `x * a + c`, in float64 because `c` is a difference."""
+    a = (variance.double() + eps).rsqrt()
+    if gamma is not None:
+        a = a * gamma
+    c = -mean * a if beta is None else torch.addcmul(beta, mean, a, value=-1)
+    return a.view(shape), c.view(shape)
+
+
+def _channel_shape(operation: Operation) -> tuple[int, ...]:
+    return (-1, *[1] * (len(operation.node.shape) - 2))
+
+
+@rule("aten.batch_norm")
+def batch_norm(operation: Operation) -> Step:
+    if operation.arguments.get("training") or operation["running_mean"] is None:
+        raise NoBoundError("it uses the batch's statistics in eval mode, not running ones")
+    names = ("weight", "bias", "running_mean", "running_var", "eps")
+    folded = derived(_fold, *(operation[name] for name in names), _channel_shape(operation))
+    scale, shift = (derived(operator.getitem, folded, index) for index in (0, 1))
+    return operation.affine(operation["input"], scale=scale, shift=shift)
+
+
+def _standardize(
+    operation: Operation, x: object, group_total: Callable[[Tensor], Tensor], divisor: float, largest: float
+) -> Step:
+    """A group divided by a length of its own that is at least `divisor`. `group_total` is a logsumexp over groups."""
+    if not divisor > 0:
+        raise NoBoundError("its eps is 0, so its slope has no limit")
+    return operation.step("standardize", [x], group_total=group_total, gain=1 / divisor, largest=largest)
+
+
+def _with_weights(operation: Operation, standardized: Step, shape: tuple[int, ...]) -> Step:
+    scale, shift = (
+        None if weight is None else derived(torch.reshape, weight, shape)
+        for weight in (operation["weight"], operation.arguments.get("bias"))
+    )
+    return operation.affine(standardized, scale=scale, shift=shift)
+
+
+@rule("aten.layer_norm", "aten.rms_norm")
+def layer_norm(operation: Operation) -> Step:
+    shape = tuple(operation["normalized_shape"])
+    dims = list(range(-len(shape), 0))
+    is_centred = operation.node.name == "aten.layer_norm"
+    # RMSNorm's default eps is that of the type it computes in, which is at least float32.
+    default_eps = torch.finfo(torch.float64 if operation.node.dtype == torch.float64 else torch.float32).eps
+    eps = default_eps if operation["eps"] is None else operation["eps"]
+    standardized = _standardize(
+        operation,
+        operation["input"],
+        lambda logs: logs.logsumexp(dims, keepdim=True).expand_as(logs),
+        math.sqrt(eps),
+        math.sqrt(math.prod(shape) - is_centred),
+    )
+    return _with_weights(operation, standardized, shape)
+
+
+@rule("aten.group_norm", "aten.instance_norm")
+def group_norm(operation: Operation) -> Step:
+    if not operation.arguments.get("use_input_stats", True):
+        return batch_norm(operation)
+    shape = operation.node.shape
+    groups = operation.arguments.get("num_groups", shape[1])
+
+    def group_total(logs: Tensor) -> Tensor:
+        grouped = logs.reshape(shape[0], groups, -1)
+        return grouped.logsumexp(-1, keepdim=True).expand_as(grouped).reshape(shape)
+
+    largest = math.sqrt(shape[1:].numel() // groups - 1)
+    standardized = _standardize(operation, operation["input"], group_total, math.sqrt(operation["eps"]), largest)
+    return _with_weights(operation, standardized, _channel_shape(operation))
+
+
+def unit_vector(operation: Operation) -> Step:
+    """`F.normalize`, which arrives as `x / x.norm(2, dim, keepdim=True).clamp_min(eps).expand_as(x)`."""
+    x, divisor = operation["self"], operation["other"]
+    clamp = divisor.operands[0] if divisor.name == "aten.expand" else divisor
+    if clamp.name in ("aten.clamp_min", "aten.clamp") and clamp.operands[0].name == "aten.linalg_vector_norm":
+        limits, norm = named_arguments(clamp), named_arguments(clamp.operands[0])
+        is_floor = isinstance(limits["min"], int | float) and limits.get("max") is None
+        if is_floor and norm["self"] is x and norm["ord"] == 2 and norm["keepdim"] and norm["dim"]:
+            dims = norm["dim"]
+            return _standardize(
+                operation, x, lambda logs: logs.logsumexp(dims, keepdim=True).expand_as(logs), limits["min"], 1.0
+            )
+    raise NoBoundError("it divides by something that depends on the input")

@@ -1,0 +1,151 @@
+"""Sums, averages and extremes over windows and dimensions, and linear interpolation."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lightning_bounds.graph.operators import as_function_of, producer
+from lightning_bounds.paths.lowering import Operation, rule
+from lightning_bounds.paths.steps import Step
+
+Reduction = Callable[[Tensor], Tensor]
+
+
+def _spatial_dims(operation: Operation) -> int:
+    return next(int(letter) for letter in producer(operation.node).name if letter.isdigit())
+
+
+def _own_function(operation: Operation) -> Reduction:
+    return as_function_of(operation.node, [operation["self"]])
+
+
+def _extreme(operation: Operation, x: Any, largest: Reduction, total: Reduction, window: int) -> Step:
+    # A minimum changes by no more than a maximum does, so both take this step.
+    return operation.step("maximum", [x], largest=largest, total=total, window=window)
+
+
+def entrywise_extreme(operation: Operation, *values: Any) -> Step:
+    """Any of `values` at each entry, chosen by size or by a mask."""
+    shape = operation.node.shape
+    stacked = operation.move(lambda *tensors: torch.stack([tensor.expand(shape) for tensor in tensors]), *values)
+    return _extreme(operation, stacked, partial(torch.amax, dim=0), partial(torch.sum, dim=0), len(values))
+
+
+def _window_sums(operation: Operation) -> tuple[Reduction, int]:
+    """The sum over each of a pool's windows, and the size of a full window."""
+    dims = _spatial_dims(operation)
+
+    def per_axis(sizes: Any) -> list[int]:
+        listed: list[int] = [sizes] if isinstance(sizes, int) else list(sizes)
+        return listed * dims if len(listed) == 1 else listed
+
+    kernels = per_axis(operation["kernel_size"])
+    strides = per_axis(operation["stride"]) or kernels
+    geometry = kernels, strides, per_axis(operation["padding"]), per_axis(operation.arguments.get("dilation", 1))
+    output_shape = operation.node.shape
+
+    def sums(x: Tensor) -> Tensor:
+        for axis, kernel, stride, padding, dilation in zip(range(-dims, 0), *geometry, strict=True):
+            span = dilation * (kernel - 1) + 1
+            overhang = stride * (output_shape[axis] - 1) + span - padding - x.shape[axis]
+            if padding or overhang:
+                x = functional.pad(x, [0, 0] * (-axis - 1) + [padding, overhang])
+            windows = x.unfold(axis, span, stride)[..., ::dilation]
+            x = reduce(torch.add, windows.unbind(-1)) if kernel <= 4 else windows.sum(-1)
+        return x
+
+    return sums, math.prod(kernels)
+
+
+def _adaptive_window_sums(operation: Operation) -> tuple[Reduction, Tensor]:
+    """The sum over each of an adaptive pool's windows, and their sizes."""
+    dims = _spatial_dims(operation)
+    output_size = operation.node.shape[-dims:]
+    sizes = torch.ones((), dtype=torch.float64, device="cpu")
+    for length, count in zip(operation["self"].shape[-dims:], output_size, strict=True):
+        lengths = [-(-(index + 1) * length // count) - index * length // count for index in range(count)]
+        sizes = sizes[..., None] * sizes.new_tensor(lengths)
+    average = getattr(functional, f"adaptive_avg_pool{dims}d")
+    return lambda x: average(x, output_size) * sizes.to(x), sizes
+
+
+@rule(*(f"aten.max_pool{dims}d" for dims in (1, 2, 3)), *(f"aten.max_pool{dims}d_with_indices" for dims in (2, 3)))
+def max_pool(operation: Operation) -> Step:
+    return _extreme(operation, operation["self"], _own_function(operation), *_window_sums(operation))
+
+
+@rule("aten.adaptive_max_pool2d", "aten.adaptive_max_pool3d")
+def adaptive_max_pool(operation: Operation) -> Step:
+    sums, sizes = _adaptive_window_sums(operation)
+    return _extreme(operation, operation["self"], _own_function(operation), sums, int(sizes.max()))
+
+
+@rule("aten.avg_pool2d", "aten.avg_pool3d")
+def average_pool(operation: Operation) -> Step:
+    sums, _ = _window_sums(operation)
+    # Padding, `ceil_mode` and overrides give each window its own divisor. The pool itself knows them best.
+    ones = torch.ones(1, *operation["self"].shape[-_spatial_dims(operation) :], dtype=torch.float64, device="cpu")
+    weights = _own_function(operation)(ones) / sums(ones).clamp(min=1)
+    return operation.affine(operation.total(sums, operation["self"]), scale=weights[0])
+
+
+@rule(*(f"aten.adaptive_avg_pool{dims}d" for dims in (1, 2, 3)))
+def adaptive_average_pool(operation: Operation) -> Step:
+    sums, sizes = _adaptive_window_sums(operation)
+    return operation.affine(operation.total(sums, operation["self"]), scale=1 / sizes)
+
+
+def _over_dims(operation: Operation, reduction: Callable[..., Tensor]) -> tuple[Reduction, int]:
+    """`reduction` over the operator's dimensions, and how many entries go into each result."""
+    dims = operation.arguments.get("dim")
+    dims = [dims] if isinstance(dims, int) else dims or list(range(len(operation["self"].shape)))
+    shape = operation.node.shape
+    return lambda x: reduction(x, dims).reshape(shape), operation["self"].shape.numel() // max(shape.numel(), 1)
+
+
+@rule("aten.sum")
+def total(operation: Operation) -> Step:
+    return operation.total(_over_dims(operation, torch.sum)[0], operation["self"])
+
+
+@rule("aten.cumsum")
+def running_total(operation: Operation) -> Step:
+    return operation.total(partial(torch.cumsum, dim=operation["dim"]), operation["self"])
+
+
+@rule("aten.mean")
+def mean(operation: Operation) -> Step:
+    sums, count = _over_dims(operation, torch.sum)
+    return operation.affine(operation.total(sums, operation["self"]), scale=1 / count)
+
+
+@rule("aten.amax", "aten.amin", "aten.max", "aten.min")
+def extreme_over_dims(operation: Operation) -> Step:
+    largest, _ = _over_dims(operation, torch.amax)
+    return _extreme(operation, operation["self"], largest, *_over_dims(operation, torch.sum))
+
+
+@rule("aten.maximum", "aten.minimum")
+def extreme_of_two(operation: Operation) -> Step:
+    return entrywise_extreme(operation, operation["self"], operation["other"])
+
+
+def _along_axis(axis: int, x: Tensor, matrix: Tensor) -> Tensor:
+    return (x.movedim(axis, -1) @ matrix).movedim(-1, axis)
+
+
+@rule("aten.upsample_linear1d", "aten.upsample_bilinear2d", "aten.upsample_trilinear3d")
+def interpolate(operation: Operation) -> Step:
+    scales = [value for name, value in operation.arguments.items() if name.startswith("scales")]
+    result = operation.value(operation["self"])
+    for axis, scale in enumerate(scales, start=2):
+        identity = torch.eye(operation["self"].shape[axis], dtype=torch.float64, device="cpu")[None]
+        size = [operation.node.shape[axis]]
+        matrix = torch.ops.aten.upsample_linear1d.default(identity, size, operation["align_corners"], scale)[0]
+        result = operation.bilinear(partial(_along_axis, axis), result, matrix)
+    return result

@@ -1,0 +1,1 @@
+"""Measured counterparts of the bounds."""

@@ -1,0 +1,22 @@
+import logging
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("tests.callbacks.harness")
+for name in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric"):
+    logging.getLogger(name).setLevel(logging.ERROR)
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded_in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
