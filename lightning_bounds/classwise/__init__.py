@@ -1,0 +1,1 @@
+"""Per-class counts, generalization gaps and their intervals."""

@@ -1,0 +1,76 @@
+"""Sufficient statistics of the errors and losses in each class."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_bounds.probe.labels import MAX_CLASSES, classification
+
+
+@dataclass(frozen=True)
+class ClassTotals:
+    """Sums over the examples of each class, in float64. A class without examples has NaN rates, never 0."""
+
+    examples: Tensor
+    errors: Tensor
+    loss: Tensor
+    squared_loss: Tensor
+
+    @property
+    def error_rate(self) -> Tensor:
+        return self.errors / self.examples
+
+    @property
+    def mean_loss(self) -> Tensor:
+        return self.loss / self.examples
+
+
+class ClassCounts(Metric):
+    """Examples, errors and cross-entropy per class. A measurement.
+
+    `update` takes logits or log-probabilities of shape (examples, classes), or one logit per example for two classes.
+    `compute` returns the tensors `examples`, `errors`, `error_rate` and `mean_loss`, indexed by class.
+
+    >>> counts = ClassCounts(num_classes=3)
+    >>> counts.update(torch.tensor([[2.0, 0, 0], [0, 2.0, 0], [0, 2.0, 0]]), torch.tensor([0, 0, 1]))
+    >>> counts.compute()["error_rate"].tolist()
+    [0.5, 0.0, nan]
+    """
+
+    full_state_update = False
+    is_differentiable = False
+    sums: Tensor
+
+    def __init__(self, num_classes: int, *, ignore_index: int | None = None, sync_on_compute: bool = True) -> None:
+        super().__init__(sync_on_compute=sync_on_compute)
+        if not isinstance(num_classes, int) or not 2 <= num_classes <= MAX_CLASSES:
+            raise ValueError(
+                f"`num_classes` must be from 2 (also for one logit) to {MAX_CLASSES:,}, got {num_classes!r}."
+            )
+        self.num_classes = num_classes
+        self.ignore_index = ignore_index
+        self.add_state("sums", torch.zeros(4, num_classes, dtype=torch.float64), dist_reduce_fx="sum")
+
+    def update(self, logits: Tensor, targets: Tensor) -> None:
+        logits, labels = classification(logits, targets, ignore_index=self.ignore_index)
+        if logits.shape[1] != self.num_classes:
+            raise ValueError(f"Expected scores for {self.num_classes} classes, got {logits.shape[1]}.")
+        losses = -logits.log_softmax(1).gather(1, labels[:, None]).flatten()
+        rows = torch.stack([torch.ones_like(losses), (logits.argmax(1) != labels).to(losses), losses])
+        rows = rows.to(self.sums.device).double()
+        self.sums.index_add_(1, labels.to(self.sums.device), torch.cat([rows, rows[2:].square()]))
+
+    def totals(self) -> ClassTotals:
+        """This process's sums."""
+        return ClassTotals(*self.sums.clone())
+
+    def compute(self) -> dict[str, Tensor]:
+        totals = self.totals()
+        return {
+            "examples": totals.examples.long(),
+            "errors": totals.errors.long(),
+            "error_rate": totals.error_rate,
+            "mean_loss": totals.mean_loss,
+        }

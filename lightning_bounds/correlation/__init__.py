@@ -1,0 +1,1 @@
+"""Correlation between the weights of adjacent layers, and within a layer."""

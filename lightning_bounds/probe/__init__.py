@@ -1,0 +1,1 @@
+"""How a training step calls its model, and fixed samples of the data to repeat that call on."""

@@ -1,0 +1,121 @@
+"""How a batch becomes a network's inputs, its scores and their targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.inputs import Arguments, cloned, example_count, tensors_in
+from lightning_bounds.graph.nodes import Node, ancestors, evaluate
+from lightning_bounds.isolation import preserved_randomness
+from lightning_bounds.probe.labels import class_labels, classification
+from lightning_bounds.probe.observer import CONVERSIONS, ModuleCall
+from lightning_bounds.probe.recording import Recording
+
+
+@dataclass(frozen=True)
+class Task:
+    """The recorded computations of a classifier's scores and targets."""
+
+    scores: Node
+    targets: Node
+    are_probabilities: bool
+    ignore_index: int | None
+    found_in: str
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """Functions of a batch. Those that run the model are called inside `untouched`.
+
+    `inputs` is None if the step prepares them in a way that cannot be repeated; `example` then stands in for them.
+    They are not fixed if they depend on the weights, as those of an inner part do.
+    `task` is the reason for having none if the model is not seen to classify.
+    """
+
+    network: Network
+    description: str
+    example: Arguments
+    batch: Node
+    inputs: Node | None
+    task: Task | str
+    first_batch: Any
+    is_inferred: bool = True
+    has_fixed_inputs: bool = True
+
+    @property
+    def summary(self) -> str:
+        shapes = ", ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(self.example))
+        task = f" Scores and labels come from {self.task.found_in}." if isinstance(self.task, Task) else ""
+        return f"Measuring {self.description} on examples of shape {shapes}.{task}"
+
+    def require_task(self) -> Task:
+        if isinstance(self.task, str):
+            raise CannotMeasureError(self.task)
+        return self.task
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
+        ends = [self.task.scores, self.task.targets] if isinstance(self.task, Task) else []
+        return ancestors([*ends, *([self.inputs] if self.inputs else [])])
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        """The modules whose outputs the scores are made of."""
+        return list(dict.fromkeys(n.function.module for n in self._nodes if isinstance(n.function, ModuleCall)))
+
+    @property
+    def may_drift(self) -> bool:
+        """Whether the step computes with Python values that were recorded as they stood, such as a temperature."""
+        fixed = {*CONVERSIONS, "batch", "arguments"}
+        return self.is_inferred and any(
+            n.name not in fixed and not isinstance(n.function, ModuleCall) for n in self._nodes
+        )
+
+    def inputs_of(self, batch: Any) -> Arguments:
+        assert self.inputs is not None
+        return evaluate([self.inputs], {self.batch: cloned(batch)})[0]  # type: ignore[no-any-return]
+
+    def labels_of(self, batch: Any) -> Tensor:
+        return class_labels(evaluate([self.require_task().targets], {self.batch: batch})[0])
+
+    def scores_of(self, batch: Any, recording: Recording | None = None) -> tuple[Tensor, Tensor]:
+        """Scores and targets. With a recording no module runs, and `LookupError` says that it does not fit."""
+        task = self.require_task()
+        scores, targets = replay([task.scores, task.targets], {self.batch: batch}, recording)
+        return scores, targets
+
+    def classify(self, batch: Any, recording: Recording | None = None, *, padding: int = 0) -> tuple[Tensor, Tensor]:
+        """Logits and labels of all but the last `padding` examples, without those that the loss ignores."""
+        task = self.require_task()
+        scores, targets = self.scores_of(batch, recording)
+        if padding:
+            if targets.shape[:1] != (example_count(batch),):
+                raise LookupError("the scores are not one row per example")
+            scores, targets = scores[:-padding], targets[:-padding]
+        logits, labels = classification(
+            scores, targets, are_probabilities=task.are_probabilities, ignore_index=task.ignore_index
+        )
+        if len(labels) > example_count(batch) > 0 and self.is_inferred:
+            raise CannotMeasureError(
+                "The step scores several tokens or pixels per example, and those are not independent."
+            )
+        return logits, labels
+
+
+def replay(outputs: list[Node], given: dict[Node, Any], recording: Recording | None) -> list[Any]:
+    if recording is None:
+        return evaluate(outputs, given)
+
+    def run(node: Node, value_of: Callable[[Node], Any]) -> Any:
+        if isinstance(node.function, ModuleCall):
+            arguments = Node(lambda value: value, node.args).run(value_of)
+            return recording.output_of(node.function.module, arguments)
+        return node.run(value_of)
+
+    with preserved_randomness(devices={tensor.device for tensor in tensors_in(list(given.values()))}):
+        return evaluate(outputs, given, run)

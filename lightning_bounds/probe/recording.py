@@ -1,0 +1,109 @@
+"""Records what a module was given and returned during someone else's call, so that it need not run again."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_bounds.graph.closeness import agree
+from lightning_bounds.graph.inputs import Arguments, cloned, placed_tensors
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
+    """Give one instance its own attribute for a while."""
+    attributes = vars(owner)
+    previous = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        attributes.pop(name, None)
+        attributes.update(previous)
+
+
+@contextmanager
+def watching(
+    root: nn.Module,
+    modules: Iterable[nn.Module],
+    before: Callable[[nn.Module, Arguments], None],
+    after: Callable[[nn.Module, Any], None],
+) -> Iterator[None]:
+    """Call `before` and `after` around each of `modules`, but stay invisible to `torch.compile`."""
+
+    def enter(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not torch.compiler.is_compiling():
+            before(module, Arguments(args, kwargs))
+
+    def leave(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if not torch.compiler.is_compiling():
+            after(module, output)
+
+    root_forward = root.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        enter(root, args, kwargs)
+        output = None
+        try:
+            output = root_forward(*args, **kwargs)
+            return output
+        finally:
+            leave(root, args, output)
+
+    with ExitStack() as stack:
+        for module in modules:
+            if module is root:
+                # A hook would miss `self.forward(x)`, and would fire when DDP routes a whole step through `forward`.
+                stack.enter_context(replaced(root, "forward", forward))
+            elif isinstance(module, torch.jit.ScriptModule):
+                continue
+            else:
+                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
+                stack.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield
+
+
+@dataclass
+class Recorded:
+    module: nn.Module
+    arguments: Arguments
+    in_eval_mode: bool
+    output: Any = None
+
+    def had(self, arguments: Arguments) -> bool:
+        mine, theirs = (dict(placed_tensors(side)) for side in (self.arguments, arguments))
+        return mine.keys() == theirs.keys() and all(agree(mine[place], theirs[place], 0.0) for place in mine)
+
+
+class Recording:
+    """The outermost calls of the watched modules, with copies of their tensors."""
+
+    def __init__(self) -> None:
+        self.calls: list[Recorded] = []
+        self.depth = 0
+
+    def before(self, module: nn.Module, arguments: Arguments) -> None:
+        self.depth += 1
+        if self.depth == 1:
+            in_eval_mode = not any(part.training for part in module.modules())
+            self.calls.append(Recorded(module, cloned(arguments), in_eval_mode))
+
+    def after(self, module: nn.Module, output: Any) -> None:
+        self.depth -= 1
+        if self.depth == 0:
+            self.calls[-1].output = cloned(output)
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether the outputs are those of the model in eval mode."""
+        return all(call.in_eval_mode for call in self.calls)
+
+    def output_of(self, module: nn.Module, arguments: Arguments) -> Any:
+        """Raises `LookupError` unless the module was called on exactly these tensors."""
+        for call in self.calls:
+            if call.module is module and call.had(arguments):
+                return call.output
+        raise LookupError(f"{type(module).__name__} was not called on these inputs")

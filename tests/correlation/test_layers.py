@@ -1,0 +1,160 @@
+import math
+import statistics
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+from lightning_bounds import CannotMeasureError, layer_correlations
+from lightning_bounds.correlation import estimators
+from tests.models import Function
+from tests.oracles import correlation as oracle
+
+
+def assert_pair(result, name, incoming, outgoing):
+    incoming, outgoing = (side.detach().flatten(1) for side in (incoming, outgoing))
+    assert result.alignment[name] == pytest.approx(oracle.alignment(incoming, outgoing), abs=1e-9)
+    assert result.pearson[name] == pytest.approx(oracle.pearson(incoming, outgoing), abs=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_dense_layers(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.GELU(), nn.Dropout(), nn.Linear(7, 3))
+    result = layer_correlations(model, torch.zeros(2, 5))
+    assert_pair(result, "0-4", model[0].weight, model[4].weight.T)
+    expected = {name: oracle.mean_absolute_cosine(model[int(name)].weight.detach()) for name in "04"}
+    assert result.within_layer == pytest.approx(expected, abs=1e-6)
+
+
+def test_convolutions_pooling_and_flattening():
+    model = nn.Sequential(
+        nn.Conv2d(2, 5, 3),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(2),
+        nn.ConvTranspose2d(5, 6, 2),
+        nn.Flatten(),
+        nn.Linear(54, 4),
+    )
+    result = layer_correlations(model, torch.zeros(1, 2, 6, 6))
+    assert_pair(result, "0-3", model[0].weight, model[3].weight)
+    assert_pair(result, "3-5", model[3].weight.transpose(0, 1), model[5].weight.view(4, 6, 9).transpose(0, 1))
+    per_channel = [oracle.mean_absolute_cosine(model[0].weight.detach()[:, channel].flatten(1)) for channel in range(2)]
+    assert result.within_layer["0"] == pytest.approx(statistics.fmean(per_channel), abs=1e-6)
+
+
+def test_channels_last_flattening_and_a_shuffle_are_followed():
+    conv, head = nn.Conv1d(2, 6, 1), nn.Linear(12, 3)
+    model = Function(lambda x, a, b: b(a(x).flip(1).transpose(1, 2).flatten(1)), conv, head)
+    result = layer_correlations(model, torch.zeros(1, 2, 2))
+    assert_pair(result, "parts.0-parts.1", conv.weight, head.weight.view(3, 2, 6).permute(2, 0, 1).flip(0))
+    assert result.within_layer["parts.0"] == pytest.approx(
+        oracle.mean_absolute_cosine(conv.weight.detach()[..., 0]), abs=1e-6
+    )
+
+
+def test_after_concatenation_the_deepest_layer_is_paired_on_its_own_columns():
+    last, shallow, first, deep = nn.Linear(9, 3), nn.Linear(3, 4), nn.Linear(3, 4), nn.Linear(4, 5)
+    model = Function(
+        lambda x, *parts: last(torch.cat([deep(first(x)), shallow(x)][::-1], 1)), last, shallow, first, deep
+    )
+    result = layer_correlations(model, torch.zeros(1, 3))
+    assert list(result.pearson) == ["parts.2-parts.3", "parts.3-parts.0"]
+    assert_pair(result, "parts.3-parts.0", deep.weight, last.weight.T[4:])
+
+
+def test_of_two_equally_deep_layers_the_later_is_paired():
+    model = Function(lambda x, a, b, c: c(b(x) + a(x)), nn.Linear(3, 4), nn.Linear(3, 4), nn.Linear(4, 2))
+    assert list(layer_correlations(model, torch.zeros(1, 3)).pearson) == ["parts.0-parts.2"]
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        lambda x: x.cumsum(1),
+        lambda x: x.softmax(1),
+        lambda x: nn.functional.max_pool1d(x, 3, 1, 1),
+        lambda x: x.sort().values,
+    ],
+)
+def test_layers_are_not_paired_across_an_operation_that_mixes_units(mixing):
+    model = nn.Sequential(nn.Linear(3, 6), Function(mixing), nn.Linear(6, 2))
+    assert layer_correlations(model, torch.zeros(1, 3)).pearson == {}
+
+
+def test_resnet18_has_twenty_pairs():
+    result = layer_correlations(torchvision.models.resnet18(), torch.zeros(1, 3, 32, 32))
+    assert (len(result.within_layer), len(result.alignment)) == (21, 20)
+    assert {"layer1.1.conv2-layer2.0.downsample.0", "layer2.0.conv2-layer2.1.conv1", "layer4.1.conv2-fc"} < set(
+        result.alignment
+    )
+    assert max(map(abs, result.alignment.values())) < 0.1
+
+
+def test_transformer_blocks_and_data_dependent_models():
+    block = nn.TransformerEncoderLayer(8, 2, 6, batch_first=True)
+    result = layer_correlations(Function(lambda x, part: part(x if x.sum() > 0 else -x), block), torch.ones(1, 3, 8))
+    assert_pair(result, "parts.0.linear1-parts.0.linear2", block.linear1.weight, block.linear2.weight.T)
+    assert list(result.within_layer) == [
+        f"parts.0.{n}" for n in ("self_attn.in_proj", "self_attn.out_proj", "linear1", "linear2")
+    ]
+
+
+def test_grouped_convolutions_are_skipped_and_listed():
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 3, groups=4), nn.Conv1d(4, 4, 1))
+    result = layer_correlations(model, torch.zeros(1, 4, 5))
+    assert result.alignment == {}
+    assert result.skipped["0-1"] == result.skipped["1-2"] == "grouped convolution"
+
+
+def test_effective_weights_are_read_after_pruning_and_parametrization():
+    model = nn.Sequential(
+        prune.random_unstructured(nn.Linear(6, 5), "weight", 0.2), parametrizations.weight_norm(nn.Linear(5, 3))
+    )
+    model[0].weight_orig.data.normal_()
+    assert_pair(
+        layer_correlations(model, torch.zeros(1, 6)),
+        "0-1",
+        model[0].weight_orig * model[0].weight_mask,
+        model[1].weight.T,
+    )
+
+
+def test_alignment_ignores_order_scale_and_dead_units():
+    incoming, outgoing = torch.randn(2, 20, 6)
+    order, scales = torch.randperm(20), 10 ** torch.linspace(-12, 12, 20)[:, None]
+    changed = [
+        torch.cat([(incoming * scales)[order], torch.zeros(1, 6)]),
+        torch.cat([(outgoing / scales)[order], torch.ones(1, 6)]),
+    ]
+    assert estimators.alignment(*changed) == pytest.approx(estimators.alignment(incoming, outgoing), abs=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_undefined_statistics_have_no_value(dtype):
+    orthogonal, generic = nn.init.orthogonal_(torch.empty(32, 64)).to(dtype), torch.randn(32, 64).to(dtype)
+    assert estimators.alignment(orthogonal, generic) is None
+    assert estimators.alignment(generic, generic) == pytest.approx(1)
+    assert estimators.alignment(generic[:3], generic[:3]) is None
+    assert estimators.pearson(torch.full_like(generic, 0.1), generic) is None
+    assert estimators.within_layer_correlation(generic[:, :1, None]) is None
+    assert estimators.within_layer_correlation(torch.zeros_like(generic)[..., None]) is None
+
+
+def test_independent_weights_read_as_chance():
+    values = [estimators.alignment(*torch.randn(2, 50, 30)) for _ in range(200)]
+    assert abs(statistics.fmean(values)) < 0.01
+    assert statistics.stdev(values) == pytest.approx(1.5 / 50, rel=0.25)
+    within = estimators.within_layer_correlation(torch.randn(3000, 200, 1))
+    assert within == pytest.approx(math.sqrt(2 / (math.pi * 200)), rel=0.01)
+
+
+def test_no_layers_and_nan_weights_are_refused():
+    with pytest.raises(CannotMeasureError, match="no linear layer"):
+        layer_correlations(nn.ReLU(), torch.zeros(1, 3))
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+    model[1].weight.data[0, 0] = math.nan
+    with pytest.raises(CannotMeasureError, match="`1` contains NaN"):
+        layer_correlations(model, torch.zeros(1, 3))
