@@ -1,0 +1,1 @@
+"""The Lightning callbacks, and the small objects that they are made of."""

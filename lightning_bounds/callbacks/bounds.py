@@ -1,0 +1,46 @@
+"""The three main monitors in one callback."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from torch import Tensor
+
+from lightning_bounds.callbacks.base import Monitor
+from lightning_bounds.callbacks.class_gap import ClassGap
+from lightning_bounds.callbacks.correlation import Correlation
+from lightning_bounds.callbacks.options import PROBE_SIZE, Options
+from lightning_bounds.callbacks.path_norm import path_quantities
+from lightning_bounds.callbacks.schedule import Schedule
+from lightning_bounds.classwise.gaps import ClassGaps
+
+
+class BoundsMonitor(Monitor):
+    """`CrossLayerCorrelationMonitor`, `PathNormMonitor` and `ClassGapMonitor` in one.
+
+    It takes their arguments, and shares one capture and one pass over the data among them. A quantity that the
+    model does not allow is explained once, and the others go on.
+    """
+
+    def __init__(
+        self,
+        *,
+        class_names: Sequence[str] | None = None,
+        train_loader: Any = None,
+        probe_size: int = PROBE_SIZE,
+        submodule: str | None = None,
+        batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
+        output_fn: Callable[[Any], Tensor] | None = None,
+        every_n_epochs: int | None = None,
+        every_n_train_steps: int | None = None,
+        prefix: str = "",
+        on_unsupported: Literal["raise", "warn"] = "warn",
+    ) -> None:
+        schedule = Schedule(every_n_epochs, every_n_train_steps)
+        self._class_gap = ClassGap(class_names)
+        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, train_loader, probe_size)
+        super().__init__(options, [Correlation(), *path_quantities(), self._class_gap])
+
+    @property
+    def class_gaps(self) -> ClassGaps | None:
+        """The last class gap in this process, for every class."""
+        return self._class_gap.latest

@@ -1,0 +1,181 @@
+"""Finds out how the LightningModule calls its model, by watching steps that it runs anyway."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+
+from lightning_bounds.callbacks import trainer_access
+from lightning_bounds.callbacks.options import Options
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.inputs import cloned
+from lightning_bounds.isolation import untouched
+from lightning_bounds.probe import inference
+from lightning_bounds.probe.call import ModelCall, Task
+from lightning_bounds.probe.declared import declared_call, narrowed_to
+from lightning_bounds.probe.observer import StepObserver
+from lightning_bounds.probe.recording import Recording, replaced, watching
+
+
+@contextmanager
+def evaluating(trainer: Trainer) -> Iterator[None]:
+    """The conditions of a validation step, leaving no trace."""
+    with (
+        untouched(trainer.lightning_module),
+        trainer_access.as_validation(trainer),
+        trainer.precision_plugin.forward_context(),
+    ):
+        yield
+
+
+def around_next_step(trainer: Trainer, step_name: str, context: Callable[[], AbstractContextManager[Any]]) -> ExitStack:
+    """Run the strategy's next step inside `context`. Unlike pairs of hooks, several of these nest properly."""
+    step = getattr(trainer.strategy, step_name)
+    patch = ExitStack()
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        patch.close()
+        with context():
+            return step(*args, **kwargs)
+
+    patch.enter_context(replaced(trainer.strategy, step_name, wrapped))
+    return patch
+
+
+class Discovery:
+    """Holds the best `ModelCall` so far. One seen in validation replaces one seen in training."""
+
+    def __init__(self, trainer: Trainer, options: Options) -> None:
+        self._trainer = trainer
+        self._options = options
+        self._part = options.part_of(trainer.lightning_module)
+        self._found: ModelCall | Exception = CannotMeasureError("No step has run yet.")
+        self._patch = ExitStack()
+        self._observer: StepObserver | None = None
+        self._observed_training = False
+        self._is_observed = False
+        self._unexplained: tuple[Any, Recording] | None = None
+        self._from_training: ModelCall | None = None
+        self.saw_held_out = False
+        self.batch: Any = None
+        self.recording: Recording | None = None
+
+    @property
+    def call(self) -> ModelCall:
+        if isinstance(self._found, Exception):
+            raise self._found.with_traceback(None)
+        return self._found
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a training step could add nothing."""
+        return self.saw_held_out and self._unexplained is None
+
+    def is_contradicted(self) -> bool:
+        """Whether the last step gave its model other inputs than the inferred call does. It is then observed afresh."""
+        call = self._found
+        if not isinstance(call, ModelCall) or not isinstance(call.task, Task) or not call.is_inferred:
+            return False
+        if self.recording is None or not self.recording.is_usable:
+            return False
+        try:
+            call.scores_of(self.batch, self.recording)
+        except Exception:
+            self.saw_held_out = False
+            return True
+        return False
+
+    def before_training_step(self, batch: Any) -> None:
+        # Forcing compiled training code to run eagerly would change its bits, so that is left unobserved.
+        self._observe("training_step", batch, nullcontext, is_visible=not trainer_access.is_compiled(self._trainer))
+        self._observed_training = True
+
+    def before_held_out_step(self, step_name: str, batch: Any, *, is_first: bool, wants_scores: bool) -> None:
+        self.batch, self.recording = None, None
+        drifts = isinstance(self._found, ModelCall) and self._found.may_drift
+        is_compiled = trainer_access.is_compiled(self._trainer)
+        if is_first and (not self.saw_held_out or drifts):
+            stance = (lambda: torch.compiler.set_stance("force_eager")) if is_compiled else nullcontext
+            observer = self._observe(step_name, batch, stance, is_visible=True)
+            self._observed_training = False
+            self.batch, self.recording = cloned(batch), observer.recording
+        elif isinstance(self._found, ModelCall) and (wants_scores or is_first):
+            self.batch = cloned(batch)  # The step may edit the batch in place.
+            if not is_compiled:
+                recording = self.recording = Recording()
+                root, modules = self._trainer.lightning_module, self._found.modules
+                self._patch = around_next_step(
+                    self._trainer, step_name, lambda: watching(root, modules, recording.before, recording.after)
+                )
+
+    def _observe(self, step_name: str, batch: Any, stance: Any, *, is_visible: bool) -> StepObserver:
+        observer = self._observer = StepObserver(self._trainer.lightning_module, batch, self._part)
+        self._is_observed = False
+
+        @contextmanager
+        def observing() -> Iterator[None]:
+            with stance(), observer.observing() if is_visible else nullcontext():
+                yield
+            self._is_observed = True
+
+        self._patch = around_next_step(self._trainer, step_name, observing)
+        return observer
+
+    @property
+    def step_has_returned(self) -> bool:
+        return self._observer is not None and self._is_observed
+
+    def cancel(self) -> None:
+        self._patch.close()
+        self._observer = None
+
+    def after_step(self) -> None:
+        """Draw the conclusions from the step that was just observed, if one was."""
+        observer, is_complete = self._observer, self._is_observed
+        self.cancel()
+        if observer is None or not is_complete:
+            return
+        found: ModelCall | Exception
+        try:
+            found = self._conclude(observer)
+        except Exception as error:
+            found = error.with_traceback(None)
+        if self._observed_training:
+            self._from_training = found if isinstance(found, ModelCall) else None
+            if not self.saw_held_out:
+                self._found = found
+        else:
+            self._found, self.saw_held_out = found, True
+            has_no_loss = not observer.evidence and self._options.batch_fn is None
+            self._unexplained = (observer.original_batch, observer.recording) if has_no_loss else None
+        self._prefer_training_call()
+
+    def _prefer_training_call(self) -> None:
+        """Where validation calls no known loss, the training step's call serves if validation made the same one."""
+        call = self._from_training
+        if self._unexplained is None or call is None:
+            return
+        (batch, recording), self._unexplained = self._unexplained, None
+        if isinstance(call.task, Task) and recording.calls:
+            try:
+                call.scores_of(batch, recording)
+            except Exception:
+                return
+            self._found = call
+
+    def _conclude(self, observer: StepObserver) -> ModelCall:
+        trainer, options = self._trainer, self._options
+        with trainer_access.as_validation(trainer):
+            if options.batch_fn is not None:
+                has_forward = trainer_access.defines_forward(trainer)
+                return declared_call(
+                    observer, lambda: evaluating(trainer), self._part, options.batch_fn, options.output_fn, has_forward
+                )
+            try:
+                call = inference.infer_call(observer, lambda: evaluating(trainer), self._part, options.output_fn)
+            except CannotMeasureError as error:
+                why = " (a compiled training step cannot be watched)" if trainer_access.is_compiled(trainer) else ""
+                raise CannotMeasureError(f"{error}{why}. {inference.batch_fn_advice(observer)}") from None
+            return call if self._part is None else narrowed_to(call, self._part, observer, options.output_fn)

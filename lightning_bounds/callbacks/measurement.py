@@ -1,0 +1,107 @@
+"""One measurement of several quantities, in which a failure stays with the quantity that it hit."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor
+
+from lightning_bounds.callbacks.quantity import HeldOutBatch, Moment, Quantity, Reading
+from lightning_bounds.callbacks.ranks import Ranks
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
+from lightning_bounds.graph.inputs import cloned
+from lightning_bounds.probe.recording import Recording
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error in a form that can travel between ranks and holds on to no tensors."""
+
+    error: CannotMeasureError | ConfigurationError
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, UnsupportedModelError):
+            return cls(UnsupportedModelError(error.operations))
+        if isinstance(error, CannotMeasureError | ConfigurationError):
+            return cls(type(error)(str(error)))
+        return cls(CannotMeasureError(f"It failed with {type(error).__name__}: {error}"))
+
+
+def attempt(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except Exception as error:
+        return Failure.of(error)
+
+
+def first_failure(parts: Sequence[Any]) -> Failure | None:
+    return next((part for part in parts if isinstance(part, Failure)), None)
+
+
+class Measurement:
+    def __init__(self, quantities: Sequence[Quantity], get_moment: Callable[[], Moment], ranks: Ranks) -> None:
+        self._quantities = quantities
+        self._ranks = ranks
+        self._moment = moment = attempt(get_moment)
+        self._parts = {
+            q: moment if isinstance(moment, Failure) else attempt(partial(q.start, moment)) for q in quantities
+        }
+
+    @property
+    def wants_held_out(self) -> bool:
+        return any(q.uses_held_out and not isinstance(part, Failure) for q, part in self._parts.items())
+
+    def fail_held_out(self, failure: Failure) -> None:
+        for quantity, part in self._parts.items():
+            if quantity.uses_held_out and not isinstance(part, Failure):
+                self._parts[quantity] = failure
+
+    def add(self, batch: Any, recording: Recording | None, *, padding: int = 0, is_distinct_on_ranks: bool) -> None:
+        scores = cache(partial(self._classify, batch, recording, padding))
+        held_out = HeldOutBatch(batch, padding, scores, is_distinct_on_ranks)
+        for quantity, part in self._parts.items():
+            if quantity.uses_held_out and not isinstance(part, Failure):
+                outcome = attempt(partial(quantity.add, part, held_out, self._moment))
+                self._parts[quantity] = outcome if isinstance(outcome, Failure) else part
+
+    def _classify(self, batch: Any, recording: Recording | None, padding: int) -> tuple[Tensor, Tensor]:
+        moment: Moment = self._moment
+        if recording is not None and recording.is_usable:
+            try:
+                return moment.call.classify(batch, recording, padding=padding)
+            except LookupError:
+                pass  # The step made another call than the one that `batch_fn` describes.
+        with moment.evaluating():
+            return moment.call.classify(cloned(batch), padding=padding)
+
+    def add_own_held_out_pass(self) -> None:
+        """Outside validation, a sample of the validation data takes the place of the user's pass."""
+        moment: Moment = self._moment
+
+        def visit() -> None:
+            with moment.evaluating():
+                probe = moment.splits.held_out()
+                probe.visit(partial(self.add, recording=None, is_distinct_on_ranks=probe.is_distinct_on_ranks))
+
+        if self.wants_held_out and isinstance(outcome := attempt(visit), Failure):
+            self.fail_held_out(outcome)
+
+    def finish(self, memory: dict[str, Any]) -> dict[Quantity, Reading | Failure]:
+        """The same outcomes on every rank."""
+        by_rank = self._ranks.gather(list(self._parts.values()))
+        outcomes = {}
+        for quantity, parts in zip(self._quantities, zip(*by_rank, strict=True), strict=True):
+            outcomes[quantity] = first_failure(parts) or attempt(partial(_finite, quantity, list(parts), memory))
+        return outcomes
+
+
+def _finite(quantity: Quantity, parts: list[Any], memory: dict[str, Any]) -> Reading:
+    """A value that is not finite would stop a run that EarlyStopping watches."""
+    reading = quantity.finish(parts, memory)
+    if zeros := [key for key, value in reading.values.items() if value == -math.inf and key in quantity.keys]:
+        reading.notes.append(f"Not logged while exactly 0, which has no logarithm: {', '.join(zeros)}.")
+    reading.values = {key: value for key, value in reading.values.items() if math.isfinite(value)}
+    return reading

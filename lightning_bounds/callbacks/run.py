@@ -1,0 +1,233 @@
+"""One monitor's part in one `fit`, `validate` or `test`: what happens at each point of the loop."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_bounds.callbacks import trainer_access
+from lightning_bounds.callbacks.discovery import Discovery
+from lightning_bounds.callbacks.history import History
+from lightning_bounds.callbacks.measurement import Failure, Measurement, attempt, first_failure
+from lightning_bounds.callbacks.options import Options
+from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
+from lightning_bounds.callbacks.ranks import Ranks, is_spread_over_ranks, padding_in_batch
+from lightning_bounds.callbacks.schedule import watchers_of
+from lightning_bounds.callbacks.splits import Splits
+from lightning_bounds.callbacks.writer import Writer
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
+from lightning_bounds.graph.inputs import example_count
+
+_CHANGED_CALL = (
+    "The step gave its model other inputs than those inferred from its first batch. "
+    "Pass `batch_fn=` to say what they are."
+)
+
+
+class Run:
+    """Errors leave this object only while `may_raise`, which ends with the first optimizer step."""
+
+    def __init__(
+        self, trainer: Trainer, options: Options, quantities: Sequence[Quantity], history: History, writer: Writer
+    ) -> None:
+        self.trainer = trainer
+        self.writer = writer
+        self.may_raise = True
+        self._options = options
+        self._quantities = quantities
+        self._history = history
+        self._ranks = Ranks(trainer)
+        self._discovery = Discovery(trainer, options)
+        self._splits = Splits(trainer, options, self._ranks)
+        self._measurement: Measurement | None = None
+        self._watchers: list[Any] = []
+        self._validates = True
+        self._is_checked = False
+        self._is_due = False
+        self._step_before_batch = 0
+        self._held_out_examples = 0
+
+    def start_training(self) -> None:
+        trainer = self.trainer
+        has_batches = not trainer_access.held_out_loaders(trainer) or sum(trainer.num_val_batches) > 0
+        states = self._ranks.gather((trainer.enable_validation and has_batches, self._discovery.is_settled))
+        self._validates, is_settled = map(all, zip(*states, strict=True))
+        self._watchers = watchers_of(trainer, {self.writer.tag(key) for q in self._quantities for key in q.keys})
+        for record in self._history.records:
+            if record["stage"] == "fit":
+                self.writer.offer(record)
+        for watcher in self._watchers:
+            self._options.schedule.require_fresh_for(watcher, trainer, validates=self._validates)
+            self.writer.hold_place_for(watcher)
+        if is_settled:
+            self._check()
+
+    def before_training_batch(self, batch: Any) -> None:
+        self._step_before_batch = self.trainer.global_step
+        if not self._is_checked:
+            self._discovery.before_training_step(batch)
+        if any(quantity.uses_training_data for quantity in self._quantities):
+            self._splits.offer_training_batch(batch)
+
+    def before_backward(self) -> None:
+        """The last chance to refuse a run whose sanity check is off. Sharded weights must not be run here."""
+        if not self._is_checked and self._discovery.step_has_returned and not self._ranks.is_sharded:
+            self._check()
+
+    def after_training_batch(self) -> None:
+        if not self._is_checked:
+            self.may_raise = self.trainer.global_step == self._step_before_batch
+            self._check()
+        if self._options.schedule.at_step(self._step_before_batch, self.trainer.global_step):
+            self._measure_outside_validation()
+            self.writer.flush()
+
+    def end_training_epoch(self) -> None:
+        self._splits.end_pass(is_training=True)
+        last = self._history.records[-1:]
+        was_measured = [(r["stage"], r["epoch"]) for r in last] == [("fit", self.trainer.current_epoch)]
+        if self._options.schedule.at_epoch_end(
+            self.trainer.current_epoch, validates=self._validates, was_measured=was_measured
+        ):
+            self._measure_outside_validation()
+            self.writer.flush(at_train_epoch_end=True)
+
+    def start_held_out_pass(self) -> None:
+        trainer = self.trainer
+        is_scheduled = self._validates and self._options.schedule.at_validation(trainer.current_epoch)
+        self._is_due = not trainer.sanity_checking and (trainer.state.fn != "fit" or is_scheduled)
+        self._measurement, self._held_out_examples = None, 0
+
+    def before_held_out_batch(self, step_name: str, batch: Any, dataloader_idx: int) -> None:
+        if dataloader_idx:
+            return
+        is_first = self._held_out_examples == 0
+        uses_scores = any(quantity.uses_held_out for quantity in self._quantities)
+        if uses_scores and not self._is_due and not self.trainer.sanity_checking:
+            self._splits.offer_held_out_batch(batch)
+        wants_scores = self._measurement is not None and self._measurement.wants_held_out
+        if is_first or wants_scores:
+            self._discovery.before_held_out_step(step_name, batch, is_first=is_first, wants_scores=wants_scores)
+
+    def after_held_out_batch(self, batch: Any, dataloader_idx: int) -> None:
+        if dataloader_idx == 0 and (self._is_due or self._held_out_examples == 0):
+            with self._ranks.weights.serving():
+                self._take_held_out_batch(batch)
+
+    def _take_held_out_batch(self, batch: Any) -> None:
+        discovery, before = self._discovery, self._held_out_examples
+        self._held_out_examples += max(1, example_count(batch if discovery.batch is None else discovery.batch))
+        discovery.after_step()
+        is_stale = discovery.is_contradicted()
+        if self._is_due and before == 0:
+            # Weight averaging has its weights in place here, but maybe not at the end of the pass.
+            self._measurement = Measurement(self._quantities, partial(self._moment, is_stale), self._ranks)
+        if self._measurement is not None and self._measurement.wants_held_out:
+            loader = trainer_access.held_out_loaders(self.trainer)[0]
+            padding = padding_in_batch(loader, before, self._held_out_examples - before)
+            if is_stale:
+                self._measurement.fail_held_out(Failure(CannotMeasureError(_CHANGED_CALL)))
+            self._measurement.add(
+                discovery.batch, discovery.recording, padding=padding, is_distinct_on_ranks=is_spread_over_ranks(loader)
+            )
+        discovery.batch, discovery.recording = None, None
+
+    def end_held_out_pass(self) -> None:
+        if not self.trainer.sanity_checking:
+            self._splits.end_pass(is_training=False)
+        if not self._is_due:
+            return
+        measurement, self._measurement = self._measurement, None
+        with self._ranks.weights.serving():
+            measurement = measurement or Measurement(self._quantities, self._moment, self._ranks)
+        if len(trainer_access.held_out_loaders(self.trainer)) > 1 and any(q.uses_held_out for q in self._quantities):
+            self.writer.tell("loaders", "Of several held-out loaders, gaps are measured on the first.")
+        self._conclude(measurement)
+
+    def close(self) -> None:
+        self._discovery.cancel()
+
+    def _moment(self, is_stale: bool = False) -> Moment:
+        if is_stale:
+            raise CannotMeasureError(_CHANGED_CALL)
+        return Moment(self.trainer, self._discovery.call, self._splits, self._ranks, validates=self._validates)
+
+    def _measure_outside_validation(self) -> None:
+        with self._ranks.with_first_ranks_statistics(), self._ranks.weights.serving():
+            measurement = Measurement(self._quantities, self._moment, self._ranks)
+            measurement.add_own_held_out_pass()
+        self._conclude(measurement)
+
+    def _check(self) -> None:
+        """Try each quantity before training, so that a mistake costs seconds and not an epoch."""
+        self._is_checked = True
+        moment = cache(self._moment)
+        with self._ranks.weights.serving():
+            self._discovery.after_step()
+            found = [attempt(partial(lambda quantity: quantity.check(moment()), q)) for q in self._quantities]
+        awaits_validation = self._validates and not self._discovery.saw_held_out
+        is_known = not isinstance(call := attempt(lambda: self._discovery.call), Failure)
+        is_combined = (
+            len(trainer_access.training_loaders(self.trainer)) > 1
+        )  # `batch_fn` is not meant for such a batch.
+        may_raise, self.may_raise = self.may_raise, False
+        failures: dict[Quantity, Failure] = {}
+        promised: set[str] = set()
+        for quantity, parts in zip(self._quantities, zip(*self._ranks.gather(found), strict=True), strict=True):
+            failure = first_failure(parts)
+            is_mistake = failure is not None and isinstance(failure.error, ConfigurationError) and not is_combined
+            if failure is None:
+                promised.update(map(self.writer.tag, parts[0]))
+            elif awaits_validation and (quantity.uses_held_out or not is_known) and not is_mistake:
+                promised.update(map(self.writer.tag, quantity.keys))  # Validation may well be plainer than training.
+            else:
+                failures[quantity] = failure
+        error = self._reason_to_stop(failures, promised)
+        if error is not None and may_raise:
+            self.may_raise = True
+            raise error
+        if is_known and not awaits_validation:
+            self.writer.tell("call", call.summary)
+        self._explain(failures)
+        self.writer.flush()
+
+    def _reason_to_stop(self, failures: Mapping[Quantity, Failure], promised: set[str]) -> Exception | None:
+        for quantity, failure in failures.items():
+            is_fatal = quantity.essential and self._options.on_unsupported == "raise"
+            if is_fatal or isinstance(failure.error, ConfigurationError):
+                return failure.error
+        for watcher in self._watchers:
+            if watcher.monitor not in promised:
+                causes = [f.error for q, f in failures.items() if watcher.monitor in map(self.writer.tag, q.keys)]
+                return ConfigurationError(
+                    f"{type(watcher).__name__} watches `{watcher.monitor}`, which this model does not have. "
+                    f"Watch one of {sorted(promised)}. {causes[0] if causes else ''}".strip()
+                )
+        return None
+
+    def _explain(self, failures: Mapping[Quantity, Failure]) -> None:
+        self.writer.explain({quantity.title: str(failure.error) for quantity, failure in failures.items()})
+
+    def _conclude(self, measurement: Measurement) -> None:
+        outcomes = measurement.finish(self._history.memory)
+        failures = {quantity: outcome for quantity, outcome in outcomes.items() if isinstance(outcome, Failure)}
+        if self.trainer.state.fn != "fit" and self.may_raise and not self._history.records:
+            mistakes = (UnsupportedModelError, ConfigurationError)
+            if error := self._reason_to_stop(
+                {q: f for q, f in failures.items() if isinstance(f.error, mistakes)}, set()
+            ):
+                raise error
+        if not isinstance(call := attempt(lambda: self._discovery.call), Failure):
+            self.writer.tell("call", call.summary)
+        self._explain(failures)
+        values: dict[str, float] = {}
+        for reading in outcomes.values():
+            if isinstance(reading, Reading):
+                values.update(reading.values)
+                self.writer.report(reading.notes, reading.warnings)
+        if values:
+            stage = self.trainer.state.fn.value if self.trainer.state.fn else ""
+            labels = {"stage": stage, "epoch": self.trainer.current_epoch, "step": self.trainer.global_step}
+            self._history.records.append({**labels, **values})
+            self.writer.publish(values)

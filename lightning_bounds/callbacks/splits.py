@@ -1,0 +1,279 @@
+"""The samples of the Trainer's data that monitors run the model on."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, SequentialSampler
+
+from lightning_bounds.callbacks import trainer_access
+from lightning_bounds.callbacks.options import Options
+from lightning_bounds.callbacks.ranks import Ranks, is_spread_over_ranks
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.graph.closeness import agree
+from lightning_bounds.graph.inputs import map_leaves, tensors_in
+from lightning_bounds.isolation import preserved_randomness
+from lightning_bounds.probe import loaders, samples
+from lightning_bounds.probe.call import ModelCall, Task
+from lightning_bounds.probe.points import ProbePoints
+from lightning_bounds.probe.samples import CopiedSample, LoaderSample, Visitor
+
+
+@dataclass
+class Probe:
+    """Batches as a step would receive them. `visit` is called inside `evaluating`."""
+
+    parts: list[LoaderSample | CopiedSample]
+    prepare: Callable[[Any], Any]
+    origin: str
+    is_distinct_on_ranks: bool = False
+    class_sizes: dict[int, float] | None = None
+    is_augmented: bool = False
+    _generators: list[Any] = field(default_factory=list)
+
+    def visit(self, visitor: Visitor) -> None:
+        # Seeded, so that a resumed run sees what an unbroken one does, also through a hook that draws numbers.
+        with preserved_randomness(self._generators, seed=0):
+            for part in self.parts:
+                part.visit(lambda batch: visitor(self.prepare(batch)))
+
+
+class Splits:
+    """Samples are drawn when first needed, and again only if the Trainer's loaders are replaced by other data."""
+
+    def __init__(self, trainer: Trainer, options: Options, ranks: Ranks) -> None:
+        self._trainer = trainer
+        self._options = options
+        self._ranks = ranks
+        self._seen_in_training = CopiedSample(options.probe_size)
+        self._seen_in_validation = CopiedSample(options.probe_size)
+        self._probes: dict[str, tuple[list[Any], Probe]] = {}
+        self._points: tuple[Probe, ModelCall, ProbePoints] | None = None
+        self._given: list[Any] | None = None
+        self._before_training: list[Any] | None = None
+
+    def offer_training_batch(self, batch: Any) -> None:
+        if not self._seen_in_training.is_full and self.copies_training_batches:
+            self._seen_in_training.offer(batch)
+
+    def offer_held_out_batch(self, batch: Any) -> None:
+        if not all(map(loaders.is_indexable, trainer_access.held_out_loaders(self._trainer)[:1])):
+            self._seen_in_validation.offer(batch)
+
+    def end_pass(self, *, is_training: bool) -> None:
+        """A second pass over a short stream would repeat its examples."""
+        (self._seen_in_training if is_training else self._seen_in_validation).close()
+
+    @property
+    def copies_training_batches(self) -> bool:
+        """Whether what training sees can only be known by watching it: a stream, or a random part of the data."""
+        if self._given_loaders():
+            return False
+        found = self._training_loaders()
+        is_random_part = self._batch_limit(found) is not None and not all(map(_is_in_order, found))
+        return is_random_part or not all(map(loaders.is_indexable, found))
+
+    def _batch_limit(self, found: list[Any]) -> int | None:
+        limit = self._trainer.num_training_batches
+        is_limited = len(found) == 1 and loaders.is_indexable(found[0]) and 0 < limit < len(found[0])
+        return int(limit) if is_limited else None
+
+    def _given_loaders(self) -> list[Any]:
+        if self._given is None:
+            given = self._options.train_loader
+            if isinstance(given, str):
+                owners = (self._trainer.datamodule, self._trainer.lightning_module)  # type: ignore[attr-defined]
+                method = next((getattr(owner, given) for owner in owners if hasattr(owner, given)), None)
+                if not callable(method):
+                    raise ConfigurationError(
+                        f"`train_loader={given!r}` names no method of the DataModule or the module."
+                    )
+                with preserved_randomness():
+                    given = method()
+            is_trainers_stream = not loaders.is_indexable(given) and any(
+                getattr(given, "dataset", given) is getattr(own, "dataset", own) for own in self._training_loaders()
+            )
+            self._given = [] if given is None or is_trainers_stream else [given]
+        return self._given
+
+    def _training_loaders(self) -> list[Any]:
+        if self._trainer.train_dataloader is not None:
+            return trainer_access.training_loaders(self._trainer)
+        if self._before_training is None:
+            try:
+                with preserved_randomness():
+                    self._before_training = trainer_access.training_loaders(self._trainer)
+            except Exception:
+                self._before_training = []  # Most DataModules load their training data only for `fit`.
+        return self._before_training
+
+    def _cached(self, name: str, found: list[Any], build: Callable[[], Probe]) -> Probe:
+        data = [getattr(loader, "dataset", loader) for loader in found]
+        known, probe = self._probes.get(name, ([], None))
+        if probe is None or list(map(id, known)) != list(map(id, data)):
+            probe = build()
+            self._probes[name] = data, probe
+        return probe
+
+    def _transferring(self, parts: list[Any], origin: str, **properties: Any) -> Probe:
+        trainer = self._trainer
+        hook_owner = getattr(trainer, "datamodule", None)
+        owned = (
+            loaders.owned_generators(*(v for k, v in vars(hook_owner).items() if k != "trainer")) if hook_owner else []
+        )
+        return Probe(
+            parts, lambda batch: trainer_access.transferred(trainer, batch), origin, **properties, _generators=owned
+        )
+
+    def _copies(self, sample: CopiedSample, split: str) -> Probe:
+        if sample.examples == 0:
+            raise CannotMeasureError(f"No {split} batch has passed yet, and its loader cannot be read on the side.")
+        device = self._trainer.strategy.root_device
+        origin = f"copies of the first batches as {split} saw them, with any augmentation"
+        return Probe([sample], lambda batch: map_leaves(lambda tensor: tensor.to(device), batch), origin)
+
+    def _keys(self, loader: DataLoader[Any]) -> tuple[Sequence[Any], bool]:
+        keys, is_shared = loaders.examples_of(loader)
+        if self._given_loaders():
+            return keys, True
+        if (limit := self._batch_limit([loader])) is not None and self._trainer.train_dataloader is not None:
+            keys = keys[: limit * loaders.batch_size_of(loader) * (self._ranks.count if is_shared else 1)]
+        return keys, is_shared
+
+    def _fitting(self, call: ModelCall) -> list[Any]:
+        """The training loaders whose batches the model's call can take."""
+        found = self._given_loaders() or self._training_loaders()
+        if not found:
+            raise CannotMeasureError("This Trainer has no training data. Pass it to the monitor as `train_loader=`.")
+        if len(found) == 1:
+            return found
+
+        def fits(loader: DataLoader[Any]) -> bool:
+            probe = self._transferring([LoaderSample(loader, loaders.examples_of(loader)[0][:2])], "")
+            try:
+                probe.visit(call.classify if isinstance(call.task, Task) else call.inputs_of)
+            except Exception:
+                return False
+            return True
+
+        if fitting := list(filter(fits, found)):
+            return fitting
+        raise CannotMeasureError(
+            "No single training loader gives batches like those of validation. Pass one that does as `train_loader=`."
+        )
+
+    def for_class_gap(self, call: ModelCall) -> Probe:
+        """This rank's share of a class-stratified sample, or of all that the user's own loader holds."""
+        if self.copies_training_batches and self._training_loaders():
+            return self._copies(self._seen_in_training, "training")
+        return self._cached(
+            "stratified", self._given_loaders() or self._training_loaders(), lambda: self._stratify(call)
+        )
+
+    def _stratify(self, call: ModelCall) -> Probe:
+        found, is_given = self._fitting(call), bool(self._given_loaders())
+        if not loaders.is_indexable(found[0]):
+            return self._given_stream(found[0])
+        parts, sizes, is_distinct, is_augmented = [], Counter[int](), True, False
+        populations = [self._keys(loader) for loader in found]
+        total = sum(len(keys) for keys, _ in populations)
+        for loader, (keys, is_shared) in zip(found, populations, strict=True):
+            size = len(keys) if is_given else self._options.probe_size * len(keys) // max(total, 1)
+            labels_of = lambda batch: call.labels_of(trainer_access.transferred(self._trainer, batch))  # noqa: E731
+            chosen, class_sizes = samples.stratified_keys(
+                loader, keys, size, labels_of, call.require_task().ignore_index
+            )
+            parts.append(LoaderSample(loader, chosen, share=self._ranks.share if is_shared else slice(None)))
+            sizes.update(
+                {label: count / (self._ranks.count if is_shared else 1) for label, count in (class_sizes or {}).items()}
+            )
+            is_distinct &= is_shared
+            is_augmented |= self._differs_between_reads(loader, chosen[:8], call)
+        origin = "the given `train_loader`" if is_given else "all training examples"
+        if not is_given and total > self._options.probe_size:
+            origin = f"a fixed {'class-stratified' if sizes else 'uniform'} sample of the {total:,} training examples"
+        return self._transferring(
+            parts, origin, is_distinct_on_ranks=is_distinct, class_sizes=dict(sizes) or None, is_augmented=is_augmented
+        )
+
+    def _given_stream(self, stream: Any) -> Probe:
+        def build() -> Probe:
+            with preserved_randomness(loaders.owned_generators(stream), seed=0):
+                sample = samples.copied_from(stream, self._options.probe_size)
+            return self._transferring([sample], "the start of the given `train_loader`")
+
+        return self._cached("given stream", [stream], build)
+
+    def _differs_between_reads(self, loader: DataLoader[Any], keys: list[Any], call: ModelCall) -> bool:
+        reads: list[Any] = [[], []]
+        for seed, read in enumerate(reads):
+            LoaderSample(loader, keys).read(read.append, seed=seed)
+        first, second = (
+            (
+                tensors_in([call.inputs_of(trainer_access.transferred(self._trainer, batch)) for batch in read])
+                for read in reads
+            )
+            if call.inputs is not None
+            else map(tensors_in, reads)
+        )
+        return not all(map(agree, first, second, [0.0] * len(first)))
+
+    def points(self, call: ModelCall) -> ProbePoints:
+        """From a uniform sample of the training data or, where that cannot be fed, from the observed step's inputs."""
+        points = ProbePoints()
+        if call.inputs is not None:
+            with suppress(CannotMeasureError):
+                probe = self._uniform(call)
+                if (
+                    self._points is not None
+                    and self._points[0] is probe
+                    and self._points[1] is call
+                    and call.has_fixed_inputs
+                ):
+                    return self._points[2]
+                probe.visit(lambda batch: points.include(call.inputs_of(batch)))
+                self._points = probe, call, points
+        if points.inputs is None:
+            points.include(call.example)
+        return points
+
+    def _uniform(self, call: ModelCall) -> Probe:
+        if self.copies_training_batches and self._training_loaders():
+            return self._copies(self._seen_in_training, "training")
+
+        def build() -> Probe:
+            loader = self._fitting(call)[0]
+            if not loaders.is_indexable(loader):
+                return self._given_stream(loader)
+            keys = samples.shuffled(self._keys(loader)[0], self._options.probe_size)
+            return self._transferring(
+                [LoaderSample(loader, keys, keep=call.may_drift or not call.has_fixed_inputs)], "the training data"
+            )
+
+        return self._cached("uniform", self._given_loaders() or self._training_loaders(), build)
+
+    def held_out(self) -> Probe:
+        """This rank's share of a uniform sample of the validation data, for measuring between validations."""
+        found = trainer_access.held_out_loaders(self._trainer)[:1]
+        if not found or not loaders.is_indexable(found[0]):
+            return self._copies(self._seen_in_validation, "validation")
+
+        def build() -> Probe:
+            keys, is_shared = loaders.examples_of(found[0])
+            share = self._ranks.share if is_shared else slice(None)
+            sample = LoaderSample(found[0], samples.shuffled(keys, self._options.probe_size), share=share)
+            return self._transferring([sample], "the validation data", is_distinct_on_ranks=is_shared)
+
+        return self._cached("held out", found, build)
+
+
+def _is_in_order(loader: Any) -> bool:
+    if not loaders.is_indexable(loader):
+        return False
+    sampler = loaders.sampler_of(loader)
+    if is_spread_over_ranks(loader):
+        return not sampler.shuffle and not hasattr(sampler.dataset, "_sampler")
+    return type(sampler) is SequentialSampler

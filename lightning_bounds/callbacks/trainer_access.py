@@ -1,0 +1,105 @@
+"""Everything that is read from Lightning's private members, so that a new release can break only this file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+
+def is_a(instance: object, *class_names: str) -> bool:
+    """`isinstance` by name, which holds across the `lightning` and `pytorch_lightning` namespaces."""
+    return any(base.__name__ in class_names for base in type(instance).__mro__)
+
+
+def logger_step(trainer: Trainer, *, at_train_epoch_end: bool = False) -> int:
+    """The x-coordinate that the user's own metrics get now. It counts batches, which `global_step` does not."""
+    if (chosen := _metrics(trainer).get("step")) is not None:
+        return int(chosen)
+    return max(0, trainer.fit_loop.epoch_loop._batches_that_stepped - at_train_epoch_end)
+
+
+def _metrics(trainer: Trainer) -> dict[str, Tensor]:
+    return trainer._logger_connector._callback_metrics
+
+
+def offer_to_callbacks(trainer: Trainer, key: str, value: Tensor, *, keep_existing: bool = False) -> None:
+    """Put a value into `callback_metrics` without making Lightning compute the user's metrics early."""
+    if not (keep_existing and key in _metrics(trainer)):
+        _metrics(trainer)[key] = value
+
+
+def is_compiled(trainer: Trainer) -> bool:
+    return trainer.lightning_module._compiler_ctx is not None
+
+
+def defines_forward(trainer: Trainer) -> bool:
+    owner = next(base for base in type(trainer.lightning_module).__mro__ if "forward" in vars(base))
+    return owner.__name__ != "LightningModule"
+
+
+def is_tensor_parallel(trainer: Trainer) -> bool:
+    return getattr(trainer.strategy, "_tensor_parallel_size", 1) != 1
+
+
+def forks_or_spawns(trainer: Trainer) -> bool:
+    return is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
+@contextmanager
+def as_validation(trainer: Trainer) -> Iterator[None]:
+    """Some DataModules and modules augment or not by the Trainer's stage."""
+    stage = trainer.state.stage
+    if not trainer.testing:
+        trainer.validating = True
+    try:
+        yield
+    finally:
+        trainer.state.stage = stage
+
+
+def transferred(trainer: Trainer, batch: Any) -> Any:
+    """The batch after the precision plugin and the three transfer hooks."""
+    batch = trainer.precision_plugin.convert_input(batch)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+
+
+def loaders_in(collection: Any) -> list[Any]:
+    """The iterables in whatever a `*_dataloader` hook may return."""
+    if collection is None:
+        return []
+    if is_a(collection, "CombinedLoader"):
+        return list(collection.flattened)
+    parts = list(collection.values()) if isinstance(collection, dict) else collection
+    if isinstance(parts, list | tuple) and parts and all(is_a(part, "DataLoader", "IterableDataset") for part in parts):
+        return list(parts)
+    return [collection]
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    """The loaders that training uses or, before any training, those that the module or DataModule would give."""
+    if (combined := trainer.fit_loop._combined_loader) is not None:
+        return list(combined.flattened)
+    for owner in (trainer.datamodule, trainer.lightning_module):  # type: ignore[attr-defined]
+        if owner is not None and type(owner).train_dataloader.__qualname__ != "DataHooks.train_dataloader":
+            return loaders_in(owner.train_dataloader())
+    return []
+
+
+def held_out_loaders(trainer: Trainer) -> list[Any]:
+    """The loaders of the running or, in training, the next evaluation; empty while they are not set up."""
+    loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer._evaluation_loop
+    return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
+
+
+def watch_interval(trainer: Trainer, watcher: Any) -> tuple[str, int]:
+    """When a ModelCheckpoint or EarlyStopping reads its key: ("steps" | "epochs" | "validations" | "time", period)."""
+    if is_a(watcher, "EarlyStopping"):
+        return "epochs" if watcher._check_on_train_epoch_end else "validations", 1
+    if watcher._every_n_train_steps:
+        return "steps", watcher._every_n_train_steps
+    if not watcher._every_n_epochs:
+        return "time", 0
+    return "epochs" if watcher._should_save_on_train_epoch_end(trainer) else "validations", watcher._every_n_epochs

@@ -1,0 +1,1 @@
+"""Results in, names and tables out. Nothing here sees a model."""

@@ -1,0 +1,57 @@
+"""Every logged key, with its kind and meaning. docs/keys.md is checked against this table."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Key:
+    """A headline key is a whole tag. A detail key ends in `/<class>`, `/<layer>` or `/<pair>`."""
+
+    name: str
+    kind: Literal["bound", "measurement", "diagnostic"]
+    meaning: str
+
+    @property
+    def is_headline(self) -> bool:
+        return not self.name.endswith(">")
+
+
+KEYS = (
+    Key("class_gap/worst", "measurement", "largest class's validation error minus training error"),
+    Key("class_gap/mean", "measurement", "that gap, averaged over the classes"),
+    Key("class_gap/overall", "measurement", "that gap over all examples"),
+    Key("lipschitz/log10_upper", "bound", "largest possible slope, for all inputs"),
+    Key("lipschitz/log10_upper_on_box", "bound", "largest possible slope, for inputs in the probe data's box"),
+    Key("lipschitz/log10_measured", "measurement", "steepest slope found on the probe data"),
+    Key("path_norm/log10_l1", "bound", "l1 path-norm, a looser limit on the slope"),
+    Key("path_norm/log10_l2", "diagnostic", "l2 path-norm"),
+    Key("cross_layer/alignment", "diagnostic", "debiased CKA of adjacent layers, averaged over the pairs"),
+    Key("cross_layer/pearson", "diagnostic", "signed correlation of adjacent layers, averaged over the pairs"),
+    Key("within_layer/correlation", "diagnostic", "absolute cosine between a layer's units, averaged over the layers"),
+    Key("class_gap_error/<class>", "measurement", "validation error minus training error"),
+    Key("class_gap_error_low/<class>", "measurement", "lower end of its 95% Newcombe interval"),
+    Key("class_gap_error_high/<class>", "measurement", "upper end of that interval"),
+    Key("class_gap_loss/<class>", "measurement", "validation cross-entropy minus training cross-entropy"),
+    Key("class_gap_loss_low/<class>", "measurement", "lower end of its 95% Welch interval"),
+    Key("class_gap_loss_high/<class>", "measurement", "upper end of that interval"),
+    Key("class_gap_probe/<property>", "measurement", "the training side's `examples`, and 1 if it is `augmented`"),
+    Key("cross_layer_alignment/<pair>", "diagnostic", "debiased CKA of one pair, `<layer>-<next layer>`"),
+    Key("cross_layer_pearson/<pair>", "diagnostic", "signed correlation of one pair"),
+    Key("within_layer_correlation/<layer>", "diagnostic", "absolute cosine between one layer's units"),
+)
+HEADLINES = {key.name: key for key in KEYS if key.is_headline}
+
+
+def distinct_tags(names: Sequence[object]) -> list[str]:
+    """The names as they are, except that control characters become spaces and repeats get their index.
+
+    >>> distinct_tags(["crane", "a/b $x$", "crane"])
+    ['crane (0)', 'a/b $x$', 'crane (2)']
+    """
+    tags = ["".join(c if c.isprintable() else " " for c in str(name)).strip() or str(i) for i, name in enumerate(names)]
+    while len(counts := Counter(tags)) < len(tags):
+        tags = [f"{tag} ({index})" if counts[tag] > 1 else tag for index, tag in enumerate(tags)]
+    return tags

@@ -1,0 +1,314 @@
+"""The contract of every monitor: in each set-up its values are right, and training is the same to the bit.
+
+A new monitor joins by adding itself to `MONITORS`, and its expected values to `harness.all_values`.
+"""
+
+import random
+from dataclasses import dataclass, field
+
+import lightning as L
+import numpy as np
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.callbacks import WeightAveraging
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.tuner import Tuner
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_bounds import BoundsMonitor, ClassGapMonitor, CrossLayerCorrelationMonitor, PathNormMonitor
+from tests.callbacks.harness import (
+    TRAIN,
+    VAL,
+    Classifier,
+    MemoryLogger,
+    Steps,
+    Stream,
+    all_values,
+    assert_has,
+    loaders,
+    make_trainer,
+    mlp,
+    said,
+    seed_all,
+    training_state,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
+
+MONITORS = {
+    "bundle": lambda **schedule: [BoundsMonitor(**schedule)],
+    "separate": lambda **schedule: [
+        monitor(on_unsupported="warn", **schedule)
+        for monitor in (CrossLayerCorrelationMonitor, PathNormMonitor, ClassGapMonitor)
+    ],
+}
+MODULE_GENERATOR = random.Random()
+
+
+class Augmented(Dataset):
+    """Draws from every kind of generator, and adds nothing, so that the expected gaps stay known."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(3)
+        numpy_generator = np.random.default_rng(3)
+        self.transform = lambda: numpy_generator.random()
+
+    def __len__(self):
+        return len(TRAIN)
+
+    def draws(self):
+        own = torch.rand(1, generator=self.generator).item(), self.transform(), MODULE_GENERATOR.random()
+        return (*own, torch.rand(1).item(), np.random.rand(), random.random())
+
+    def __getitem__(self, index):
+        return *TRAIN[index], sum(self.draws())
+
+
+def with_draws():
+    MODULE_GENERATOR.seed(0)
+    return DataLoader(Augmented(), 16, shuffle=True, generator=torch.Generator().manual_seed(5)), loaders()[1]
+
+
+class UsesDraws(Classifier):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) * batch[2].mean().float() / 3
+
+
+class Manual(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for optimizer in self.optimizers():
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch))
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.net[index].parameters(), lr=0.1) for index in (0, -1)]
+
+
+class Standalone(Steps, pytorch_lightning.LightningModule):
+    pass
+
+
+class Late(Classifier):
+    def configure_model(self):
+        self.net = nn.Sequential(nn.LazyLinear(8), nn.ReLU(), nn.Linear(8, 3))
+        self.net(TRAIN[:2][0])
+
+
+def frozen_norm():
+    module = Classifier()
+    module.net[1].eval()
+    return module
+
+
+def reparametrized():
+    net = mlp()
+    prune.random_unstructured(net[0], "weight", 0.3)
+    parametrizations.spectral_norm(net[-1])
+    return Classifier(net)
+
+
+def plain_copy(module):
+    """The network as an ordinary one, with its effective weights."""
+    net, twin = getattr(module.net, "_orig_mod", module.net).eval(), mlp()
+    if len(net) != len(twin):
+        return net
+    net(VAL[:2][0].to(next(net.parameters())))
+    twin.load_state_dict({name: getattr(net[int(name[0])], name[2:]) for name in twin.state_dict()})
+    return twin
+
+
+@dataclass
+class Setup:
+    module: object = Classifier
+    data: object = loaders
+    options: dict = field(default_factory=dict)
+    schedule: dict = field(default_factory=dict)
+    callbacks: object = list
+    tolerance: float = 1e-5
+    gap_tolerance: float | None = 1e-5
+
+
+def compiled(backend):
+    return lambda: torch.compile(Classifier(), backend=backend)
+
+
+SETUPS = {
+    "plain": Setup(),
+    "workers": Setup(data=lambda: loaders(num_workers=1, persistent_workers=True), schedule={"every_n_train_steps": 4}),
+    "generators": Setup(UsesDraws, with_draws),
+    "frozen BatchNorm": Setup(frozen_norm),
+    "pruned and spectral norm": Setup(reparametrized, schedule={"every_n_train_steps": 2}),
+    "configure_model": Setup(Late),
+    "bf16-mixed": Setup(options={"precision": "bf16-mixed"}, gap_tolerance=0.08),
+    "bf16-true": Setup(options={"precision": "bf16-true"}, gap_tolerance=0.08),
+    "float64": Setup(options={"precision": "64-true"}),
+    "compiled module": Setup(compiled("aot_eager")),
+    "compiled network": Setup(lambda: Classifier(torch.compile(mlp(), backend="aot_eager"))),
+    "accumulation": Setup(options={"accumulate_grad_batches": 4, "val_check_interval": 3}),
+    "accumulation by steps": Setup(options={"accumulate_grad_batches": 2}, schedule={"every_n_train_steps": 2}),
+    "manual optimisation": Setup(Manual, schedule={"every_n_train_steps": 3}),
+    "weight averaging": Setup(
+        callbacks=lambda: [WeightAveraging(use_buffers=False)], module=lambda: Classifier(mlp(noisy=False))
+    ),
+    "validation by steps": Setup(options={"val_check_interval": 4, "check_val_every_n_epoch": None}),
+    "validation every other epoch": Setup(options={"check_val_every_n_epoch": 2}),
+    "no validation": Setup(data=lambda: loaders()[:1], gap_tolerance=None),
+    "one long epoch": Setup(options={"max_epochs": 1}, schedule={"every_n_train_steps": 2}),
+    "streams": Setup(data=lambda: [DataLoader(Stream(split), 16) for split in (TRAIN, VAL)]),
+    "fast_dev_run": Setup(options={"fast_dev_run": 6}),
+    "pytorch_lightning": Setup(Standalone, options={"trainer_class": pytorch_lightning.Trainer}),
+    "inductor": Setup(compiled("inductor")),
+    "inductor network": Setup(lambda: Classifier(torch.compile(mlp()))),
+}
+
+
+def train(setup, monitors, sanity_steps):
+    torch.compiler.reset()
+    seed_all()
+    module, logger = setup.module(), MemoryLogger()
+    options = {"num_sanity_val_steps": sanity_steps, "logger": logger, **setup.options}
+    trainer = make_trainer(*setup.callbacks(), *monitors, **options)
+    trainer.fit(module, *setup.data())
+    return module, (training_state(module), logger.series("val_loss"), trainer.global_step)
+
+
+def merged(monitors, index=-1):
+    return {key: value for monitor in monitors if monitor.history for key, value in monitor.history[index].items()}
+
+
+@pytest.mark.parametrize(("monitors", "sanity_steps"), [("bundle", 2), ("separate", 0)])
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("inductor" in n)) for n in SETUPS])
+def test_right_values_and_identical_training(name, monitors, sanity_steps):
+    setup = SETUPS[name]
+    monitors = MONITORS[monitors](**setup.schedule)
+    _, without = train(setup, [], sanity_steps)
+    module, with_monitors = train(setup, monitors, sanity_steps)
+    if "inductor" in name:  # One validation batch runs eagerly, which changes the last bits of its loss.
+        without, with_monitors = without[::2], with_monitors[::2]
+    assert with_monitors == without
+    expected, record = all_values(plain_copy(module)), merged(monitors)
+    gaps = {key: expected.pop(key) for key in list(expected) if key.startswith("class_gap")}
+    assert_has(record, expected, setup.tolerance)
+    assert record["lipschitz/log10_measured"] <= record["lipschitz/log10_upper"]
+    if setup.gap_tolerance is None:
+        assert "no validation data" in said(monitors[-1])
+    else:
+        assert_has(record, gaps, setup.gap_tolerance)
+        assert "Skipped" not in "".join(map(said, monitors))
+
+
+class Data(L.LightningDataModule):
+    def __init__(self, batch_size: int = 16):
+        super().__init__()
+        self.batch_size = batch_size
+
+    def train_dataloader(self):
+        return DataLoader(TRAIN, self.batch_size, shuffle=True, drop_last=True)
+
+    def val_dataloader(self):
+        return DataLoader(VAL, self.batch_size)
+
+    test_dataloader = val_dataloader
+
+
+@pytest.mark.parametrize("monitors", MONITORS)
+def test_validate_and_test_before_fit_and_fit_twice(monitors):
+    def run(callbacks, check):
+        seed_all()
+        module, trainer = Classifier(), make_trainer(*callbacks)
+        for stage in ("validate", "test", "fit", "fit", "test"):
+            trainer.fit_loop.max_epochs += stage == "fit"
+            result = getattr(trainer, stage)(
+                module, datamodule=Data(), **({} if stage == "fit" else {"verbose": False})
+            )
+            check(stage, module, result)
+        return training_state(module)
+
+    def check(stage, module, result):
+        with torch.random.fork_rng():
+            assert_has(merged(monitors), {**all_values(module.net), "stage": stage})
+        key = {"validate": "class_gap/worst", "test": "test_class_gap/worst"}.get(stage)
+        assert key is None or result[0][key] == pytest.approx(merged(monitors)["class_gap/worst"])
+
+    monitors = MONITORS[monitors]()
+    assert run(monitors, check) == run([], lambda *_: None)
+
+
+@pytest.mark.parametrize("monitors", MONITORS)
+def test_validate_without_any_training_data(monitors):
+    module, monitors = Classifier(), MONITORS[monitors]()
+    make_trainer(*monitors).validate(module, loaders()[1], verbose=False)
+    assert_has(
+        merged(monitors), {key: value for key, value in all_values(module.net).items() if "class_gap" not in key}
+    )
+    assert "Pass it to the monitor as `train_loader=`" in said(monitors[-1])
+
+
+@pytest.mark.parametrize("monitors", MONITORS)
+def test_the_tuner_leaves_no_records(monitors):
+    class Tunable(Classifier):
+        lr = 0.1
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=self.lr)
+
+    def run(callbacks):
+        seed_all()
+        module, data, trainer = Tunable(), Data(), make_trainer(*callbacks)
+        Tuner(trainer).scale_batch_size(module, datamodule=data, max_trials=2)
+        Tuner(trainer).lr_find(module, datamodule=data, num_training=20, max_lr=0.1)
+        assert merged(callbacks) == {}
+        trainer.fit(module, datamodule=data)
+        return module, training_state(module)
+
+    monitors = MONITORS[monitors]()
+    module, state = run(monitors)
+    assert state == run([])[1]
+    assert [record["epoch"] for record in monitors[0].history] == [0, 1]
+    assert_has(merged(monitors), all_values(module.net))
+
+
+def first_and_second(batch):
+    return batch[0], batch[1]
+
+
+class Configurable(Classifier):
+    def __init__(self):
+        super().__init__()
+
+
+def test_lightning_cli_from_yaml(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train"])
+    (tmp_path / "config.yaml").write_text(f"""
+trainer:
+  max_epochs: 2
+  devices: 1
+  enable_progress_bar: false
+  callbacks:
+    - class_path: lightning_bounds.BoundsMonitor
+      init_args:
+        class_names: [a, b, c]
+        submodule: net
+        batch_fn: {__name__}.first_and_second
+        every_n_epochs: 2
+        prefix: cli/
+        on_unsupported: raise
+    - class_path: lightning_bounds.PathNormMonitor
+    - class_path: lightning_bounds.ClassGapMonitor
+    - class_path: lightning_bounds.CrossLayerCorrelationMonitor
+""")
+    cli = LightningCLI(
+        Configurable, Data, args=["fit", "--config", str(tmp_path / "config.yaml")], seed_everything_default=0
+    )
+    expected = all_values(cli.model.net)
+    for prefix in ("", "cli/"):
+        for key in ("class_gap/worst", "path_norm/log10_l1", "cross_layer/alignment"):
+            assert cli.trainer.callback_metrics[prefix + key].item() == pytest.approx(expected[key], abs=1e-5)
