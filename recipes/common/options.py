@@ -1,0 +1,93 @@
+"""One way for every recipe to take options, and to put its results into one folder."""
+
+import csv
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import lightning
+import rich
+from jsonargparse import ArgumentParser
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+from rich.text import Text
+
+T = TypeVar("T")
+
+if TYPE_CHECKING:
+    Count = int
+else:
+    from jsonargparse.typing import PositiveInt as Count
+
+__all__ = ["Count", "RecipeError", "Run", "main"]
+
+
+class RecipeError(Exception):
+    """Ends a recipe with a message in place of a traceback."""
+
+
+@dataclass
+class Run:
+    """The options of every recipe.
+
+    Args:
+        seed: Seeds every generator.
+        output: The folder for all results. By default, runs/ and the recipe's name.
+        progress: Show progress bars.
+    """
+
+    seed: int = 0
+    output: Path = Path("runs", Path(sys.argv[0]).stem)
+    progress: bool = True
+
+    def trainer(self, **options: Any) -> lightning.Trainer:
+        defaults: dict[str, Any] = {"logger": False, "enable_checkpointing": False, "enable_model_summary": False}
+        return lightning.Trainer(
+            default_root_dir=self.output, enable_progress_bar=self.progress, devices=1, **{**defaults, **options}
+        )
+
+    def track(self, items: Sequence[T], description: str) -> Iterable[T]:
+        return track(items, description, console=Console(stderr=True), disable=not self.progress, auto_refresh=False)
+
+    def save_csv(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        with (self.output / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
+            writer.writeheader()
+            writer.writerows(rows)
+
+    def report(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Print the rows as a table, and save them."""
+        self.save_csv(name, rows)
+        table = Table(*(Column(title, overflow="fold") for title in rows[0]), box=box.SIMPLE_HEAD)
+        for row in rows:
+            table.add_row(*(Text(f"{value:.4g}" if isinstance(value, float) else str(value)) for value in row.values()))
+        rich.print(table)
+        print(f"Saved in {self.output / name}.csv")
+
+
+def main(recipe: Callable[..., None], args: Sequence[str] | None = None) -> None:
+    """Call `recipe(run, **options)` with options from the command line, or from YAML with `--config`."""
+    parser = ArgumentParser(description=sys.modules[recipe.__module__].__doc__)
+    parser.add_argument("--config", action="config")
+    parser.add_class_arguments(Run)
+    parser.add_function_arguments(recipe, skip={"run"})
+    options = parser.parse_args(args).as_dict()
+    options = {name: int(value) if isinstance(value, Count) else value for name, value in options.items()}
+    options.pop("config")
+    run = Run(options.pop("seed"), Path(options.pop("output")), options.pop("progress"))
+    run.output.mkdir(parents=True, exist_ok=True)
+    logging.disable(logging.INFO)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", ".*LeafSpec.*")
+    lightning.seed_everything(run.seed, verbose=False)
+    try:
+        recipe(run, **options)
+    except RecipeError as error:
+        sys.exit(f"error: {error}")

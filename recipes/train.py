@@ -1,0 +1,52 @@
+"""Train a classifier with BoundsMonitor, and log it for TensorBoard."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import rich
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from common import data, models
+from common.options import Count, Run, main
+from lightning_bounds import BoundsMonitor, summary_table
+
+
+def train(
+    run: Run,
+    dataset: data.DatasetName = "fashion-mnist",
+    model: models.ModelName = "cnn",
+    epochs: Count = 10,
+    batch_size: Count = 128,
+    learning_rate: float = 1e-3,
+    data_dir: Path = Path("data"),
+    image_size: Count = 32,
+    workers: int = 0,
+) -> None:
+    """What to train.
+
+    Args:
+        dataset: "folder" reads one folder of images per class from --data_dir.
+        model: The network.
+        epochs: Passes over the training data.
+        batch_size: Examples per step.
+        learning_rate: For Adam.
+        data_dir: Where data sets are kept, or the image folder.
+        image_size: The side to which a folder's images are scaled and cropped.
+        workers: Processes that load data.
+    """
+    splits = data.load(dataset, data_dir, image_size)
+    module = models.Classifier(models.build(model, splits.shape, len(splits.class_names)), learning_rate)
+    monitor = BoundsMonitor(class_names=splits.class_names)
+    logger = TensorBoardLogger(run.output, name=f"{dataset}-{model}", default_hp_metric=False)
+    trainer = run.trainer(max_epochs=epochs, callbacks=[monitor], logger=logger)
+    trainer.fit(module, *splits.loaders(batch_size, workers))
+
+    run.save_csv("history", monitor.history)
+    rich.print(summary_table(monitor.history))
+    print(f"Validation accuracy: {trainer.callback_metrics['accuracy/validation']:.1%}. To see the curves, run:")
+    print(shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", str(run.output)]))
+
+
+if __name__ == "__main__":
+    main(train)
