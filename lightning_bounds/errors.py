@@ -32,7 +32,7 @@ class UnsupportedModelError(CannotMeasureError):
         for operation in self.operations:
             modules[operation.operator, operation.reason].append(operation.module)
         lines = [f"- {operator} in {', '.join(paths)}: {reason}" for (operator, reason), paths in modules.items()]
-        advice = "Measure a part of the model without them (a monitor takes `submodule=`)."
+        advice = "Measure a part of the model that lacks them; a monitor takes its name as `submodule=`."
         super().__init__("\n".join(["These operations cannot be bounded:", *lines, advice]))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,56 +1,18 @@
-"""Run a model, or read data, and leave no trace of it."""
+"""Run a model and leave no trace of it."""
 
-import random
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+from lightning_bounds.state import preserved, reachable
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}
-
-
-def _save_generator(generator: Any) -> Callable[[], object]:
-    if isinstance(generator, np.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if isinstance(generator, random.SystemRandom):
-        return lambda: None
-    if generator is random or isinstance(generator, random.Random):
-        return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
-
-
-def _seed_generator(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    else:
-        generator.seed(seed)
-
-
-@contextmanager
-def preserved_randomness(
-    generators: Iterable[Any] = (), *, devices: Iterable[torch.device] = (), seed: int | None = None
-) -> Iterator[None]:
-    """Put the global generators, those of `devices` and the given ones back on exit. With `seed`, seed them first."""
-    with ExitStack() as stack:
-        for offset, generator in enumerate((torch.default_generator, np.random, random, *generators)):
-            stack.callback(_save_generator(generator))
-            if seed is not None:
-                _seed_generator(generator, seed + offset)
-        for device in devices:
-            if device.type not in ("cpu", "meta"):
-                backend = torch.get_device_module(device)
-                stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-        yield
 
 
 @contextmanager
@@ -118,42 +80,24 @@ class _UndoWrites(TorchDispatchMode):
                 tensor.data = data
 
 
-def _refill(container: Any, content: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list | deque) else container.update)(content)
-
-
 @contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
     """Run `model` eagerly, in eval mode and without gradients, then undo whatever the run changed.
 
-    Restored: each submodule's mode and attributes, the containers and generators among those attributes, every
-    parameter and buffer that was written to, and the global generators.
+    Restored: each submodule's mode and attributes, the containers and generators that those and its hooks can
+    reach, every parameter and buffer that was written to, and the global generators.
     """
-    saved: list[tuple[Any, Any]] = []
-    tensors: list[Tensor] = []
-    generators = []
     modules = list(model.modules())
-    for module in modules:
-        attributes = vars(module)
-        saved.append((attributes, dict(attributes)))
-        tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        for name in attributes.keys() - _MODULE_INTERNALS:
-            value = attributes[name]
-            if type(value) in (list, dict, set, deque):
-                saved.append((value, value.copy()))
-            elif isinstance(value, Tensor):
-                tensors.append(value)
-            elif isinstance(value, GENERATOR_TYPES):
-                generators.append(value)
+    held = [value for module in modules for name, value in vars(module).items() if name not in _MODULE_INTERNALS]
+    held += [hook for module in modules for kind in _HOOKS for hook in vars(module).get(kind, {}).values()]
+    state = list(reachable(held, besides=modules))
+    tensors = [*model.parameters(), *(found for found in state if isinstance(found, Tensor))]
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(preserved_randomness(generators, devices={tensor.device for tensor in tensors}))
-        for container, content in saved:
-            stack.callback(_refill, container, content)
-        for module in modules:
+        stack.enter_context(preserved([*map(vars, modules), *state], devices={tensor.device for tensor in tensors}))
+        for module in (module for module in modules if getattr(module, "training", False)):
             # Not `eval()`: overrides of it merge adapters into the weights, and `train()` would unfreeze BatchNorm.
             if isinstance(module, torch.jit.ScriptModule):
                 stack.callback(setattr, module, "training", module.training)

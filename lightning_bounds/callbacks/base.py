@@ -1,4 +1,4 @@
-"""The monitors' base class. It only passes Lightning's hooks on, and keeps errors from reaching the training loop."""
+"""The callbacks' base class. It only passes Lightning's hooks on, and keeps errors from reaching the training loop."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,8 +16,8 @@ from lightning_bounds.callbacks.writer import Writer
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 
 
-class Monitor(Callback):
-    """A callback that measures and never changes training."""
+class MeasuringCallback(Callback):
+    """Finds the model's call and measures quantities on it. By itself it never changes training."""
 
     def __init__(self, options: Options, quantities: Sequence[Quantity]) -> None:
         self._options = options
@@ -64,7 +64,8 @@ class Monitor(Callback):
     def _begin(self, trainer: Trainer) -> None:
         writer = Writer(trainer, type(self).__name__, self._options.prefix, self._history.notes)
         if (refusal := unsupported_strategy(trainer)) is None:
-            self._run = Run(trainer, self._options, self._quantities, self._history, writer)
+            quantities = [q for q in self._quantities if trainer.state.fn == "fit" or not q.in_training_only]
+            self._run = Run(trainer, self._options, quantities, self._history, writer)
         elif self._options.on_unsupported == "raise":
             raise CannotMeasureError(refusal)
         else:
@@ -94,7 +95,7 @@ class Monitor(Callback):
         self._pass_on(Run.start_training)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._pass_on(Run.before_training_batch, batch)
+        self._pass_on(Run.before_training_batch, batch, batch_idx)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
         self._pass_on(Run.before_backward)

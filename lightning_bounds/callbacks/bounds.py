@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_bounds.callbacks.base import Monitor
+from lightning_bounds.callbacks.base import MeasuringCallback
 from lightning_bounds.callbacks.class_gap import ClassGap
 from lightning_bounds.callbacks.correlation import Correlation
 from lightning_bounds.callbacks.options import PROBE_SIZE, Options
@@ -14,7 +14,7 @@ from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.classwise.gaps import ClassGaps
 
 
-class BoundsMonitor(Monitor):
+class BoundsMonitor(MeasuringCallback):
     """`CrossLayerCorrelationMonitor`, `PathNormMonitor` and `ClassGapMonitor` in one.
 
     It takes their arguments, and shares one capture and one pass over the data among them. A quantity that the
@@ -27,6 +27,8 @@ class BoundsMonitor(Monitor):
         class_names: Sequence[str] | None = None,
         train_loader: Any = None,
         probe_size: int = PROBE_SIZE,
+        track_weights: bool = True,
+        certified_radius: float | None = None,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
         output_fn: Callable[[Any], Tensor] | None = None,
@@ -38,7 +40,9 @@ class BoundsMonitor(Monitor):
         schedule = Schedule(every_n_epochs, every_n_train_steps)
         self._class_gap = ClassGap(class_names)
         options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, train_loader, probe_size)
-        super().__init__(options, [Correlation(), *path_quantities(), self._class_gap])
+        super().__init__(
+            options, [Correlation(), *path_quantities(track_weights, certified_radius, class_names), self._class_gap]
+        )
 
     @property
     def class_gaps(self) -> ClassGaps | None:

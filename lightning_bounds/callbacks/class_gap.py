@@ -7,19 +7,21 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_bounds.callbacks.base import Monitor
+from lightning_bounds.callbacks.base import MeasuringCallback
+from lightning_bounds.callbacks.classes import (
+    MAX_LOGGED_CLASSES,
+    NEWLY_FOLLOWED,
+    ClassTags,
+    logged_classes,
+    pooled,
+    require_classifier,
+)
 from lightning_bounds.callbacks.options import PROBE_SIZE, Options
 from lightning_bounds.callbacks.quantity import HeldOutBatch, Moment, Quantity, Reading
 from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.classwise.counts import ClassCounts, ClassTotals
 from lightning_bounds.classwise.gaps import ClassGaps, class_gaps
-from lightning_bounds.dashboard.keys import distinct_tags
 from lightning_bounds.dashboard.tables import AUGMENTED
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
-from lightning_bounds.graph.inputs import cloned
-
-MAX_LOGGED_CLASSES = 100
-_NEWLY_FOLLOWED = 10
 
 
 @dataclass
@@ -45,12 +47,8 @@ class _Part:
 
 
 def _pooled(sides: list[_Side], split: str) -> ClassTotals:
-    sums = [side.counts.sums for side in sides if side.counts is not None]
-    if not sums:
-        raise CannotMeasureError(f"The {split} loader gave no examples.")
-    # Without a distributed sampler every rank may hold the same data, which must not narrow the intervals.
-    are_replicas = not sides[0].is_distinct_on_ranks and all(torch.equal(sums[0], other) for other in sums)
-    return ClassTotals(*(sums[0] if are_replicas else torch.stack(sums).sum(0)))
+    sums = [None if side.counts is None else side.counts.sums for side in sides]
+    return ClassTotals(*pooled(sums, sides[0].is_distinct_on_ranks, split))
 
 
 def _class_sizes(parts: list[_Part], classes: int) -> Tensor:
@@ -61,35 +59,6 @@ def _class_sizes(parts: list[_Part], classes: int) -> Tensor:
         elif part.train.counts is not None:
             sizes += part.train.counts.totals().examples
     return sizes
-
-
-def logged_classes(badness: Tensor, memory: dict[str, Any], name: str) -> list[int]:
-    """All classes or, where that would flood the loggers, those that have been among the worst."""
-    if len(badness) <= MAX_LOGGED_CLASSES:
-        return list(range(len(badness)))
-    worst = badness.nan_to_num(-2.0).argsort(descending=True, stable=True)[:_NEWLY_FOLLOWED].tolist()
-    followed = [index for index in memory.get(name, []) if index < len(badness)]
-    memory[name] = list(dict.fromkeys([*followed, *worst]))[:MAX_LOGGED_CLASSES]
-    return list(memory[name])
-
-
-class ClassTags:
-    """The name under which each class is logged."""
-
-    def __init__(self, class_names: Sequence[str] | None) -> None:
-        if isinstance(class_names, str | dict | set):
-            raise ConfigurationError(f"`class_names` must list one name per class, in order; got {class_names!r}.")
-        self._tags = None if class_names is None else distinct_tags(list(class_names))
-
-    def require_classes(self, classes: int) -> None:
-        if self._tags is not None and len(self._tags) != classes:
-            raise ConfigurationError(
-                f"`class_names` has {len(self._tags)} names, but the model scores {classes} classes. Give one name "
-                "per class (two for a single logit), or none."
-            )
-
-    def __getitem__(self, index: int) -> str:
-        return str(index) if self._tags is None else self._tags[index]
 
 
 class ClassGap(Quantity):
@@ -103,24 +72,15 @@ class ClassGap(Quantity):
         self.latest: ClassGaps | None = None
 
     def check(self, moment: Moment) -> tuple[str, ...]:
-        call = self._require_task(moment)
-        with moment.evaluating():
-            logits, _ = call.classify(cloned(call.first_batch))
-            self._tags.require_classes(logits.shape[1])
-            if not moment.splits.copies_training_batches:
-                moment.splits.for_class_gap(call)
+        self._tags.check(moment)
+        if not moment.splits.copies_training_batches:
+            with moment.evaluating():
+                moment.splits.for_class_gap(moment.call)
         return self.keys
 
-    def _require_task(self, moment: Moment) -> Any:
-        if not moment.validates:
-            raise CannotMeasureError(
-                "There is no validation data to compare with. Give the Trainer a `validation_step` and its loader."
-            )
-        moment.call.require_task()
-        return moment.call
-
     def start(self, moment: Moment) -> _Part:
-        call, part = self._require_task(moment), _Part()
+        require_classifier(moment)
+        call, part = moment.call, _Part()
         with moment.evaluating():
             probe = moment.splits.for_class_gap(call)
             probe.visit(lambda batch: part.train.update(*call.classify(batch)))
@@ -155,7 +115,7 @@ class ClassGap(Quantity):
             )
         if classes > MAX_LOGGED_CLASSES:
             reading.notes.append(
-                f"Of the {classes:,} classes, those that have been among the {_NEWLY_FOLLOWED} worst get their own "
+                f"Of the {classes:,} classes, those that have been among the {NEWLY_FOLLOWED} worst get their own "
                 f"keys, up to {MAX_LOGGED_CLASSES}. The monitor's `class_gaps` holds them all."
             )
         if is_augmented:
@@ -163,7 +123,7 @@ class ClassGap(Quantity):
         return reading
 
 
-class ClassGapMonitor(Monitor):
+class ClassGapMonitor(MeasuringCallback):
     """Logs each class's validation error and loss minus its training error and loss, with 95% intervals.
 
     These are measurements. Both splits are measured in eval mode on the same weights.

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_bounds.callbacks.base import Monitor
+from lightning_bounds.callbacks.base import MeasuringCallback
 from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.schedule import Schedule
@@ -51,7 +51,7 @@ class Correlation(Quantity):
         return reading
 
 
-class CrossLayerCorrelationMonitor(Monitor):
+class CrossLayerCorrelationMonitor(MeasuringCallback):
     """Logs the alignment and Pearson correlation of adjacent layers' weights, and the correlation within each layer.
 
     These are diagnostics: they guarantee nothing, and are weak predictors of the generalization gap. Layers are

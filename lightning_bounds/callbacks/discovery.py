@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -71,7 +72,12 @@ class Discovery:
     @property
     def is_settled(self) -> bool:
         """Whether a training step could add nothing."""
-        return self.saw_held_out and self._unexplained is None
+        task = self._found.task if isinstance(self._found, ModelCall) else None
+        return self.saw_held_out and self._unexplained is None and not (isinstance(task, Task) and task.row_selectors)
+
+    @property
+    def may_drift(self) -> bool:
+        return isinstance(self._found, ModelCall) and self._found.may_drift
 
     def is_contradicted(self) -> bool:
         """Whether the last step gave its model other inputs than the inferred call does. It is then observed afresh."""
@@ -82,6 +88,8 @@ class Discovery:
             return False
         try:
             call.scores_of(self.batch, self.recording)
+        except CannotMeasureError:
+            return False  # The class gap will give this reason itself.
         except Exception:
             self.saw_held_out = False
             return True
@@ -93,10 +101,10 @@ class Discovery:
         self._observed_training = True
 
     def before_held_out_step(self, step_name: str, batch: Any, *, is_first: bool, wants_scores: bool) -> None:
+        self.cancel()
         self.batch, self.recording = None, None
-        drifts = isinstance(self._found, ModelCall) and self._found.may_drift
         is_compiled = trainer_access.is_compiled(self._trainer)
-        if is_first and (not self.saw_held_out or drifts):
+        if is_first and (not self.saw_held_out or self.may_drift):
             stance = (lambda: torch.compiler.set_stance("force_eager")) if is_compiled else nullcontext
             observer = self._observe(step_name, batch, stance, is_visible=True)
             self._observed_training = False
@@ -111,6 +119,7 @@ class Discovery:
                 )
 
     def _observe(self, step_name: str, batch: Any, stance: Any, *, is_visible: bool) -> StepObserver:
+        self.cancel()
         observer = self._observer = StepObserver(self._trainer.lightning_module, batch, self._part)
         self._is_observed = False
 
@@ -144,13 +153,24 @@ class Discovery:
             found = error.with_traceback(None)
         if self._observed_training:
             self._from_training = found if isinstance(found, ModelCall) else None
-            if not self.saw_held_out:
+            # The same operations with today's Python values, such as an annealed temperature.
+            is_update = self.may_drift and isinstance(found, ModelCall) and found.outline == self.call.outline
+            if not self.saw_held_out or is_update:
                 self._found = found
         else:
             self._found, self.saw_held_out = found, True
             has_no_loss = not observer.evidence and self._options.batch_fn is None
             self._unexplained = (observer.original_batch, observer.recording) if has_no_loss else None
         self._prefer_training_call()
+        self._require_same_rows()
+
+    def _require_same_rows(self) -> None:
+        """On a graph with masks, repeating validation's call on the training batch would score validation's rows."""
+        call = self._found
+        if isinstance(call, ModelCall) and isinstance(call.task, Task) and self._from_training is not None:
+            trained = self._from_training.task
+            if len(call.task.row_selectors) > 1 and getattr(trained, "row_selectors", None) != call.task.row_selectors:
+                self._found = replace(call, task="Training and validation choose the rows to score by different masks.")
 
     def _prefer_training_call(self) -> None:
         """Where validation calls no known loss, the training step's call serves if validation made the same one."""
@@ -167,6 +187,8 @@ class Discovery:
 
     def _conclude(self, observer: StepObserver) -> ModelCall:
         trainer, options = self._trainer, self._options
+        if observer.original_batch is None:
+            raise CannotMeasureError("The step takes `dataloader_iter`, so no callback is shown its batch.")
         with trainer_access.as_validation(trainer):
             if options.batch_fn is not None:
                 has_forward = trainer_access.defines_forward(trainer)

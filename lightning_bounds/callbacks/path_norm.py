@@ -1,11 +1,13 @@
 """Path-norms and Lipschitz bounds during training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_bounds.callbacks.base import Monitor
+from lightning_bounds.callbacks.base import MeasuringCallback
+from lightning_bounds.callbacks.certified import Certification
+from lightning_bounds.callbacks.movement import Movement
 from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.schedule import Schedule
@@ -85,20 +87,37 @@ class MeasuredSlope(Quantity):
         return Reading({self.keys[0]: steepest_slope(moment.points_graph, moment.paths.graph)})
 
 
-def path_quantities() -> list[Quantity]:
-    return [LipschitzBound(), PathNorm(), MeasuredSlope()]
+def path_quantities(
+    track_weights: bool, certified_radius: float | None, class_names: Sequence[str] | None
+) -> list[Quantity]:
+    quantities = [LipschitzBound(), PathNorm(), MeasuredSlope()]
+    if track_weights:
+        quantities.append(Movement())
+    if certified_radius is not None:
+        quantities.append(Certification(certified_radius, class_names))
+    return quantities
 
 
-class PathNormMonitor(Monitor):
+class PathNormMonitor(MeasuringCallback):
     """Logs the path-norms, a Lipschitz bound from the inputs (l-infinity) to the logits (l1), and the measured slope.
 
     A model with products, attention or LayerNorm has no path-norm. It gets a bound on the box that holds the probe
-    data. The arguments are those of `ClassGapMonitor`.
+    data.
+
+    Args:
+        track_weights: Also bound and measure how far the outputs moved since the last measurement. This keeps one
+            copy of the weights in host memory, and none in checkpoints.
+        certified_radius: Also log the validation accuracy, overall and per class, that no change of the input up to
+            this l-infinity radius can undo.
+        class_names: For that accuracy. This and the other arguments are those of `ClassGapMonitor`.
     """
 
     def __init__(
         self,
         *,
+        track_weights: bool = True,
+        certified_radius: float | None = None,
+        class_names: Sequence[str] | None = None,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
         output_fn: Callable[[Any], Tensor] | None = None,
@@ -108,4 +127,5 @@ class PathNormMonitor(Monitor):
         on_unsupported: Literal["raise", "warn"] = "raise",
     ) -> None:
         schedule = Schedule(every_n_epochs, every_n_train_steps)
-        super().__init__(Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported), path_quantities())
+        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported)
+        super().__init__(options, path_quantities(track_weights, certified_radius, class_names))

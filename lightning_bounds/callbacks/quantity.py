@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_bounds.callbacks.discovery import evaluating
 from lightning_bounds.callbacks.ranks import Ranks
@@ -42,11 +42,21 @@ class HeldOutBatch:
 class Moment:
     """The model at one measurement. One capture serves all quantities, and none is kept, so none goes stale."""
 
-    def __init__(self, trainer: Trainer, call: ModelCall, splits: Splits, ranks: Ranks, *, validates: bool) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        call: ModelCall,
+        splits: Splits,
+        ranks: Ranks,
+        memory: dict[str, Any],
+        *,
+        validates: bool,
+    ) -> None:
         self.trainer = trainer
         self.call = call
         self.splits = splits
         self.ranks = ranks
+        self.memory = memory
         self.validates = validates
 
     def evaluating(self) -> AbstractContextManager[None]:
@@ -95,6 +105,10 @@ class Quantity:
     essential = True
     uses_held_out = False
     uses_training_data = False
+    in_training_only = False
+
+    def prepare(self, model: nn.Module, memory: dict[str, Any]) -> None:
+        """On the first rank, at the start of training and before any step has changed the model."""
 
     def check(self, moment: Moment) -> tuple[str, ...]:
         """Before training: raise if this cannot be measured, and return the keys that it will have otherwise."""

@@ -1,6 +1,7 @@
 """One monitor's part in one `fit`, `validate` or `test`: what happens at each point of the loop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from lightning_bounds.callbacks.splits import Splits
 from lightning_bounds.callbacks.writer import Writer
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
 from lightning_bounds.graph.inputs import example_count
+from lightning_bounds.probe.recording import replaced
 
 _CHANGED_CALL = (
     "The step gave its model other inputs than those inferred from its first batch. "
@@ -43,7 +45,7 @@ class Run:
         self._measurement: Measurement | None = None
         self._watchers: list[Any] = []
         self._validates = True
-        self._is_checked = False
+        self.is_checked = False
         self._is_due = False
         self._step_before_batch = 0
         self._held_out_examples = 0
@@ -60,28 +62,37 @@ class Run:
         for watcher in self._watchers:
             self._options.schedule.require_fresh_for(watcher, trainer, validates=self._validates)
             self.writer.hold_place_for(watcher)
+        if self._ranks.rank == 0 and not self._ranks.is_sharded:
+            for quantity in self._quantities:
+                attempt(partial(quantity.prepare, trainer.lightning_module, self._history.memory))
         if is_settled:
             self._check()
 
-    def before_training_batch(self, batch: Any) -> None:
+    def before_training_batch(self, batch: Any, batch_idx: int) -> None:
         self._step_before_batch = self.trainer.global_step
-        if not self._is_checked:
+        if not self.is_checked or (self._discovery.may_drift and self._may_measure_after(batch_idx)):
             self._discovery.before_training_step(batch)
         if any(quantity.uses_training_data for quantity in self._quantities):
             self._splits.offer_training_batch(batch)
 
+    def _may_measure_after(self, batch_idx: int) -> bool:
+        trainer, schedule = self.trainer, self._options.schedule
+        ends_epoch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
+        if ends_epoch and schedule.at_epoch_end(trainer.current_epoch, validates=self._validates, was_measured=False):
+            return True
+        return schedule.at_step(trainer.global_step, trainer.global_step + len(trainer.optimizers))
+
     def before_backward(self) -> None:
         """The last chance to refuse a run whose sanity check is off. Sharded weights must not be run here."""
-        if not self._is_checked and self._discovery.step_has_returned and not self._ranks.is_sharded:
+        if not self.is_checked and self._discovery.step_has_returned and not self._ranks.is_sharded:
             self._check()
 
     def after_training_batch(self) -> None:
-        if not self._is_checked:
+        if not self.is_checked:
             self.may_raise = self.trainer.global_step == self._step_before_batch
             self._check()
         if self._options.schedule.at_step(self._step_before_batch, self.trainer.global_step):
-            self._measure_outside_validation()
-            self.writer.flush()
+            self.measure_now(False)
 
     def end_training_epoch(self) -> None:
         self._splits.end_pass(is_training=True)
@@ -90,8 +101,7 @@ class Run:
         if self._options.schedule.at_epoch_end(
             self.trainer.current_epoch, validates=self._validates, was_measured=was_measured
         ):
-            self._measure_outside_validation()
-            self.writer.flush(at_train_epoch_end=True)
+            self.measure_now(True)
 
     def start_held_out_pass(self) -> None:
         trainer = self.trainer
@@ -112,7 +122,7 @@ class Run:
 
     def after_held_out_batch(self, batch: Any, dataloader_idx: int) -> None:
         if dataloader_idx == 0 and (self._is_due or self._held_out_examples == 0):
-            with self._ranks.weights.serving():
+            with self._own_passes():
                 self._take_held_out_batch(batch)
 
     def _take_held_out_batch(self, batch: Any) -> None:
@@ -139,7 +149,7 @@ class Run:
         if not self._is_due:
             return
         measurement, self._measurement = self._measurement, None
-        with self._ranks.weights.serving():
+        with self._own_passes():
             measurement = measurement or Measurement(self._quantities, self._moment, self._ranks)
         if len(trainer_access.held_out_loaders(self.trainer)) > 1 and any(q.uses_held_out for q in self._quantities):
             self.writer.tell("loaders", "Of several held-out loaders, gaps are measured on the first.")
@@ -148,22 +158,38 @@ class Run:
     def close(self) -> None:
         self._discovery.cancel()
 
+    @contextmanager
+    def _own_passes(self) -> Iterator[None]:
+        """Every rank enters this before any runs the model. A `forward` that logs must not log these passes."""
+        with replaced(self.trainer.lightning_module, "log", lambda *_, **__: None), self._ranks.weights.serving():
+            yield
+
     def _moment(self, is_stale: bool = False) -> Moment:
         if is_stale:
             raise CannotMeasureError(_CHANGED_CALL)
-        return Moment(self.trainer, self._discovery.call, self._splits, self._ranks, validates=self._validates)
+        return Moment(
+            self.trainer,
+            self._discovery.call,
+            self._splits,
+            self._ranks,
+            self._history.memory,
+            validates=self._validates,
+        )
 
-    def _measure_outside_validation(self) -> None:
-        with self._ranks.with_first_ranks_statistics(), self._ranks.weights.serving():
+    def measure_now(self, at_train_epoch_end: bool) -> None:
+        """Measure outside validation."""
+        with self._ranks.with_first_ranks_statistics(), self._own_passes():
+            self._discovery.after_step()
             measurement = Measurement(self._quantities, self._moment, self._ranks)
             measurement.add_own_held_out_pass()
         self._conclude(measurement)
+        self.writer.flush(at_train_epoch_end=at_train_epoch_end)
 
     def _check(self) -> None:
         """Try each quantity before training, so that a mistake costs seconds and not an epoch."""
-        self._is_checked = True
+        self.is_checked = True
         moment = cache(self._moment)
-        with self._ranks.weights.serving():
+        with self._own_passes():
             self._discovery.after_step()
             found = [attempt(partial(lambda quantity: quantity.check(moment()), q)) for q in self._quantities]
         awaits_validation = self._validates and not self._discovery.saw_held_out

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -15,11 +16,11 @@ from lightning_bounds.callbacks.ranks import Ranks, is_spread_over_ranks
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import map_leaves, tensors_in
-from lightning_bounds.isolation import preserved_randomness
 from lightning_bounds.probe import loaders, samples
 from lightning_bounds.probe.call import ModelCall, Task
 from lightning_bounds.probe.points import ProbePoints
 from lightning_bounds.probe.samples import CopiedSample, LoaderSample, Visitor
+from lightning_bounds.state import preserved, reachable
 
 
 @dataclass
@@ -32,17 +33,17 @@ class Probe:
     is_distinct_on_ranks: bool = False
     class_sizes: dict[int, float] | None = None
     is_augmented: bool = False
-    _generators: list[Any] = field(default_factory=list)
+    hook_owner: object = None
 
     def visit(self, visitor: Visitor) -> None:
         # Seeded, so that a resumed run sees what an unbroken one does, also through a hook that draws numbers.
-        with preserved_randomness(self._generators, seed=0):
+        with preserved(reachable([self.hook_owner]), seed=0):
             for part in self.parts:
                 part.visit(lambda batch: visitor(self.prepare(batch)))
 
 
 class Splits:
-    """Samples are drawn when first needed, and again only if the Trainer's loaders are replaced by other data."""
+    """Samples are drawn when first needed, and again whenever the Trainer reloads its training data."""
 
     def __init__(self, trainer: Trainer, options: Options, ranks: Ranks) -> None:
         self._trainer = trainer
@@ -50,12 +51,14 @@ class Splits:
         self._ranks = ranks
         self._seen_in_training = CopiedSample(options.probe_size)
         self._seen_in_validation = CopiedSample(options.probe_size)
-        self._probes: dict[str, tuple[list[Any], Probe]] = {}
+        self._probes: dict[str, Probe] = {}
+        self._loaded: object = None
         self._points: tuple[Probe, ModelCall, ProbePoints] | None = None
         self._given: list[Any] | None = None
         self._before_training: list[Any] | None = None
 
     def offer_training_batch(self, batch: Any) -> None:
+        self._forget_if_reloaded()
         if not self._seen_in_training.is_full and self.copies_training_batches:
             self._seen_in_training.offer(batch)
 
@@ -91,7 +94,7 @@ class Splits:
                     raise ConfigurationError(
                         f"`train_loader={given!r}` names no method of the DataModule or the module."
                     )
-                with preserved_randomness():
+                with preserved():
                     given = method()
             is_trainers_stream = not loaders.is_indexable(given) and any(
                 getattr(given, "dataset", given) is getattr(own, "dataset", own) for own in self._training_loaders()
@@ -104,29 +107,27 @@ class Splits:
             return trainer_access.training_loaders(self._trainer)
         if self._before_training is None:
             try:
-                with preserved_randomness():
+                with preserved():
                     self._before_training = trainer_access.training_loaders(self._trainer)
             except Exception:
                 self._before_training = []  # Most DataModules load their training data only for `fit`.
         return self._before_training
 
-    def _cached(self, name: str, found: list[Any], build: Callable[[], Probe]) -> Probe:
-        data = [getattr(loader, "dataset", loader) for loader in found]
-        known, probe = self._probes.get(name, ([], None))
-        if probe is None or list(map(id, known)) != list(map(id, data)):
-            probe = build()
-            self._probes[name] = data, probe
-        return probe
+    def _cached(self, name: str, build: Callable[[], Probe]) -> Probe:
+        self._forget_if_reloaded()
+        if name not in self._probes:
+            self._probes[name] = build()
+        return self._probes[name]
+
+    def _forget_if_reloaded(self) -> None:
+        """A reloaded loader may hold other examples, even over the same data set."""
+        if (loaded := trainer_access.loaded_training_data(self._trainer)) is not self._loaded:
+            self._loaded, self._probes = loaded, {}
+            self._seen_in_training = CopiedSample(self._options.probe_size)
 
     def _transferring(self, parts: list[Any], origin: str, **properties: Any) -> Probe:
-        trainer = self._trainer
-        hook_owner = getattr(trainer, "datamodule", None)
-        owned = (
-            loaders.owned_generators(*(v for k, v in vars(hook_owner).items() if k != "trainer")) if hook_owner else []
-        )
-        return Probe(
-            parts, lambda batch: trainer_access.transferred(trainer, batch), origin, **properties, _generators=owned
-        )
+        prepare = partial(trainer_access.transferred, self._trainer)
+        return Probe(parts, prepare, origin, **properties, hook_owner=getattr(self._trainer, "datamodule", None))
 
     def _copies(self, sample: CopiedSample, split: str) -> Probe:
         if sample.examples == 0:
@@ -169,9 +170,7 @@ class Splits:
         """This rank's share of a class-stratified sample, or of all that the user's own loader holds."""
         if self.copies_training_batches and self._training_loaders():
             return self._copies(self._seen_in_training, "training")
-        return self._cached(
-            "stratified", self._given_loaders() or self._training_loaders(), lambda: self._stratify(call)
-        )
+        return self._cached("stratified", lambda: self._stratify(call))
 
     def _stratify(self, call: ModelCall) -> Probe:
         found, is_given = self._fitting(call), bool(self._given_loaders())
@@ -201,11 +200,11 @@ class Splits:
 
     def _given_stream(self, stream: Any) -> Probe:
         def build() -> Probe:
-            with preserved_randomness(loaders.owned_generators(stream), seed=0):
+            with preserved(reachable([stream]), seed=0):
                 sample = samples.copied_from(stream, self._options.probe_size)
             return self._transferring([sample], "the start of the given `train_loader`")
 
-        return self._cached("given stream", [stream], build)
+        return self._cached("given stream", build)
 
     def _differs_between_reads(self, loader: DataLoader[Any], keys: list[Any], call: ModelCall) -> bool:
         reads: list[Any] = [[], []]
@@ -253,7 +252,7 @@ class Splits:
                 [LoaderSample(loader, keys, keep=call.may_drift or not call.has_fixed_inputs)], "the training data"
             )
 
-        return self._cached("uniform", self._given_loaders() or self._training_loaders(), build)
+        return self._cached("uniform", build)
 
     def held_out(self) -> Probe:
         """This rank's share of a uniform sample of the validation data, for measuring between validations."""
@@ -267,7 +266,7 @@ class Splits:
             sample = LoaderSample(found[0], samples.shuffled(keys, self._options.probe_size), share=share)
             return self._transferring([sample], "the validation data", is_distinct_on_ranks=is_shared)
 
-        return self._cached("held out", found, build)
+        return self._cached("held out", build)
 
 
 def _is_in_order(loader: Any) -> bool:

@@ -88,6 +88,11 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     return []
 
 
+def loaded_training_data(trainer: Trainer) -> object:
+    """An object that is replaced each time the Trainer loads its training data."""
+    return trainer.fit_loop._combined_loader
+
+
 def held_out_loaders(trainer: Trainer) -> list[Any]:
     """The loaders of the running or, in training, the next evaluation; empty while they are not set up."""
     loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer._evaluation_loop

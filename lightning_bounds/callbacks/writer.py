@@ -25,9 +25,9 @@ class MonitorWarning(UserWarning):
 
 
 def _as_float32(key: str, value: float) -> float:
-    """Loggers store float32, and a bound must not be rounded down on the way."""
+    """Loggers store float32, and an upper bound must not be rounded down on the way."""
     rounded = np.float32(min(max(value, -_FLOAT32_MAX), _FLOAT32_MAX))
-    if key in HEADLINES and HEADLINES[key].kind == "bound" and float(rounded) < value:
+    if key in HEADLINES and HEADLINES[key].kind == "bound" and "log10" in key and float(rounded) < value:
         rounded = np.nextafter(rounded, np.float32(math.inf))
     return float(rounded)
 

@@ -1,5 +1,6 @@
 """Sufficient statistics of the errors and losses in each class."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -61,6 +62,10 @@ class ClassCounts(Metric):
         rows = torch.stack([torch.ones_like(losses), (logits.argmax(1) != labels).to(losses), losses])
         rows = rows.to(self.sums.device).double()
         self.sums.index_add_(1, labels.to(self.sums.device), torch.cat([rows, rows[2:].square()]))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> torch.nn.Module:
+        # A parent's `.to(torch.bfloat16)` moves the sums, but must not round them.
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), exclude_state)
 
     def totals(self) -> ClassTotals:
         """This process's sums."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_bounds.classwise.counts import ClassTotals
+from lightning_bounds.classwise.counts import ClassCounts, ClassTotals
 from lightning_bounds.errors import CannotMeasureError
 
 CONFIDENCE = 0.95
@@ -66,8 +66,8 @@ def _welch(train: ClassTotals, validation: ClassTotals, confidence: float) -> Es
 
 
 def class_gaps(
-    train: ClassTotals,
-    validation: ClassTotals,
+    train: ClassCounts | ClassTotals,
+    validation: ClassCounts | ClassTotals,
     *,
     train_class_sizes: Tensor | None = None,
     confidence: float = CONFIDENCE,
@@ -77,15 +77,16 @@ def class_gaps(
     If `train` is a stratified sample, `train_class_sizes` gives the real size of each class, which weights the
     overall gap. A class that is missing from either split has NaN and is left out of `worst` and `mean`.
 
-    >>> from lightning_bounds import ClassCounts
     >>> train, validation = ClassCounts(2), ClassCounts(2)
     >>> train.update(torch.tensor([-1.0, 1.0]), torch.tensor([0, 1]))
     >>> validation.update(torch.tensor([-1.0, 1.0, -1.0]), torch.tensor([0, 1, 1]))
-    >>> class_gaps(train.totals(), validation.totals()).error.value.tolist()
+    >>> class_gaps(train, validation).error.value.tolist()
     [0.0, 0.5]
     """
     if not 0 < confidence < 1:
         raise ValueError(f"`confidence` must lie between 0 and 1, such as 0.95; got {confidence!r}.")
+    train = train.totals() if isinstance(train, ClassCounts) else train
+    validation = validation.totals() if isinstance(validation, ClassCounts) else validation
     error = _newcombe(train, validation, confidence)
     defined = error.value[~error.value.isnan()]
     if len(defined) == 0:

@@ -11,9 +11,12 @@ from lightning_bounds.correlation import estimators
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.adjacency import Pair, find_layers, find_pairs
 from lightning_bounds.graph.capture import Graph, Network
-from lightning_bounds.graph.layers import Layer
-from lightning_bounds.graph.nodes import Node, evaluate
+from lightning_bounds.graph.layers import Layer, as_layer
+from lightning_bounds.graph.nodes import Kind, Node, Stored, ancestors, evaluate
+from lightning_bounds.graph.operators import aten_names
 from lightning_bounds.isolation import full_precision
+
+_PRODUCTS = aten_names("mm addmm bmm baddbmm _trilinear lstm gru rnn_tanh rnn_relu")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,14 @@ def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None
 
     with torch.no_grad(), full_precision():
         names = _distinct_names(require_layers(graph))
+        for node in graph.nodes:
+            if (
+                node.kind is not Kind.CONSTANT
+                and node.name in _PRODUCTS
+                and as_layer(node) is None
+                and _has_weights(node)
+            ):
+                result.skipped[f"{node.name} in {node.module}"] = "weights that are not applied as a linear layer's are"
         for name, layer in {name: layer for layer, name in names.items()}.items():
             within = estimators.within_layer_correlation(weight_of(layer), layer.groups)
             record(result.within_layer, name, within, "no two units with more than one shared input")
@@ -82,13 +93,19 @@ def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None
     return result
 
 
+def _has_weights(node: Node) -> bool:
+    behind = ancestors(operand for operand in node.operands if operand.kind is Kind.CONSTANT)
+    return any(isinstance(found.function, Stored) and len(found.shape) > 1 for found in behind)
+
+
 def _distinct_names(layers: list[Layer]) -> dict[Layer, str]:
-    """A reused layer keeps one name; different slices of one packed weight get numbers."""
+    """A reused layer keeps one name; different slices or transposes of one weight get numbers."""
     variants: dict[str, list[Any]] = {}
     names = {}
     for layer in layers:
         name, seen = layer.name, variants.setdefault(layer.name, [])
-        variant = layer.weight.args[1:] if layer.stored_weight() is not layer.weight else ()
+        moves = ancestors([layer.weight], given=[layer.stored_weight()])
+        variant = layer.out_first, [(node.name, node.args[1:]) for node in moves]
         if variant not in seen:
             seen.append(variant)
         names[layer] = f"{name}[{seen.index(variant)}]" if seen.index(variant) else name

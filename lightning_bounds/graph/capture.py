@@ -1,5 +1,6 @@
 """A model's captured graph, and how it is made."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -84,7 +85,7 @@ class Graph:
 
         def run(node: Node, value_of: Callable[[Node], Any]) -> Any:
             if node.kind is Kind.CONSTANT:
-                return map_leaves(Tensor.detach, node.run(value_of))
+                return map_leaves(lambda t: t.clone() if t.is_inference() else t.detach(), node.run(value_of))
             if node.name == "aten.detach" or (node.name in CASTS and node.is_float and node.args[0].is_float):
                 return value_of(node.args[0])
             return map_leaves(cast, node.run(lambda operand: map_leaves(cast, value_of(operand))))
@@ -110,6 +111,14 @@ class Network:
             raise TypeError(f"`model` must be a torch.nn.Module, got {type(root).__name__}.")
         self.root = root
         self.function = root if function is None else function
+
+    def arguments(self, inputs: Any) -> Arguments:
+        """Keyword inputs in the order of the model's signature, which decides what the first input is."""
+        given = Arguments.of(inputs)
+        if len(given.kwargs) < 2 or self.function is not self.root or isinstance(self.root, torch.jit.ScriptModule):
+            return given
+        declared = [name for name in inspect.signature(self.root.forward).parameters if name in given.kwargs]
+        return Arguments(given.args, {**dict.fromkeys(declared), **given.kwargs})
 
     def outputs(self, inputs: Arguments) -> list[Tensor]:
         # As in a trace, a function mode keeps transformer layers off their fused kernels.
@@ -138,7 +147,7 @@ class Network:
 
     def capture(self, example_input: Any) -> Graph:
         """The graph for one example shaped like those in the batch `example_input`."""
-        batch = Arguments.of(example_input)
+        batch = self.arguments(example_input)
         if example_count(batch) == 0:
             raise ValueError(
                 "`example_input` must be a batch of at least one example: a tensor, or a tuple or dict of tensors. "

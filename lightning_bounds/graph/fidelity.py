@@ -6,8 +6,8 @@ from torch import Tensor
 from lightning_bounds.errors import UnsupportedOperation
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.closeness import agree, differs
-from lightning_bounds.graph.inputs import Arguments, map_leaves, take_examples
-from lightning_bounds.graph.nodes import evaluate, unbound
+from lightning_bounds.graph.inputs import Arguments, by_example, example_count, map_leaves, take_examples, tensors_in
+from lightning_bounds.graph.nodes import evaluate, root_label, unbound
 from lightning_bounds.isolation import full_precision, untouched
 
 
@@ -31,19 +31,30 @@ def discrepancies(network: Network, graph: Graph) -> list[UnsupportedOperation]:
             found.append(UnsupportedOperation(node.name, node.module, "it overwrites an argument without returning it"))
     if found:
         return found
-    where = f"({type(network.root).__name__})"
+    where = root_label(network.root)
     generator = torch.Generator().manual_seed(0)
 
-    def fresh(tensor: Tensor) -> Tensor:
-        noise = torch.rand(tensor.shape, generator=generator, device="cpu")
-        return noise.to(tensor) if tensor.is_floating_point() else tensor
-
-    if not graph.branches and not _reproduces(network, graph, map_leaves(fresh, graph.example)):
+    if not graph.branches and not _reproduces(network, graph, _fresh(graph.example, generator)):
         reason = "its recorded operations do not reproduce its output: it is random, or calls code outside torch"
         return [UnsupportedOperation("forward", where, reason)]
-    if _mixes_examples(network, map_leaves(fresh, take_examples(graph.example, [0, 0, 0]))):
+    if _depends_on_batch(network, graph, _fresh(take_examples(graph.example, [0, 0, 0]), generator)):
         return [UnsupportedOperation("forward", where, "an example's output depends on the rest of its batch")]
     return []
+
+
+def _fresh(inputs: Arguments, generator: torch.Generator) -> Arguments:
+    """Other values in the floating-point inputs or, if there is none, other tokens in the first."""
+    tensors = tensors_in(inputs)
+    tokens = None if any(tensor.is_floating_point() for tensor in tensors) else tensors[0]
+
+    def redrawn(tensor: Tensor) -> Tensor:
+        if tensor is tokens:
+            draws = torch.randint(max(2, int(tensor.max()) + 1), tensor.shape, generator=generator, device="cpu")
+            return draws.to(tensor)
+        noise = 3 * torch.randn(tensor.shape, generator=generator, device="cpu")
+        return noise.to(tensor) if tensor.is_floating_point() else tensor
+
+    return map_leaves(redrawn, inputs)  # type: ignore[no-any-return]
 
 
 def _reproduces(network: Network, graph: Graph, inputs: Arguments) -> bool:
@@ -53,8 +64,8 @@ def _reproduces(network: Network, graph: Graph, inputs: Arguments) -> bool:
     return len(actual) == len(replayed) and all(map(agree, actual, replayed))
 
 
-def _mixes_examples(network: Network, three: Arguments) -> bool:
-    """Whether some output entry moves with both examples of a batch, wherever the batch dimension ends up."""
+def _depends_on_batch(network: Network, graph: Graph, three: Arguments) -> bool:
+    """Whether an output entry moves with both examples of a batch, on whichever axis, or with its size."""
     try:
         base, first, second = (network.outputs(take_examples(three, rows)) for rows in ([0, 1], [2, 1], [0, 2]))
     except Exception:
@@ -64,4 +75,21 @@ def _mixes_examples(network: Network, three: Arguments) -> bool:
             tolerance = 16 * torch.finfo(output.dtype).eps
             if bool((differs(output, first_changed, tolerance) & differs(output, second_changed, tolerance)).any()):
                 return True
-    return False
+    if graph.branches or example_count(graph.example) > 1:
+        return False
+    one, two = take_examples(three, [0]), take_examples(three, [0, 1])
+
+    def same(alone: list[Tensor], together: list[Tensor]) -> bool:
+        pairs = (
+            (a.flatten(), by_example(b, a.shape, 2)[0])
+            for a, b in zip(alone, together, strict=True)
+            if b.numel() == 2 * a.numel()
+        )
+        return all(agree(*pair) for pair in pairs)
+
+    if same(network.outputs(one), base):
+        return False
+    # A deep network can blow up the rounding of another kernel, which float64 rules out.
+    return not same(
+        graph.run_as(torch.float64, graph.given(one)), (both := network.trace(two)).run_as(torch.float64, both.given())
+    )

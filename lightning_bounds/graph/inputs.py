@@ -2,11 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
+
+from lightning_bounds.state import ATOMS
 
 Place = tuple[Any, ...]
 
@@ -18,11 +21,13 @@ def _children(tree: Any) -> Mapping[Any, Any]:
         return dict(enumerate(tree))
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    if type(tree) not in ATOMS and (hasattr(tree, "pin_memory") or hasattr(tree, "to")):  # A batch class of the user's.
+        return {} if isinstance(tree, Tensor | nn.Module | type) else getattr(tree, "__dict__", {})
     return {}
 
 
 def placed_tensors(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor]]:
-    """Each tensor in nested sequences, mappings and dataclasses, with the keys that lead to it."""
+    """Each tensor in nested sequences, mappings, dataclasses and batch objects, with the keys that lead to it."""
     if isinstance(tree, Tensor):
         yield place, tree
     for key, child in _children(tree).items():
@@ -31,6 +36,17 @@ def placed_tensors(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [tensor for _, tensor in placed_tensors(tree)]
+
+
+def settings_in(tree: Any) -> list[Any]:
+    """The numbers, strings and arrays beside the tensors."""
+    if children := _children(tree):
+        return [setting for child in children.values() for setting in settings_in(child)]
+    if isinstance(tree, slice):
+        return settings_in((tree.start, tree.stop, tree.step))
+    return (
+        [tree.tolist()] if isinstance(tree, np.ndarray | np.generic) else [tree] * isinstance(tree, int | float | str)
+    )
 
 
 def tensor_at(tree: Any, *place: Any) -> Any:
@@ -72,6 +88,14 @@ def take_examples(batch: Any, rows: slice | list[int]) -> Any:
     """The chosen rows of every tensor that is as long as the batch."""
     count = example_count(batch)
     return map_leaves(lambda tensor: tensor[rows] if tensor.ndim and len(tensor) == count else tensor, batch)
+
+
+def by_example(values: Tensor, single_shape: Sequence[int], count: int) -> Tensor:
+    """One row per example. The batch dimension is the one in which `values` differs from a single example's shape."""
+    if count > 1 and values.ndim == len(single_shape):
+        differing = (axis for axis, size in enumerate(single_shape) if values.shape[axis] != size)
+        values = values.movedim(next(differing, 0), 0)
+    return values.reshape(count, -1)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The linear layers and convolutions of a graph."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -33,12 +35,14 @@ class Layer:
         path = stored[0].path
         if any(isinstance(reader.owner, nn.Linear | nn.modules.conv._ConvNd) for reader in stored[1:]):
             path = f"{self.node.module}.weight"
-        for marker in (".parametrizations.weight", ".weight_", "_orig"):
-            path = path.rpartition(marker)[0] or path
-        return path.removesuffix(".weight").removesuffix("_weight")
+        owner, _, attribute = re.sub(r"\.?parametrizations\.(\w+)\..*", r".\1", path).rpartition(".")
+        attribute = re.sub(r"(^|_)weight(_[guv])?$", "", re.sub(r"_(orig|mask)$", "", attribute))
+        return ".".join(filter(None, (owner, attribute))) or self.node.module
 
     def by_unit(self, weight: Tensor) -> Tensor:
         """The weight as (output units, input units of a group, kernel positions)."""
+        if self.node.name == "aten.bmm":
+            weight = weight[0]
         if not self.out_first:
             weight = weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
         return weight.reshape(weight.shape[0], weight.shape[1], -1)
@@ -50,10 +54,29 @@ class Layer:
             node = producer(node).operands[0]
         return node
 
+    def prunable_weight(self, modules: Mapping[str, nn.Module]) -> tuple[str, Node] | None:
+        """The name and node of the tensor in which a 0 is a missing edge; None if the layer computes its weight."""
+        module = modules.get(self.node.module)
+        if module is not None and _uses_weight_as_it_is(module):
+            return "weight" if self.node.module.startswith("(") else f"{self.node.module}.weight", self.weight
+        node = self.stored_weight()
+        if isinstance(node.function, Stored):
+            return node.function.path, node
+        paths = [operand.function.path for operand in node.operands if isinstance(operand.function, Stored)]
+        name = min(paths, default="").removesuffix("_mask")
+        return (name, node) if node.name == "aten.mul" and sorted(paths) == [f"{name}_mask", f"{name}_orig"] else None
+
+
+def _uses_weight_as_it_is(module: nn.Module) -> bool:
+    """Whether the module runs torch's own code on its `weight`, however masks or parametrizations make that."""
+    methods = (getattr(module, name) for name in ("forward", "_conv_forward") if hasattr(module, name))
+    is_layer = isinstance(module, nn.Linear | nn.modules.conv._ConvNd)
+    return is_layer and all(method.__module__.startswith("torch.nn.modules.") for method in methods)
+
 
 def as_layer(node: Node) -> Layer | None:
     """The layer that `node` applies, if it multiplies something that varies by a matrix or kernel that does not."""
-    if node.name not in ("aten.linear", "aten.convolution", "aten.mm", "aten.addmm"):
+    if node.name not in ("aten.linear", "aten.convolution", "aten.mm", "aten.addmm", "aten.bmm"):
         return None
     arguments = named_arguments(node)
     if node.name == "aten.convolution":
@@ -64,4 +87,6 @@ def as_layer(node: Node) -> Layer | None:
     else:
         layer = Layer(node, arguments.get("mat1", arguments["self"]), arguments["mat2"], out_first=False)
     applies_weight = layer.weight.kind is Kind.CONSTANT and layer.input.kind is not Kind.CONSTANT
+    if node.name == "aten.bmm" and layer.weight.shape[0] > 1:  # einsum applies one matrix as a batch of one.
+        return None
     return layer if applies_weight and len(layer.weight.shape) >= 2 else None

@@ -88,6 +88,11 @@ def module_paths(root: nn.Module) -> dict[nn.Module, str]:
     }
 
 
+def root_label(root: nn.Module) -> str:
+    """What stands for the empty path of the outermost module."""
+    return f"({type(root).__name__})"
+
+
 def unbound() -> None:
     """The function of an input node: its value has to be given."""
     raise LookupError("An input of the recorded computation was given no value.")

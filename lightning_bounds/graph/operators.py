@@ -14,7 +14,7 @@ def aten_names(*groups: str) -> frozenset[str]:
 
 
 CASTS = aten_names("_to_copy")
-RESHAPES = aten_names("view _unsafe_view reshape _reshape_alias squeeze unsqueeze alias clone detach")
+RESHAPES = aten_names("view _unsafe_view squeeze unsqueeze alias clone detach")
 # Each entry of the result is one entry of a floating-point argument, chosen by shapes and integer arguments.
 MOVES = RESHAPES | {"overlay"} | aten_names(
     "permute transpose t expand repeat slice select index index_select gather diagonal unfold cat stack",
@@ -22,7 +22,7 @@ MOVES = RESHAPES | {"overlay"} | aten_names(
     "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d",
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
-    "slice_scatter select_scatter",
+    "slice_scatter select_scatter index_put",
 )  # fmt: skip
 
 
@@ -33,6 +33,8 @@ def producer(node: Node) -> Node:
 
 def is_move(node: Node) -> bool:
     source = producer(node)
+    if source.name == "aten.index_put":
+        return not named_arguments(node)["accumulate"]
     reinterprets_bits = isinstance(source.function, Operator) and source.function.overload._overloadname == "dtype"
     return source.name in MOVES and not reinterprets_bits
 
@@ -51,10 +53,11 @@ def named_arguments(node: Node) -> dict[str, Any]:
 
 
 def data_operands(node: Node) -> tuple[list[Node], list[Node]]:
-    """A move's floating-point operands, and its indices."""
-    source = producer(node)
-    operands = [operand for operand in source.operands if operand is not source.kwargs.get("out")]
-    return [n for n in operands if n.is_float], [n for n in operands if not n.is_float]
+    """The operands whose entries a move takes, and its indices."""
+    source, arguments = producer(node), named_arguments(node)
+    given = arguments.get("indices", [arguments.get("index")])
+    indices = [operand for operand in source.operands if any(operand is index for index in given)]
+    return [n for n in source.operands if n not in indices and n is not source.kwargs.get("out")], indices
 
 
 def as_function_of(node: Node, operands: list[Node]) -> Callable[..., Tensor]:

@@ -1,44 +1,73 @@
 """Notices when a model's structure has changed since its capture."""
 
+from itertools import islice
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
-_PLAIN = (bool, int, float, str, tuple, type(None))
+from lightning_bounds.state import ATOMS, SEARCH_WIDTH, is_foreign
+
 _INTERNALS = frozenset(vars(nn.Module()))
+_DEPTH = 4
 
 
-def _plain(value: Any) -> bool:
-    if isinstance(value, tuple | list):
-        return all(map(_plain, value))
-    if isinstance(value, dict):
-        return all(map(_plain, value.values()))
-    return isinstance(value, _PLAIN) or (callable(value) and not isinstance(value, nn.Module))
+def _is_immutable(value: Any) -> bool:
+    return type(value) in ATOMS or (type(value) is tuple and all(map(_is_immutable, value)))
+
+
+def _described(value: Any, depth: int = 0) -> Any:
+    """Something that compares equal for as long as a capture that read `value` stays right."""
+    if type(value) in ATOMS:
+        return value
+    if isinstance(value, Tensor) and depth == 0:
+        return value.shape, value.dtype  # It is read by name, so its values may change.
+    if isinstance(value, np.ndarray | np.generic):
+        return value.shape, hash(value.tobytes())
+    if depth < _DEPTH and isinstance(value, list | tuple | set | dict):
+        items = value.items() if isinstance(value, dict) else value
+        return len(value), [_described(item, depth + 1) for item in islice(items, SEARCH_WIDTH)]
+    if depth < _DEPTH and hasattr(value, "__dict__") and not (is_foreign(type(value)) or isinstance(value, nn.Module)):
+        return [_described(item, depth + 1) for item in vars(value).values()]
+    return _Same(value)
+
+
+class _Same:
+    """Compares by identity, and keeps the object alive so that no other can take its address."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
 
 
 class Structure:
-    """A model's modules, hooks, tensor shapes and plain settings: all that a capture depends on but the weights."""
+    """A model's modules, hooks, tensors and settings: all that a capture depends on but the weights' values."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._watched = [
-            (module, [name for name, value in vars(module).items() if name not in _INTERNALS and _plain(value)])
-            for module in model.modules()
-        ]
+        self._watched = []
+        for module in model.modules():
+            attributes = {name: value for name, value in vars(module).items() if name not in _INTERNALS}
+            simple = [name for name, value in attributes.items() if _is_immutable(value)]
+            self._watched.append((module, simple, [name for name in attributes if name not in simple]))
+        self._tensors = [*model.parameters(), *model.buffers()]  # Kept alive, so that their ids stay theirs.
         self._original = self._read()
 
     def has_changed(self) -> bool:
-        return self._read() != self._original
+        now = self._read()
+        # Types come first, because a setting that has become a tensor cannot be compared.
+        return list(map(type, now)) != list(map(type, self._original)) or now != self._original
 
     def _read(self) -> list[Any]:
         state: list[Any] = []
-        for module, names in self._watched:
+        for module, simple, others in self._watched:
             attributes = vars(module)
-            state += (type(module), len(attributes), *module._modules.values())
-            state += (*module._forward_pre_hooks, *module._forward_hooks, *module._parameters, *module._buffers)
-            for name in names:
-                value = attributes.get(name)
-                state.append(repr(value) if isinstance(value, list | dict) else value)
+            state += (type(module), len(attributes), *module._modules.values(), *map(attributes.get, simple))
+            state += (*module._forward_pre_hooks, *module._forward_hooks)
+            for name in others:
+                state.append(_described(attributes.get(name)))
             for tensor in (*module._parameters.values(), *module._buffers.values()):
                 if tensor is not None:
-                    state += (tensor.shape, tensor.dtype, tensor.device)
+                    state += (id(tensor), tensor.shape, tensor.dtype, tensor.device)
         return state

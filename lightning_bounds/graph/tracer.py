@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_bounds.graph.inputs import map_leaves, tensors_in
-from lightning_bounds.graph.nodes import Kind, Node, Stored, module_paths, stored_tensors, unbound
+from lightning_bounds.graph.nodes import Kind, Node, Stored, module_paths, root_label, stored_tensors, unbound
 from lightning_bounds.isolation import storage_address, written_tensors
 
 aten = torch.ops.aten
@@ -41,6 +41,8 @@ _EMPTY = {"aten.empty", "aten.empty_like", "aten.new_empty", "aten.empty_strided
 _SHAPE_ONLY = _EMPTY | {
     f"aten.{name}" for name in ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 }
+_PROMOTING = {"aten.add", "aten.sub", "aten.rsub", "aten.mul", "aten.div", "aten.cat"}
+_READS_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _LEAVES_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
 
 
@@ -94,7 +96,7 @@ class Tracer(TorchDispatchMode):
         self.escapes: list[Node] = []
         self.assumptions: list[tuple[Node, Any]] = []
         self._paths = module_paths(root)
-        self._root_name = f"({type(root).__name__})"
+        self._root_name = root_label(root)
         self._stored = {
             id(tensor): reader
             for module, path in self._paths.items()
@@ -135,6 +137,10 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is aten._convolution.default:  # As TorchScript's tracer spells it.
+            func, args = aten.convolution.default, args[:9]
+        elif func is aten._reshape_alias.default:
+            func, args = aten.view.default, args[:2]
         name = operator_name(func)
         if name not in KEPT_WHOLE and func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE):
             with self, torch._C._AutoDispatchBelowAutograd():
@@ -146,12 +152,34 @@ class Tracer(TorchDispatchMode):
             self._entries[result] = _Entry(self._describe(Node(partial(Tensor.detach, value), name="literal"), result))
             return result
         recorded_args, recorded_kwargs = map_leaves(self.node_of, (tuple(args), kwargs))
+        result = func(*args, **kwargs)
+        if name in _PROMOTING and result.is_floating_point():
+            recorded_args = map_leaves(partial(self._promoted, result.dtype), recorded_args, Node)
         node = Node(Operator(func), recorded_args, recorded_kwargs, name=name, module=self._module_path())
         if torch.Tag.nondeterministic_seeded in func.tags and name not in KEPT_WHOLE:
             node.kind, node.is_random = Kind.VARIABLE, True
-        result = func(*args, **kwargs)
+        if torch.Tag.dynamic_output_shape in func.tags:
+            self._note_shape_from_values(node, args)
         self._track(node, func, args, kwargs, result)
         return result
+
+    def _promoted(self, dtype: torch.dtype, operand: Node) -> Node:
+        """Spell out the cast in `pixels / 255`, since a cast is where an integer input becomes a source."""
+        if operand.kind is not Kind.DISCRETE or operand.is_float:
+            return operand
+        cast = Node(Operator(aten._to_copy.default), (operand,), {"dtype": dtype}, "aten._to_copy", self._module_path())
+        return self._describe(cast, torch.empty(operand.shape, dtype=dtype, device="meta"))
+
+    def _note_shape_from_values(self, node: Node, args: Any) -> None:
+        """`len(x[x > 0])` reads values as surely as `.item()` does."""
+        deciding = tensors_in(args)
+        if node.name == "aten.index":
+            deciding = [index for index in tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
+        for tensor in deciding:
+            if self.node_of(tensor).kind is Kind.CONSTANT:
+                self.assumptions.append((self.node_of(tensor), tensor.detach().clone()))
+            else:
+                self.branches.append(node)
 
     def _track(self, node: Node, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         written = [] if torch.Tag.inplace_view in func.tags else written_tensors(func, args, kwargs)
@@ -250,9 +278,13 @@ class _EscapeWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         replaces_data = name == "__set__" and func.__self__.__name__ == "data"
-        if name in _LEAVES_TORCH or replaces_data:
-            with torch._C._DisableTorchDispatch():
-                self._tracer.note_escape(
-                    "Tensor.data = ..." if replaces_data else f"Tensor.{name}", args[0], is_read=not replaces_data
-                )
+        escaping = list(args[:1]) if name in _LEAVES_TORCH or replaces_data else []
+        if name in _READS_LISTS:
+            escaping = tensors_in(
+                [data for data in (*args, *(kwargs or {}).values()) if isinstance(data, list | tuple)]
+            )
+        for tensor in escaping:
+            with _disable_current_modes():
+                label = "Tensor.data = ..." if replaces_data else f"Tensor.{name}"
+                self._tracer.note_escape(label, tensor, is_read=not replaces_data)
         return func(*args, **(kwargs or {}))

@@ -13,6 +13,7 @@ from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError, U
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.fidelity import branches, discrepancies
 from lightning_bounds.graph.inputs import example_count
+from lightning_bounds.graph.nodes import module_paths, root_label
 from lightning_bounds.isolation import full_precision
 from lightning_bounds.paths.log_numbers import log_sum
 from lightning_bounds.paths.lowering import lower
@@ -44,6 +45,7 @@ class CapturedPaths:
     def __init__(self, network: Network, graph: Graph, *, to_logits: bool = False) -> None:
         self.discrepancies = discrepancies(network, graph)
         self.graph = graph.without_final_activation() if to_logits else graph
+        self.modules = {path or root_label(module): module for module, path in module_paths(network.root).items()}
         self.program = lower(self.graph)
         self.examples = example_count(graph.example)
         weights = [node.function() for node in self.graph.stored.values()]
@@ -120,9 +122,15 @@ class CapturedPaths:
         with self.naming_bad_weights():
             return log_path_sums(self.program, float(q), self.device, dtype or self.dtype, reader)
 
-    def log10_norm(self, q: float) -> float:
+    def log10_norm(self, q: float, *, r: float | None = None) -> float:
+        r = q if r is None else r
         with self.computing():
-            return self.per_example(self.log_output_sums(q)).item() / (q * LN_10)
+            log_norms = self.log_output_sums(q) / q
+            if r == math.inf:
+                self.per_example(log_norms)  # Refuses what is not finite.
+                return log_norms.max().item() / LN_10
+            require_positive("r", r)
+            return self.per_example(r * log_norms).item() / (r * LN_10)
 
     def log10_bound_on_norm(self) -> float:
         """The l1 path-norm in float64 and rounded up, for where it is shown as a bound."""

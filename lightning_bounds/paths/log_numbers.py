@@ -93,12 +93,14 @@ class LogNumbers:
         return x if shift is None else log_add(x, self.lift(shift))
 
     def weight_bands(self, weight: Tensor) -> Bands:
-        if self.q <= 1 and weight.dtype != torch.float64:
-            # A narrower type spans less than one band, so it needs no logarithms.
-            magnitudes = weight.to(self.device).abs()
-            _require_finite(magnitudes.max().item())
-            return [(magnitudes.double() if self.q == 1 else magnitudes.double() ** self.q, 0.0)]
+        if self.q == 1 and weight.dtype != torch.float64:
+            return self.one_band(weight.to(self.device).abs())
         return list(_bands(self.lift(weight)))
+
+    def one_band(self, magnitudes: Tensor) -> Bands:
+        """Values within the range of float32 span less than a band, so they need no logarithms."""
+        _require_finite(magnitudes.max().item())
+        return [(magnitudes.double(), 0.0)]
 
     def through(self, x: Tensor, bands: Bands, function: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         return _product_of_bands(function, list(_bands(x)), bands)

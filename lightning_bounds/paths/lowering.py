@@ -159,8 +159,8 @@ def _lower_node(operation: Operation, graph: Graph, lowered: dict[Node, Step]) -
     node, source = operation.node, producer(operation.node)
     if node in graph.sources or (node.kind is Kind.DISCRETE and node.dtype == torch.bool):
         is_primary = graph.sources[:1] == [node]
-        # The box holds for the primary source. Other masks and embeddings may leave it, but have their own limit.
-        limit = operation["weight"] if node.name == "aten.embedding" and not is_primary else None
+        # Masks and embeddings have their own limit, whatever the box.
+        limit = operation["weight"] if node.name == "aten.embedding" else None
         if torch.bool in (node.dtype, *(operand.dtype for operand in node.operands)):
             limit = 1.0
         return operation.step("source", constants=[limit], shape=node.shape, is_primary=is_primary)

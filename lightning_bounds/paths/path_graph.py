@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments, map_leaves
 from lightning_bounds.graph.staleness import Structure
 from lightning_bounds.paths.captured import CapturedPaths
+from lightning_bounds.paths.scores import magnitude_scores
 
 
 class PathGraph:
@@ -52,20 +53,26 @@ class PathGraph:
             return example
         return map_leaves(lambda x: x.to(weight if x.is_floating_point() else weight.device), example)  # type: ignore[no-any-return]
 
-    def log10_norm(self, q: float = 1.0) -> float:
+    def log10_norm(self, q: float = 1.0, *, r: float | None = None) -> float:
         """See `log10_path_norm`."""
-        return self.current().log10_norm(q)
+        return self.current().log10_norm(q, r=r)
 
     def log10_lipschitz_bound(self, *, input_bound: float | None = None) -> float:
         """See `log10_lipschitz_bound`."""
         return self.current().log10_lipschitz_bound(input_bound)
 
+    def magnitude_scores(self) -> dict[str, Tensor]:
+        """See `path_magnitude_scores`."""
+        return magnitude_scores(self.current())
 
-def log10_path_norm(model: nn.Module, example_input: Any, *, q: float = 1.0) -> float:
-    """log10 of the l_q norm of the vector that lists, for every path, the product of its weights. A measurement.
 
-    A path runs from an input or a bias to an output, with BatchNorm folded first. For q = 1 the norm is also a
-    bound: `||f(x) - f(x')||_1 <= norm * ||x - x'||_inf`. The value is per example, and -inf if every path is 0.
+def log10_path_norm(model: nn.Module, example_input: Any, *, q: float = 1.0, r: float | None = None) -> float:
+    """log10 of the l_q norm of the vector that lists, for every path, the product of its weights.
+
+    A path runs from an input or a bias to an output, with BatchNorm folded first. For q = 1 the norm is a bound,
+    `||f(x) - f(x')||_1 <= norm * ||x - x'||_inf`, and otherwise a diagnostic.
+    The value is per example, and -inf if every path is 0.
+    With `r`, which may be infinite, it is the mixed norm: the l_r norm over the outputs of each one's l_q path-norm.
 
     Raises:
         UnsupportedModelError: with every operation that has no path-norm.
@@ -76,7 +83,7 @@ def log10_path_norm(model: nn.Module, example_input: Any, *, q: float = 1.0) -> 
     >>> round(10 ** log10_path_norm(model, torch.zeros(1, 10)), 6)
     10.0
     """
-    return PathGraph(model, example_input).log10_norm(q)
+    return PathGraph(model, example_input).log10_norm(q, r=r)
 
 
 def log10_lipschitz_bound(model: nn.Module, example_input: Any, *, input_bound: float | None = None) -> float:
@@ -96,3 +103,20 @@ def log10_lipschitz_bound(model: nn.Module, example_input: Any, *, input_bound: 
     2.0
     """
     return PathGraph(model, example_input).log10_lipschitz_bound(input_bound=input_bound)
+
+
+def path_magnitude_scores(model: nn.Module, example_input: Any) -> dict[str, Tensor]:
+    """For each weight of a linear layer or convolution, the share of the l1 path-norm that runs through it.
+
+    Scores are `abs(w) * d||Phi||_1 / d abs(w)`, all divided by `||Phi||_1` to stay in range, and keyed
+    `<module>.weight`, also after pruning. Rescaling neurons leaves them unchanged. They give a bound: removing a set
+    of weights moves the outputs, in eval mode, by at most `max(||x||_inf, 1) * ||Phi||_1` times the sum of their
+    scores. A layer that computes its weight itself, as with weight standardisation, has none.
+
+    >>> import torch
+    >>> model = nn.Sequential(nn.Linear(2, 1, bias=False))
+    >>> model[0].weight.data = torch.tensor([[1.0, -3.0]])
+    >>> path_magnitude_scores(model, torch.zeros(1, 2))["0.weight"].round(decimals=6).tolist()
+    [[0.25, 0.75]]
+    """
+    return PathGraph(model, example_input).magnitude_scores()

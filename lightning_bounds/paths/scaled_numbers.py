@@ -130,7 +130,7 @@ class ScaledNumbers:
         if constant is None:
             return None, 0.0
         magnitudes = constant.to(self.device, torch.float64).abs()
-        largest = magnitudes.max().item()
+        largest = magnitudes.max().item() if magnitudes.numel() else 0.0
         magnitudes = magnitudes / (largest or 1.0)
         return magnitudes if self.q == 1 else magnitudes**self.q, self.q * _log(largest)
 

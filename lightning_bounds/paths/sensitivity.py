@@ -51,7 +51,8 @@ class _Magnitudes(PathSums):
         self._input_bound = input_bound
 
     def source(self, limit: Tensor | None, *, shape: torch.Size, is_primary: bool) -> Any:
-        return self.numbers.full(shape, self._input_bound if limit is None else limit.abs().max().item())
+        own = 0.0 if limit is None else limit.abs().max().item()
+        return self.numbers.full(shape, max(own, self._input_bound) if is_primary or limit is None else own)
 
     def maximum(self, x: Tensor, *, largest: Reduction, total: Reduction, window: int) -> Any:
         return largest(x)

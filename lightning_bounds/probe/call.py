@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.capture import Network
-from lightning_bounds.graph.inputs import Arguments, cloned, example_count, tensors_in
+from lightning_bounds.graph.inputs import Arguments, cloned, example_count, settings_in, tensors_in
 from lightning_bounds.graph.nodes import Node, ancestors, evaluate
-from lightning_bounds.isolation import preserved_randomness
 from lightning_bounds.probe.labels import class_labels, classification
 from lightning_bounds.probe.observer import CONVERSIONS, ModuleCall
 from lightning_bounds.probe.recording import Recording
+from lightning_bounds.state import preserved
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,17 @@ class Task:
     are_probabilities: bool
     ignore_index: int | None
     found_in: str
+    # The shapes for which the recorded Python numbers are known to hold, if those may have come from a size.
+    fixed_shapes: tuple[tuple[int | None, ...], ...] | None = None
+
+    @cached_property
+    def row_selectors(self) -> set[Any]:
+        """What the targets depend on, if the step picks some of them by a mask or an index."""
+        nodes = ancestors([self.targets])
+        if not any(node.name in ("__getitem__", "index_select") and len(node.operands) > 1 for node in nodes):
+            return set()
+        places = {node.args[1:] for node in nodes if node.name == "pick"}
+        return places | {id(node.function()) for node in nodes if node.name == "stored"}
 
 
 @dataclass(frozen=True)
@@ -71,10 +82,17 @@ class ModelCall:
     @property
     def may_drift(self) -> bool:
         """Whether the step computes with Python values that were recorded as they stood, such as a temperature."""
-        fixed = {*CONVERSIONS, "batch", "arguments"}
-        return self.is_inferred and any(
-            n.name not in fixed and not isinstance(n.function, ModuleCall) for n in self._nodes
-        )
+
+        def is_fixed(node: Node) -> bool:
+            if isinstance(node.function, ModuleCall):
+                return not settings_in(node.args)
+            return node.name in {*CONVERSIONS, "batch", "size", "arguments"}
+
+        return self.is_inferred and not all(map(is_fixed, self._nodes))
+
+    @property
+    def outline(self) -> list[str]:
+        return [node.name for node in self._nodes]
 
     def inputs_of(self, batch: Any) -> Arguments:
         assert self.inputs is not None
@@ -86,6 +104,11 @@ class ModelCall:
     def scores_of(self, batch: Any, recording: Recording | None = None) -> tuple[Tensor, Tensor]:
         """Scores and targets. With a recording no module runs, and `LookupError` says that it does not fit."""
         task = self.require_task()
+        if task.fixed_shapes is not None and not _has_shapes(batch, task.fixed_shapes):
+            raise CannotMeasureError(
+                "The step computes with a size that differs between batches. Move that into a module, or pass "
+                "`batch_fn=` and `output_fn=`."
+            )
         scores, targets = replay([task.scores, task.targets], {self.batch: batch}, recording)
         return scores, targets
 
@@ -107,6 +130,14 @@ class ModelCall:
         return logits, labels
 
 
+def _has_shapes(batch: Any, shapes: tuple[tuple[int | None, ...], ...]) -> bool:
+    return all(
+        tensor.ndim == len(shape)
+        and all(size in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True))
+        for tensor, shape in zip(tensors_in(batch), shapes, strict=False)
+    )
+
+
 def replay(outputs: list[Node], given: dict[Node, Any], recording: Recording | None) -> list[Any]:
     if recording is None:
         return evaluate(outputs, given)
@@ -117,5 +148,5 @@ def replay(outputs: list[Node], given: dict[Node, Any], recording: Recording | N
             return recording.output_of(node.function.module, arguments)
         return node.run(value_of)
 
-    with preserved_randomness(devices={tensor.device for tensor in tensors_in(list(given.values()))}):
+    with preserved(devices={tensor.device for tensor in tensors_in(list(given.values()))}):
         return evaluate(outputs, given, run)

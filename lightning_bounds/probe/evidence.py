@@ -36,11 +36,12 @@ class Sighting:
 
 @dataclass(frozen=True)
 class Evidence:
-    """A sighting, with the recorded computations that gave its scores and its targets."""
+    """A sighting, with the recorded computations that gave its scores and targets, and the classes it predicted."""
 
     sighting: Sighting
     scores: Node
     targets: Node | None
+    decisions: Tensor | None
 
 
 _CLASSIFICATION_LOSSES: dict[Any, tuple[bool, bool]] = {  # takes probabilities, is binary

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import Arguments, cloned, tensors_in
+from lightning_bounds.graph.inputs import Arguments, cloned, example_count, settings_in, tensors_in
 from lightning_bounds.graph.nodes import Kind, Node, ancestors, evaluate
 from lightning_bounds.probe.call import ModelCall, Task, replay
 from lightning_bounds.probe.evidence import Evidence, Witness
+from lightning_bounds.probe.labels import class_logits
 from lightning_bounds.probe.observer import CONVERSIONS, ModuleCall, StepObserver
 from lightning_bounds.probe.recording import Recording
 
@@ -23,12 +25,20 @@ UNSEEN = "The step was not seen to call any module on its batch"
 
 
 def best_evidence(observer: StepObserver, part: nn.Module | None = None) -> Evidence | None:
-    """The first of the most telling sightings; one that runs through `part` if there is such."""
+    """The sighting whose scores run through `part`, are trained, and are scored most often; then the most telling."""
 
-    def misses_part(evidence: Evidence) -> bool:
-        return part is not None and not runs_through(evidence.scores, part)
+    def rank(evidence: Evidence) -> tuple[Any, ...]:
+        misses_part = part is not None and not runs_through(evidence.scores, part)
+        is_trained = any(p.requires_grad for module in _modules_behind(evidence.scores) for p in module.parameters())
+        uses = sum(other.scores is evidence.scores for other in observer.evidence)
+        witness = evidence.sighting.witness
+        return misses_part, not is_trained, witness is Witness.REGRESSION, -uses, witness
 
-    return min(observer.evidence, key=lambda found: (misses_part(found), found.sighting.witness), default=None)
+    return min(observer.evidence, key=rank, default=None)
+
+
+def _modules_behind(node: Node) -> list[nn.Module]:
+    return [found.function.module for found in ancestors([node]) if isinstance(found.function, ModuleCall)]
 
 
 def module_calls(node: Node) -> list[Node]:
@@ -37,8 +47,7 @@ def module_calls(node: Node) -> list[Node]:
 
 def runs_through(node: Node, part: nn.Module) -> bool:
     """Whether a module behind `node` contains `part`, or lies in it."""
-    called = [found.function.module for found in ancestors([node]) if isinstance(found.function, ModuleCall)]
-    return any(part in module.modules() or module in part.modules() for module in called)
+    return any(part in module.modules() or module in part.modules() for module in _modules_behind(node))
 
 
 def network_output(observer: StepObserver, evidence: Evidence | None) -> Node:
@@ -63,9 +72,10 @@ def _network_inputs(observer: StepObserver, output: Node) -> list[Node]:
         for operand in node.operands
         if operand.kind is Kind.VARIABLE and operand not in observer.weighted
     }
-    leaves = [node for node in behind if observer.batch in node.operands]
+    leaves = [node for node in behind if observer.batch in node.operands and node is not observer.size]
     # Two views of one image, say, are not two independent inputs.
-    return leaves if len(inputs) > len(leaves) > 0 else list(inputs)
+    uses_size = observer.size in ancestors([output], given=inputs)
+    return leaves if leaves and (uses_size or len(inputs) > len(leaves)) else list(inputs)
 
 
 def observed_network(observer: StepObserver, output: Node) -> tuple[Network, list[Node], str]:
@@ -75,9 +85,9 @@ def observed_network(observer: StepObserver, output: Node) -> tuple[Network, lis
         raise CannotMeasureError(UNSEEN)
 
     def function(*values: Tensor) -> Any:
-        return evaluate([output], dict(zip(inputs, values, strict=True)))[0]
+        return evaluate([output], {**dict(zip(inputs, values, strict=True)), observer.size: example_count(values)})[0]
 
-    inside = ancestors([output], given=inputs)
+    inside = ancestors([output], given=[*inputs, observer.size])
     names = dict.fromkeys(f"`{node.name}`" for node in inside if node.name not in ("pick", "stored"))
     shown = list(names) if len(names) <= 6 else [*list(names)[:3], "...", *list(names)[-2:]]
     return Network(observer.root, function), inputs, " then ".join(shown)
@@ -100,11 +110,13 @@ def _reproduces(observer: StepObserver, nodes: list[Node], expected: list[Any], 
 
 
 def are_probabilities(root: nn.Module, scores: Node, batch_node: Node, batch: Any) -> bool:
-    """Whether the scores end in a softmax or a sigmoid. Their values cannot tell: small logits lie in [0, 1] too."""
+    """Whether the scores are distributions. One score's values cannot tell, since small logits lie in [0, 1] too."""
     network = Network(root, lambda given: evaluate([scores], {batch_node: given})[0])
+    values = network.outputs(Arguments((batch,), {}))[0]
+    if values.ndim == 2 and values.shape[1] > 1:
+        return bool((values >= 0).all()) and agree(torch.ones_like(values[:, 0]), values.sum(1))
     graph = network.trace(Arguments((batch,), {}))
-    took_log = any(node.name == "aten.log" for node in graph.nodes[-3:])
-    return graph.without_final_activation().dropped_activation in ("softmax", "sigmoid") and not took_log
+    return bool((values >= 0).all()) and graph.without_final_activation().dropped_activation == "sigmoid"
 
 
 def why_not_classes(evidence: Evidence | None) -> str | None:
@@ -129,13 +141,37 @@ def _task(observer: StepObserver, evidence: Evidence | None, scores: Node, evalu
         return f"The targets of `{sighting.name}` do not come from the batch."
     ends, expected = [evidence.scores, targets], [sighting.scores, sighting.targets]
     if not _reproduces(observer, ends, expected, None):
-        return "The step prepares its inputs or targets in a way that cannot be repeated (mixup, noise or NumPy)."
+        return "The step's preparation cannot be repeated: it uses mixup, noise, or Python values from the batch."
     if observer.recording.is_usable and not _reproduces(observer, ends, expected, evaluating):
         return "Running the model again on the same batch gives other scores: it is random or stateful in eval mode."
     probabilities = sighting.are_probabilities if scores is evidence.scores else None
     if probabilities is None:
         probabilities = are_probabilities(observer.root, scores, observer.batch, observer.original_batch)
-    return Task(scores, targets, probabilities, sighting.ignore_index, f"`{sighting.name}`")
+    if evidence.decisions is not None and scores is evidence.scores and sighting.scores.ndim <= 2:
+        logits = class_logits(sighting.scores, evidence.decisions.numel(), are_probabilities=probabilities)
+        if not torch.equal(logits.argmax(1), evidence.decisions.flatten().long()):
+            return "The step predicts classes by a threshold of its own. `output_fn=` can shift the scores to match it."
+    found_in = f"`{sighting.name}`"
+    if (
+        len({network_output(observer, other) for other in observer.evidence if other.sighting.witness is Witness.LOSS})
+        > 1
+    ):
+        found_in += ", one of several losses on different scores (`submodule=` chooses another)"
+    return Task(
+        scores, targets, probabilities, sighting.ignore_index, found_in, _fixed_shapes(observer, [scores, targets])
+    )
+
+
+def _fixed_shapes(observer: StepObserver, ends: list[Node]) -> tuple[tuple[int | None, ...], ...] | None:
+    """The batch's shapes, with None for each size that no recorded number can stem from."""
+    suspects = observer.after_size_read.intersection(ancestors(ends))
+    numbers = [value for node in suspects for value in settings_in((node.args, node.kwargs))]
+    if not numbers:
+        return None
+    count = example_count(observer.original_batch)
+    return tuple(
+        (count if count in numbers else None, *t.shape[1:])[: t.ndim] for t in tensors_in(observer.original_batch)
+    )
 
 
 def _require_logits(output_fn: Callable[[Any], Tensor], call: Node, recording: Recording) -> None:
@@ -178,7 +214,9 @@ def infer_call(
 
 def batch_fn_advice(observer: StepObserver, description: str = "the model") -> str:
     places = [
-        "batch" + "".join(f"[{key!r}]" for key in n.args[1:]) for n in observer.values if observer.batch in n.operands
+        "batch" + "".join(f"[{key!r}]" for key in n.args[1:])
+        for n in observer.values
+        if n.name == "pick" and observer.batch in n.operands
     ]
     inputs, targets = (places[0], places[-1]) if len(places) > 1 else ("batch[0]", "batch[1]")
     return (

@@ -1,9 +1,6 @@
 """Reads chosen examples of a DataLoader's data without touching the loader or any generator."""
 
 import copy
-import gc
-import types
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -13,37 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from lightning_bounds.isolation import GENERATOR_TYPES, preserved_randomness
-
-_SEARCH_LIMIT = 20_000
-_SEARCH_WIDTH = 256
-
-
-def _referents(owner: Any) -> list[Any]:
-    if isinstance(owner, types.FunctionType):
-        named = [owner.__globals__.get(name) for name in owner.__code__.co_names]
-        return [*(owner.__closure__ or ()), owner.__defaults__, *named]
-    if isinstance(owner, list | tuple | dict):
-        return list(islice(owner.values() if isinstance(owner, dict) else owner, _SEARCH_WIDTH))
-    if isinstance(owner, type):
-        is_library = (owner.__module__ or "").partition(".")[0] in ("builtins", "torch", "numpy", "typing", "abc")
-        return [] if is_library else [*vars(owner).values(), *owner.__bases__]
-    return [] if isinstance(owner, types.ModuleType | Tensor | set) else gc.get_referents(owner)
-
-
-def owned_generators(*owners: Any) -> list[Any]:
-    """The random generators that these objects can reach through attributes, closures and the globals they name."""
-    found, seen, queue = [], set[int](), deque(owners)
-    while queue and len(seen) < _SEARCH_LIMIT:
-        owner = queue.popleft()
-        if type(owner) in (str, int, float, bool, type(None)) or id(owner) in seen:
-            continue
-        seen.add(id(owner))
-        if issubclass(type(owner), GENERATOR_TYPES):
-            found.append(owner)
-        else:
-            queue.extend(_referents(owner))
-    return found
+from lightning_bounds.state import preserved, reachable
 
 
 def is_indexable(loader: Any) -> bool:
@@ -75,7 +42,7 @@ def _sampled_keys(sampler: Any, loader: data.DataLoader[Any]) -> Sequence[Any]:
         return range(len(sampler.data_source))
     if type(sampler) is data.WeightedRandomSampler:
         return sampler.weights.nonzero().flatten().tolist()
-    with preserved_randomness(owned_generators(sampler), seed=0):
+    with preserved(reachable([sampler]), seed=0):
         # A copy, since iterating may advance an epoch counter. The data set that it may hold is not copied.
         twin = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
         drawn = list(islice(twin, len(twin) if hasattr(twin, "__len__") else len(loader.dataset)))  # type: ignore[arg-type]
@@ -101,5 +68,5 @@ def reading(loader: data.DataLoader[Any], batches: list[list[Any]], *, seed: int
         multiprocessing_context=loader.multiprocessing_context if workers else None,
         generator=torch.Generator().manual_seed(seed),
     )
-    with preserved_randomness(owned_generators(loader.dataset, loader.collate_fn), seed=seed):
+    with preserved(reachable([loader.dataset, loader.collate_fn]), seed=seed):
         yield fresh

@@ -1,7 +1,7 @@
 """Watches one of the user's own steps, without changing it, and writes down how it got from the batch to the loss."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +13,24 @@ from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric, MetricCollection
 
 from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import Arguments, cloned, map_leaves, placed_tensors, tensor_at, tensors_in
+from lightning_bounds.graph.inputs import (
+    Arguments,
+    cloned,
+    example_count,
+    map_leaves,
+    placed_tensors,
+    settings_in,
+    tensor_at,
+    tensors_in,
+)
 from lightning_bounds.graph.nodes import Kind, Node, module_paths, stored_tensors, unbound
 from lightning_bounds.probe.evidence import Evidence, Sighting, Witness, loss_sighting, metric_sighting
 from lightning_bounds.probe.recording import Recording, replaced, watching
+from lightning_bounds.state import ATOMS
 
 _DECISIONS = {"argmax", "max", "gt", "ge", "__gt__", "__ge__", "round"}
+_READS_SIZES = {"size", "__len__", "numel"}
+_TAKES_SIZES = {"zeros", "ones", "full", "arange", "new_zeros", "new_ones", "view", "reshape", "expand", "repeat"}
 _READS_VALUES = {"item", "__float__", "__int__", "tolist", "numpy", "__array__"}
 CONVERSIONS = {
     *("pick", "view", "reshape", "view_as", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "detach"),
@@ -52,11 +64,14 @@ class StepObserver(TorchFunctionMode):
         self.root = root
         self.original_batch = cloned(batch)
         self.batch = Node(unbound, name="batch", kind=Kind.VARIABLE)
+        self.size = Node(example_count, (self.batch,), name="size")
+        self.size.kind = Kind.CONSTANT  # `torch.zeros(len(x), 8)` is no input.
         self.recording = Recording()
         self.evidence: list[Evidence] = []
         self.values: dict[Node, Tensor] = {}
         self.weighted: set[Node] = set()
         self.after_python_read: set[Node] = set()
+        self.after_size_read: set[Node] = set()
         self.last_output: Node | None = None
         self.part_arguments: Arguments | None = None
         self.error: Exception | None = None
@@ -66,7 +81,9 @@ class StepObserver(TorchFunctionMode):
         self._nodes: dict[int, Node] = {}
         self._open_call: Node | None = None
         self._sighted_inside: list[Sighting] = []
-        self._python_read_the_batch = False
+        self._python_read_values = self._python_read_sizes = False
+        parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
+        self._without_tensors = [part for part in parts if type(part) not in ATOMS and not tensors_in(part)]
         self._paused = False
         self._track(self.batch, batch)
 
@@ -115,6 +132,7 @@ class StepObserver(TorchFunctionMode):
         if self.recording.depth == 1:
             name = self._paths[module] or "forward"
             self._open_call = Node(ModuleCall(module), (map_leaves(self._node_of, arguments),), name=name)
+            self._note_python_values(self._open_call, (*arguments.args, *arguments.kwargs.values()))
 
     def _after(self, module: nn.Module, output: Any) -> None:
         self.recording.after(module, output)
@@ -138,23 +156,39 @@ class StepObserver(TorchFunctionMode):
         if name in ("eq", "__eq__") and len(tensors := tensors_in(args)) == 2:
             for scores, targets in (tensors, tensors[::-1]):
                 self._sight(Sighting(Witness.COMPARISON, "comparison with the targets", scores, targets))
-        if name in _READS_VALUES and self._node_of(args[0]).kind is Kind.VARIABLE:
-            self._python_read_the_batch = True
+        is_from_batch = bool(args) and id(args[0]) in self._nodes and self._nodes[id(args[0])].kind is Kind.VARIABLE
+        if is_from_batch:
+            self._python_read_values |= name in _READS_VALUES and args[0].is_floating_point()
+            self._python_read_sizes |= name in _READS_SIZES or isinstance(result, torch.Size)
         if name == "__setitem__":
             result = args[0]
         if not tensors_in(result):
             return
         node = Node(*self._repeatable(func, name, args, kwargs, result), name=name)
-        if self._python_read_the_batch and name not in CONVERSIONS:
-            self.after_python_read.add(node)
+        if name not in CONVERSIONS:
+            self._note_python_values(node, (*args, *kwargs.values()))
         self._track(node, result)
+
+    def _note_python_values(self, node: Node, arguments: tuple[Any, ...]) -> None:
+        """Python values are recorded as they stand, which is wrong for other batches if they came from this one."""
+        settings = settings_in((node.args, node.kwargs))
+        takes_batch_part = any(argument is part for argument in arguments for part in self._without_tensors)
+        if takes_batch_part or (
+            self._python_read_values and any(isinstance(value, float | list) for value in settings)
+        ):
+            self.after_python_read.add(node)
+        if self._python_read_sizes and settings:
+            self.after_size_read.add(node)
 
     def _repeatable(self, func: Any, name: str, args: Any, kwargs: Any, result: Any) -> tuple[Any, Any, Any]:
         """The call in a form that changes no argument, takes any batch size, and has dropout off."""
-        if name in ("view", "reshape") and len(args) > 1:
-            sizes = tuple(args[1]) if isinstance(args[1], tuple | list) else args[1:]
-            if args[0].ndim and sizes[:1] == (len(args[0]),):
-                func, args = _reshape_each_example, (args[0], sizes[1:])
+        sizes = tuple(args[1]) if len(args) == 2 and isinstance(args[1], tuple | list) else args[1:]
+        if name in ("view", "reshape") and args[0].ndim and sizes[:1] == (len(args[0]),):
+            func, args = _reshape_each_example, (args[0], sizes[1:])
+        elif name in _TAKES_SIZES and self._python_read_sizes:
+            count = example_count(self.original_batch)
+            args = [tuple(argument) if isinstance(argument, torch.Size) else argument for argument in args]
+            args = map_leaves(lambda size: self.size if size == count else size, args, int)
         elif "dropout" in name and "training" in kwargs:
             kwargs = {**kwargs, "training": False}
         elif name in ("to", "type_as") and result.device != torch.device("cpu") == args[0].device:
@@ -194,15 +228,18 @@ class StepObserver(TorchFunctionMode):
 
     def _weigh(self, sighting: Sighting, nearby: list[Node]) -> None:
         """Keep the sighting if its scores come from the model. Inside a module, its tensors are known by value."""
-        scores = self._find(sighting.scores, nearby)
+        scores, decisions = self._find(sighting.scores, nearby), None
         if scores is not None and sighting.witness in (Witness.METRIC, Witness.COMPARISON):
             decided_from = self._before_decision(scores)
+            decisions = None if decided_from is None else sighting.scores
             scores = decided_from if decided_from or sighting.witness is Witness.COMPARISON else scores
         if scores is None or scores not in self.weighted or not self.values[scores].is_floating_point():
             return
         targets = self._find(sighting.targets, nearby)
         seen = {"scores": self.values[scores], "targets": sighting.targets if targets is None else self.values[targets]}
-        self.evidence.append(Evidence(dataclasses.replace(sighting, **cloned(seen)), scores, targets))
+        self.evidence.append(
+            Evidence(dataclasses.replace(sighting, **cloned(seen)), scores, targets, cloned(decisions))
+        )
 
     def _find(self, tensor: Tensor, nearby: list[Node]) -> Node | None:
         if id(tensor) in self._nodes:

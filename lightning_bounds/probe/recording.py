@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import Arguments, cloned, placed_tensors
+from lightning_bounds.graph.inputs import Arguments, cloned, placed_tensors, settings_in
 
 
 @contextmanager
@@ -75,7 +75,8 @@ class Recorded:
 
     def had(self, arguments: Arguments) -> bool:
         mine, theirs = (dict(placed_tensors(side)) for side in (self.arguments, arguments))
-        return mine.keys() == theirs.keys() and all(agree(mine[place], theirs[place], 0.0) for place in mine)
+        is_alike = mine.keys() == theirs.keys() and settings_in(self.arguments) == settings_in(arguments)
+        return is_alike and all(agree(mine[place], theirs[place], 0.0) for place in mine)
 
 
 class Recording:
@@ -102,7 +103,7 @@ class Recording:
         return all(call.in_eval_mode for call in self.calls)
 
     def output_of(self, module: nn.Module, arguments: Arguments) -> Any:
-        """Raises `LookupError` unless the module was called on exactly these tensors."""
+        """Raises `LookupError` unless the module was called on exactly these arguments."""
         for call in self.calls:
             if call.module is module and call.had(arguments):
                 return call.output

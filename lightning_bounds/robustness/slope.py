@@ -9,66 +9,46 @@ from torch import Tensor, nn
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.fidelity import discrepancies
-from lightning_bounds.graph.inputs import Arguments, example_count
-from lightning_bounds.graph.nodes import Node
+from lightning_bounds.graph.inputs import by_example, example_count
 
-_ROUNDS = 3
+_ROUNDS = 2
 # Taken off the result, so that rounding cannot lift an underestimate above a tight bound. Some of torch's
 # derivatives use float32 constants even in float64.
-_ROUNDING = 32 * torch.finfo(torch.float32).eps
-
-
-def by_example(values: Tensor, single: Node) -> Tensor:
-    """One row per example. The batch dimension is the one in which `values` differs from a single example's shape."""
-    sizes = zip(values.shape, single.shape, strict=False)
-    axis = (
-        next((axis for axis, (many, one) in enumerate(sizes) if many != one), 0)
-        if values.ndim == len(single.shape)
-        else 0
-    )
-    values = torch.atleast_1d(values).movedim(axis, 0)
-    return values.reshape(len(values), -1)
-
-
-def working_dtype(graph: Graph) -> torch.dtype:
-    return torch.float64 if any(node.dtype == torch.float64 for node in graph.outputs) else torch.float32
+_ROUNDING = 8 * torch.finfo(torch.float32).eps
 
 
 def steepest_slope(points: Graph, single: Graph) -> float:
     """log10 of the largest `||J(x)^T u||_1` found over the examples x in `points` and sign vectors u."""
     if not points.sources:
         raise CannotMeasureError("The outputs depend on no floating-point input or embedding, so they have no slope.")
-    source, dtype = points.sources[0], working_dtype(points)
-    generator = torch.Generator().manual_seed(0)
-    with torch.inference_mode(False), torch.enable_grad():
-        x = points.run_as(dtype, points.given(), [source])[0].detach().clone().requires_grad_()
+    source, given = points.sources[0], points.given()
+    exact = torch.float32 if any(value.is_mps for value in given.values()) else torch.float64
 
-        def outputs_at(value: Tensor) -> Tensor:
-            return torch.cat([output.flatten() for output in points.run_as(dtype, {**points.given(), source: value})])
+    def outputs_at(x: Tensor) -> Tensor:
+        return torch.cat([output.flatten() for output in points.run_as(x.dtype, {**given, source: x})])
 
-        outputs = outputs_at(x)
-        if not bool(outputs.isfinite().all()):
-            raise CannotMeasureError("The model's outputs contain NaN or infinity.")
-        if not outputs.requires_grad:
+    def differentiable(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        x = points.run_as(dtype, given, [source])[0].detach().clone().requires_grad_()
+        if not (outputs := outputs_at(x)).requires_grad:
             raise CannotMeasureError("The model's outputs are not differentiable in its input.")
-        signs = torch.randn(outputs.shape, generator=generator, device="cpu").sign().to(outputs)
+        return x, outputs
+
+    with torch.inference_mode(False), torch.enable_grad():
+        # The search only chooses the signs, so neither float32 nor the finite difference can inflate the result.
+        x, outputs = differentiable(torch.float32)
+        signs = torch.randn(outputs.shape, generator=torch.Generator().manual_seed(0), device="cpu").sign().to(outputs)
         step = 1e-2 * (float(x.detach().abs().mean()) or 1.0)
-        steepest = 0.0
-        for remaining in reversed(range(_ROUNDS)):
-            (gradient,) = torch.autograd.grad(outputs, x, signs, retain_graph=bool(remaining))
-            rows = (
-                gradient.reshape(1, -1)
-                if example_count(points.example) == 1
-                else by_example(gradient, single.sources[0])
-            )
-            slope = float(rows.abs().sum(1).max())
-            if not slope < math.inf:
-                raise CannotMeasureError("The gradient in the input is NaN or infinite.")
-            steepest = max(steepest, slope)
-            if remaining:
-                # The difference only chooses the next signs, so its error cannot inflate the result.
-                with torch.no_grad():
-                    signs = torch.where(outputs_at(x + step * gradient.sign()) >= outputs, 1.0, -1.0).to(outputs)
+        for _ in range(_ROUNDS):
+            (gradient,) = torch.autograd.grad(outputs, x, signs, retain_graph=True)
+            with torch.no_grad():
+                change = outputs_at(x + step * gradient.sign()) - outputs
+                signs = torch.where(change.abs() > 0, change.sign(), signs)
+        del outputs
+        x, outputs = differentiable(exact)
+        (gradient,) = torch.autograd.grad(outputs, x, signs.to(outputs))
+    steepest = float(by_example(gradient, single.sources[0].shape, example_count(points.example)).abs().sum(1).max())
+    if not (steepest < math.inf and bool(outputs.isfinite().all())):
+        raise CannotMeasureError("The model's outputs or their gradient contain NaN or infinity.")
     return math.log10(steepest * (1 - _ROUNDING)) if steepest else -math.inf
 
 
@@ -86,4 +66,4 @@ def log10_measured_slope(model: nn.Module, inputs: Any) -> float:
     single = network.capture(inputs)
     if problems := discrepancies(network, single):
         raise UnsupportedModelError(problems)
-    return steepest_slope(network.trace(Arguments.of(inputs)), single)
+    return steepest_slope(network.trace(network.arguments(inputs)), single)

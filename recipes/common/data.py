@@ -37,10 +37,10 @@ class Splits:
             DataLoader(self.validation, batch_size, num_workers=workers),
         )
 
-    def shrunk(self, size: int | None) -> "Splits":
-        """At most `size` examples of each split."""
-        parts = (Subset(part.dataset, part.indices[:size]) for part in (self.train, self.validation, self.test))
-        return Splits(next(parts), next(parts), next(parts), self.class_names)
+
+def as_tensors(split: Subset[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    images, labels = next(iter(DataLoader(split, len(split))))
+    return images, labels
 
 
 def _split(data: Any, held_out: int, class_names: list[str], test: Dataset[Any] | None = None) -> Splits:
@@ -76,12 +76,12 @@ def _from_torchvision(name: str, folder: Path) -> Splits:
             f"torchvision.datasets.{_TORCHVISION[name]}(root, download=True) and pass that root as --data_dir{debian}."
         ) from error
 
-    def as_tensors(part: Any) -> TensorDataset:
+    def in_memory(part: Any) -> TensorDataset:
         images = torch.as_tensor(part.data)
         images = images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2).contiguous()
         return TensorDataset(images / 255, torch.as_tensor(part.targets))
 
-    train, test = map(as_tensors, parts)
+    train, test = map(in_memory, parts)
     return _split(train, min(_VALIDATION_EXAMPLES, len(train) // 5), parts[0].classes, test)
 
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 import lightning
 import torch
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 ModelName = Literal["mlp", "cnn", "resnet18"]
@@ -66,5 +67,5 @@ class Classifier(lightning.LightningModule):
         self.log("loss/validation", nn.functional.cross_entropy(logits, labels))
         self.log("accuracy/validation", (logits.argmax(1) == labels).float().mean(), prog_bar=True)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         return torch.optim.Adam(self.parameters(), lr=self.learning_rate)

@@ -4,6 +4,7 @@ A new monitor joins by adding itself to `MONITORS`, and its expected values to `
 """
 
 import random
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import lightning as L
@@ -92,6 +93,40 @@ class Manual(Classifier):
         return [torch.optim.SGD(self.net[index].parameters(), lr=0.1) for index in (0, -1)]
 
 
+class Collector:
+    def __init__(self):
+        self.seen = defaultdict(list)
+
+    def collect(self, module, args, output):
+        self.seen["hidden"].append(output)
+
+
+class KeepsActivations(Classifier):
+    """A helper's hook collects activations for the loss, and `forward` logs."""
+
+    def __init__(self):
+        super().__init__()
+        self.collector = Collector()
+        self.net[0].register_forward_hook(self.collector.collect)
+
+    def forward(self, x):
+        if self.trainer.validating:
+            self.log("val_loss", x.mean(), batch_size=1)
+        return self.net(x)
+
+    def loss(self, batch):
+        loss = nn.functional.cross_entropy(self(batch[0]), batch[1])
+        return loss + 0.1 * torch.stack(self.collector.seen.pop("hidden")).square().mean()
+
+
+class CachesNoise(Augmented):
+    def __init__(self):
+        self.cache = {}
+
+    def draws(self):
+        return self.cache.setdefault(len(self.cache) % 90, torch.rand(3).tolist())
+
+
 class Standalone(Steps, pytorch_lightning.LightningModule):
     pass
 
@@ -144,6 +179,8 @@ SETUPS = {
     "plain": Setup(),
     "workers": Setup(data=lambda: loaders(num_workers=1, persistent_workers=True), schedule={"every_n_train_steps": 4}),
     "generators": Setup(UsesDraws, with_draws),
+    "caching data set": Setup(UsesDraws, lambda: loaders(CachesNoise())),
+    "collecting hook": Setup(KeepsActivations),
     "frozen BatchNorm": Setup(frozen_norm),
     "pruned and spectral norm": Setup(reparametrized, schedule={"every_n_train_steps": 2}),
     "configure_model": Setup(Late),

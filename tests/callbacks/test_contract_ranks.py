@@ -74,7 +74,7 @@ def scenarios():
     fsdp = lambda: {"strategy": ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)}  # noqa: E731
     ddp = lambda **options: lambda: {"strategy": DDPStrategy(), **options}  # noqa: E731
     return {
-        "ddp": (Classifier, {}, data, ddp()),
+        "ddp": (Classifier, {"certified_radius": 0.05}, data, ddp()),
         "ddp without sanity check": (Classifier, {}, data, ddp(num_sanity_val_steps=0)),
         "ddp stratified": (Classifier, {"probe_size": 40}, data, ddp()),
         "ddp by steps": (Classifier, {"every_n_train_steps": 3}, data, ddp()),
@@ -143,7 +143,8 @@ def test_values_equal_those_of_one_process_and_training_is_identical(ranks, name
     assert first["history"] == ranks[1][name]["history"]
     net = mlp(noisy="fsdp" not in name)
     net.load_state_dict({key: value for key, value in first["states"][1].items() if key != "rng"})
-    expected = in_one_process(net, probe_size=(scenarios()[name][1] or {}).get("probe_size", 5000))
+    arguments = {key: value for key, value in (scenarios()[name][1] or {}).items() if not key.startswith("every")}
+    expected = in_one_process(net, **arguments)
     if "fsdp" in name:
         assert "Under FSDP2" in first["notes"]
         expected = {key: value for key, value in expected.items() if not key.startswith(("path", "lipschitz"))}

@@ -40,6 +40,7 @@ def test_gaps_equal_scikit_learn(shape, device):
 def test_the_metric_works_by_itself():
     logits, labels = torch.randn(60, 4), torch.randint(3, (60,))
     counts = ClassCounts(4, ignore_index=-1)
+    torch.nn.ModuleList([counts]).to(torch.bfloat16)
     first_batch = counts(logits[:20], functional.one_hot(labels[:20], 4).float())
     counts(torch.cat([logits[20:], torch.randn(1, 4)]), torch.cat([labels[20:], torch.tensor([-1])])[:, None])
     np.testing.assert_allclose(first_batch["error_rate"], oracle.class_errors(logits[:20], labels[:20]))

@@ -51,12 +51,13 @@ def neuron_graph(model, x):
 
 
 def paths_to(neuron, route=()):
-    """(the neurons passed, the product of the weights) for every path that ends at `neuron`."""
+    """(the neurons and edges passed, the product of the weights) for every path that ends at `neuron`."""
     route = (neuron, *route)
     if neuron.is_input or neuron.bias:
         yield route, 1.0 if neuron.is_input else neuron.bias
-    for source, weight in neuron.edges:
-        for earlier, product in paths_to(source, route):
+    for index, (source, weight) in enumerate(neuron.edges):
+        repeat = sum(other is source for other, _ in neuron.edges[:index])
+        for earlier, product in paths_to(source, (repeat, *route)):
             yield earlier, product * weight
 
 
@@ -77,3 +78,34 @@ def sensitivity(neuron):
 
 def lipschitz_bound(model, x):
     return sum(map(sensitivity, neuron_graph(model, x)[-1]))
+
+
+def products(model, x):
+    """Each path's product of weights, by the positions of the neurons that it passes."""
+    layers = neuron_graph(model, x)
+    position = {neuron: (i, j) for i, layer in reversed(list(enumerate(layers))) for j, neuron in enumerate(layer)}
+    return {tuple(map(position.get, route, route)): product for end in layers[-1] for route, product in paths_to(end)}
+
+
+def path_distance(model, other, x):
+    first, second = products(model, x), products(other, x)
+    return sum(abs(first.get(route, 0) - second.get(route, 0)) for route in first.keys() | second.keys())
+
+
+def distance_bound(model, other, x):
+    """U by its definition, with mu built edge by edge."""
+
+    def shared(a, b):
+        return min(abs(a), abs(b)) if a * b > 0 else 0.0
+
+    graphs = neuron_graph(model, x), neuron_graph(other, x)
+    twin = {a: b for first, second in zip(*graphs, strict=True) for a, b in zip(first, second, strict=True)}
+    mu = {}
+    for neuron, match in twin.items():
+        # A sum of a branch with itself has two edges from one neuron, with the same weights in both models.
+        edges = [
+            (mu[source], max((shared(weight, w) for s, w in match.edges if s is twin[source]), default=0.0))
+            for source, weight in neuron.edges
+        ]
+        mu[neuron] = Neuron(edges, shared(neuron.bias, match.bias), neuron.is_input)
+    return norm_of(graphs[0][-1]) + norm_of(graphs[1][-1]) - 2 * norm_of([mu[end] for end in graphs[0][-1]])

@@ -83,7 +83,7 @@ def random_stage(rng, shapes, activations):
     """A stage on the last value, which may not fit its shape."""
     last, shape = len(shapes) - 1, shapes[-1]
     dims = len(shape) - 2
-    twin = rng.choice([index for index, other in enumerate(shapes) if other == shape])
+    earlier = [index for index, other in enumerate(shapes[:-1]) if other == shape]
     pool = {
         "kernel_size": rng.choice([2, 3]),
         "stride": rng.choice([1, 2]),
@@ -126,13 +126,15 @@ def random_stage(rng, shapes, activations):
         ("concatenate", lambda a, b: torch.cat([a, b], 1)),
     ]
     draw = rng.random()
-    if draw < 0.5:
+    if earlier and rng.random() < 0.4:
+        return Stage(*rng.choice(joins), (last, rng.choice(earlier)))
+    if draw < 0.55:
         return Stage("affine", rng.choice(affine)(), (last,))
-    if draw < 0.62:
+    if draw < 0.7:
         return Stage("window", rng.choice(windows)(), (last,))
-    if draw < 0.85:
+    if draw < 0.97:
         return Stage("pointwise", make(), (last,), lipschitz)
-    return Stage(*rng.choice(joins), (last, twin))
+    return Stage(*rng.choice(joins), (last, last))
 
 
 def random_network(seed, *, homogeneous=False, depth=7):

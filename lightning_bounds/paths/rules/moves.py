@@ -13,7 +13,7 @@ from lightning_bounds.paths.steps import Step
 @rule(*MOVES)
 def move(operation: Operation) -> Step:
     if not is_move(operation.node):
-        raise NoBoundError("it reinterprets the bits of its input")
+        raise NoBoundError("it accumulates, or reinterprets the bits of its input")
     values, indices = data_operands(operation.node)
     if not all(map(is_constant, indices)):
         raise NoBoundError("its indices depend on the input")

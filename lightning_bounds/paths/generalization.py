@@ -1,0 +1,126 @@
+"""The path-norm generalization bounds, with the architecture's constants read from its graph."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.layers import as_layer
+from lightning_bounds.paths.captured import LN_10, CapturedPaths, require_positive
+from lightning_bounds.paths.margins import evaluate_examples, first_and_all
+from lightning_bounds.paths.norm import PathSums
+from lightning_bounds.paths.steps import Step
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """D, the layers on the longest path; P, 1 with max-pooling; K, its largest window; and the two dimensions."""
+
+    depth: int
+    pooling_kinds: int
+    largest_window: int
+    input_size: int
+    output_size: int
+
+    @classmethod
+    def of(cls, paths: CapturedPaths) -> "Architecture":
+        depths: dict[Step, int] = {}
+        for step in paths.program.steps:
+            is_layer = step.primitive == "linear" and as_layer(step.origin) is not None
+            depths[step] = max((depths[operand] for operand in step.operands), default=0) + is_layer
+        windows = [step.options["window"] for step in depths if step.primitive == "maximum"]
+        sizes = (
+            sum(n.shape.numel() for n in ends) // paths.examples for ends in (paths.graph.sources, paths.graph.outputs)
+        )
+        return cls(max(depths.values()), int(bool(windows)), max(windows, default=1), *sizes)
+
+    def prefactor(self, examples: int, input_bound: float) -> float:
+        """`4 max(1, B) C / sqrt(n)`, with `C^2 = D ln((3 + 2P) K) + ln((3 + 2P) / (1 + P) (d_in + 1) d_out)`."""
+        kinds = 3 + 2 * self.pooling_kinds
+        ends = kinds / (1 + self.pooling_kinds) * (self.input_size + 1) * self.output_size
+        squared = self.depth * math.log(kinds * self.largest_window) + math.log(ends)
+        return 4 * max(1.0, input_bound) * math.sqrt(squared / examples)
+
+
+@dataclass(frozen=True)
+class GeneralizationBounds:
+    """Diagnostics: the theorems fix the path-norm before seeing the data, and here the trained one is plugged in.
+
+    The two values that divide by the margin are None if it is not positive.
+    """
+
+    log10_loss_gap: float
+    log10_top1_error: float | None
+    log10_l2_over_margin: float | None
+    margin: float
+    margin_error: float
+    architecture: Architecture
+
+    @property
+    def loss_gap_is_vacuous(self) -> bool:
+        """Whether it allows a gap as large as the cross-entropy of guessing."""
+        return self.log10_loss_gap >= math.log10(math.log(max(2, self.architecture.output_size)))
+
+    @property
+    def top1_error_is_vacuous(self) -> bool:
+        return self.log10_top1_error is None or self.log10_top1_error >= 0
+
+    def __str__(self) -> str:
+        def line(name: str, log10: float | None, is_vacuous: bool) -> str:
+            if log10 is None:
+                return f"{name}: no value, as the margin is not positive"
+            return f"{name} <= 10^{log10:.2f}{': vacuous, it says nothing' if is_vacuous else ''}"
+
+        lines = (
+            line("cross-entropy gap", self.log10_loss_gap, self.loss_gap_is_vacuous),
+            line("top-1 error", self.log10_top1_error, self.top1_error_is_vacuous),
+        )
+        return "\n".join([*lines, "Both are diagnostics, since the path-norm was chosen by training."])
+
+
+def generalization_bounds(
+    model: nn.Module, data: Iterable[Any], *, margin: float | None = None, input_bound: float | None = None
+) -> GeneralizationBounds:
+    """The two path-norm bounds on the training set `data`, which yields (inputs, targets) batches. Diagnostics.
+
+    With `F = 4 max(1, B) C / sqrt(n)` from `Architecture.prefactor`, the cross-entropy gap is at most
+    `F sqrt(2) ||Phi||_1`, and the top-1 error at most the share of margins up to gamma plus `2 F ||Phi||_1 / gamma`.
+    `margin` is gamma, by default the 10th percentile of the margins, and `input_bound` is B, by default the data's.
+
+    >>> layer = nn.Linear(1, 1, bias=False)
+    >>> _ = nn.init.ones_(layer.weight)
+    >>> print(generalization_bounds(layer, [(torch.ones(4, 1), torch.ones(4))], margin=0.5))
+    cross-entropy gap <= 10^0.68: vacuous, it says nothing
+    top-1 error <= 10^1.13: vacuous, it says nothing
+    Both are diagnostics, since the path-norm was chosen by training.
+    """
+    if margin is not None:
+        require_positive("margin", margin)
+    example_input, batches = first_and_all(data)
+    network = Network(model)
+    paths = CapturedPaths(network, network.capture(example_input), to_logits=True)
+    paths.require(PathSums)
+    parts = (part for batch in batches for part in evaluate_examples(network, paths, *batch))
+    margins, sizes = map(
+        torch.cat, zip(*((p.leads.amin(1).cpu(), p.source_sizes.amax(1).cpu()) for p in parts), strict=True)
+    )
+    if input_bound is not None and not input_bound >= sizes.max():
+        raise ValueError(f"`input_bound` is {input_bound!r}, but the data reach {sizes.max():.6g}.")
+    architecture = Architecture.of(paths)
+    prefactor = architecture.prefactor(len(margins), float(sizes.max()) if input_bound is None else input_bound)
+    log10_scale = math.log10(prefactor) + paths.log10_norm(1.0)
+    gamma = float(margins.quantile(0.1)) if margin is None else margin
+    margin_error = float((margins <= gamma).double().mean())
+    top1 = over_margin = None
+    if gamma > 0:
+        complexity = log10_scale + math.log10(2 / gamma)
+        terms = torch.tensor(
+            [complexity * LN_10, math.log(margin_error) if margin_error else -math.inf], dtype=torch.float64
+        )
+        top1 = float(terms.logsumexp(0)) / LN_10
+        over_margin = paths.log10_norm(2.0) - math.log10(gamma)
+    return GeneralizationBounds(log10_scale + math.log10(2) / 2, top1, over_margin, gamma, margin_error, architecture)

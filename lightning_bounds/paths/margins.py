@@ -1,0 +1,71 @@
+"""A classifier's logits and margins, computed in float64 so that rounding certifies nothing."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.inputs import by_example, example_count, map_leaves, take_examples
+from lightning_bounds.paths.captured import CapturedPaths
+from lightning_bounds.probe.labels import classification
+
+_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """`source_sizes` has, for each example, the largest absolute value in each of the graph's sources."""
+
+    logits: Tensor
+    labels: Tensor
+    source_sizes: Tensor
+
+    @property
+    def leads(self) -> Tensor:
+        """By how much the true class's logit exceeds each other's; infinite for the class itself."""
+        own = self.logits.gather(1, self.labels[:, None])
+        return (own - self.logits).scatter(1, self.labels[:, None], torch.inf)
+
+
+def evaluate_examples(network: Network, paths: CapturedPaths, inputs: Any, targets: Tensor) -> Iterator[Evaluated]:
+    inputs = network.arguments(inputs)
+    count = example_count(inputs)
+    if len(targets) != count:
+        raise CannotMeasureError(f"Got {len(targets)} targets for {count} examples; each needs exactly one.")
+    if len(paths.graph.outputs) != 1:
+        raise CannotMeasureError("The model returns several tensors. Wrap it so that it returns only the logits.")
+    device = next(iter(paths.graph.given().values())).device
+    for start in range(0, count, _CHUNK):
+        rows = list(range(start, min(count, start + _CHUNK)))
+        # A model that cannot take one example gets it twice.
+        chunk = map_leaves(
+            lambda x: x.to(device), take_examples(inputs, rows * (paths.examples if len(rows) == 1 else 1))
+        )
+        graph = network.trace(chunk).without_final_activation()
+        with torch.no_grad():
+            logits, *sources = graph.run_as(torch.float64, graph.given(), [*graph.outputs, *graph.sources])
+        batch = example_count(chunk)
+        sizes = [
+            by_example(v, node.shape, batch).abs().amax(1) for v, node in zip(sources, paths.graph.sources, strict=True)
+        ]
+        logits = logits[: len(rows)] if batch > 1 else logits.reshape(1, -1)
+        yield Evaluated(*classification(logits, targets[rows]), torch.stack(sizes, 1)[: len(rows)])
+
+
+def first_and_all(data: Iterable[Any]) -> tuple[Any, Iterator[tuple[Any, Tensor]]]:
+    """The first inputs of an iterable of (inputs, targets) batches, and all of its batches, in one pass."""
+
+    def checked(batch: Any) -> tuple[Any, Tensor]:
+        if not isinstance(batch, tuple | list) or len(batch) != 2 or not isinstance(batch[1], Tensor):
+            raise ValueError("`data` must yield (inputs, targets) batches: a DataLoader, or `[(inputs, targets)]`.")
+        return batch[0], batch[1]
+
+    batches = map(checked, data)
+    if (first := next(batches, None)) is None:
+        raise ValueError("`data` gave no batch.")
+    return first[0], chain([first], batches)

@@ -1,0 +1,43 @@
+"""A path-norm penalty to add to a training loss."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_bounds.graph.inputs import Arguments, tensors_in
+from lightning_bounds.paths.path_graph import PathGraph
+
+_ATTRIBUTE = "_path_norm_penalty"
+
+
+class _Capture:
+    """Kept on the model, so that it lives exactly as long. Copies and pickles of the model get None in its place."""
+
+    shapes: list[torch.Size] | None = None
+    graph: PathGraph
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def path_norm_penalty(model: nn.Module, example_input: Any) -> Tensor:
+    """`ln(1 + l1 path-norm)` up to the logits, differentiable in the weights. A diagnostic to add to a loss.
+
+    The logarithm keeps it in range at any depth, and makes one coefficient suit networks of different size. The
+    capture is made at the first call, and renewed when the model or the shape of an example changes.
+
+    >>> model, x = nn.Linear(3, 2), torch.randn(8, 3)
+    >>> loss = model(x).square().mean() + 0.1 * path_norm_penalty(model, x)
+    >>> loss.backward()
+    """
+    capture = vars(model).get(_ATTRIBUTE) or _Capture()
+    vars(model)[_ATTRIBUTE] = capture
+    shapes = [tensor.shape[1:] for tensor in tensors_in(Arguments.of(example_input))]
+    if capture.shapes != shapes:
+        capture.graph, capture.shapes = PathGraph(model, example_input, to_logits=True), shapes
+    paths = capture.graph.current()
+    with paths.computing(with_gradients=torch.is_grad_enabled()):
+        log_norm = paths.per_example(paths.log_output_sums(1.0))
+        penalty = torch.nn.functional.softplus(log_norm, threshold=50)
+    return penalty.to(torch.promote_types(paths.graph.outputs[0].dtype or torch.float32, torch.float32))

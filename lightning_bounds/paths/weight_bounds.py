@@ -1,0 +1,151 @@
+"""Bounds on how far the outputs move when the weights do."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.capture import Graph
+from lightning_bounds.graph.inputs import map_leaves
+from lightning_bounds.graph.layers import as_layer
+from lightning_bounds.graph.nodes import Kind, Node, Stored, ancestors, evaluate
+from lightning_bounds.graph.operators import named_arguments
+from lightning_bounds.paths.captured import LN_10, CapturedPaths, require_positive, rounded_up
+from lightning_bounds.paths.difference import Differences
+from lightning_bounds.paths.norm import PathSums, Reader
+from lightning_bounds.paths.path_graph import PathGraph
+from lightning_bounds.paths.steps import Step
+
+
+def log10_distance(paths: CapturedPaths, other: Reader) -> float:
+    """log10 U between the captured model's current constants and those that `other` gives for the same steps."""
+    paths.require(PathSums)
+    paths.require_finite_weights()
+    with paths.computing():
+        outputs = paths.program.run(Differences(paths.device, lambda step: step.read_constants({}), other))
+        excesses = torch.cat([excess.flatten() for output in outputs for excess in output[1:]])
+        return rounded_up(paths.per_example(excesses)).item() / LN_10
+
+
+def log10_distance_to(paths: CapturedPaths, replaced: Mapping[Node, Tensor]) -> float:
+    """log10 U to the same model with other values at some of its constant nodes."""
+    return log10_distance(paths, lambda step: step.read_constants(replaced))
+
+
+def log10_input_factor(input_bound: float) -> float:
+    """U bounds the change per max(1, ||x||_inf)."""
+    require_positive("input_bound", input_bound, zero_allowed=True)
+    return math.log10(max(1.0, input_bound))
+
+
+def _architecture(graph: Graph) -> list[tuple[Node, Any]]:
+    """Each operation on the input, with its arguments: other such operations by position, constants by shape."""
+    varying = {node: index for index, node in enumerate(n for n in graph.nodes if n.kind is not Kind.CONSTANT)}
+
+    def described(node: Node) -> Any:
+        settings = (node.args, node.kwargs, getattr(node.function, "keywords", None))
+        settings = map_leaves(lambda operand: ("node", varying.get(operand, operand.shape)), settings, Node)
+        place = [index for index, end in enumerate((*graph.inputs, *graph.outputs)) if end is node]
+        return node.name, node.shape, place, map_leaves(Tensor.tolist, settings)
+
+    return [(node, described(node)) for node in varying]
+
+
+def _embedding_tables(graph: Graph) -> list[Tensor]:
+    return evaluate([named_arguments(node)["weight"] for node in graph.sources if node.name == "aten.embedding"])
+
+
+def log10_path_metric_bound(model: nn.Module, other: nn.Module, example_input: Any) -> float:
+    """log10 of a U with `||model(x) - other(x)||_1 <= max(||x||_inf, 1) * U`. A bound, for any signs.
+
+    With mu the smaller magnitude where the two weights' signs agree and 0 elsewhere, BatchNorm folded first,
+    `U = ||Phi(model)||_1 + ||Phi(other)||_1 - 2 ||Phi(mu)||_1`. Where `other` is `model` pruned, that is the l1
+    distance of their paths. Equal weights give -inf.
+
+    >>> model, other = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+    >>> _ = nn.init.constant_(model.weight, 4.0), nn.init.constant_(other.weight, -6.0)
+    >>> round(log10_path_metric_bound(model, other, torch.zeros(1, 1)), 6)
+    1.0
+    """
+    first, second = (PathGraph(network, example_input).current() for network in (model, other))
+    for paths in (first, second):
+        paths.require(PathSums)
+        paths.require_finite_weights()
+    mine, theirs = _architecture(first.graph), _architecture(second.graph)
+    differing = [node for (node, a), (_, b) in zip(mine, theirs, strict=False) if a != b]
+    if differing or len(first.program.steps) != len(second.program.steps):
+        where = f"{differing[0].name} in {differing[0].module}" if differing else "their outputs"
+        raise ValueError(f"`model` and `other` must have one architecture, but they differ at {where}.")
+    if not all(map(torch.equal, _embedding_tables(first.graph), _embedding_tables(second.graph))):
+        raise CannotMeasureError("The two models' embeddings differ, and paths start only after them.")
+    twins = dict(zip(first.program.steps, second.program.steps, strict=True))
+    return log10_distance(first, lambda step: twins[step].read_constants({}))
+
+
+def round_to_grid(weight: Tensor, bits: int) -> Tensor:
+    """The nearest of 2^bits - 1 evenly spaced levels between minus and plus the tensor's largest magnitude."""
+    step = weight.abs().max() / (2 ** (bits - 1) - 1)
+    return (weight / step).round() * step if step > 0 else weight
+
+
+def log10_quantization_bound(
+    model: nn.Module, example_input: Any, *, quantize: int | Callable[[Tensor], Tensor] = 8, input_bound: float = 1.0
+) -> float:
+    """log10 of the most that quantizing the weights moves the outputs, in l1, for `||x||_inf <= input_bound`. A bound.
+
+    Only the weights of linear layers and convolutions are quantized, not biases, norms or activations. `quantize`
+    maps such a weight to its rounded values, or is a number of bits for symmetric rounding with one scale per tensor.
+
+    >>> layer = nn.Linear(2, 1)
+    >>> layer.weight.data = torch.tensor([[1.0, 0.9]])
+    >>> round(log10_quantization_bound(layer, torch.zeros(1, 2), quantize=2), 5)
+    -1.0
+    """
+    if not callable(quantize) and (not isinstance(quantize, int) or not 2 <= quantize <= 32):
+        raise ValueError(f"`quantize` must be a number of bits from 2 to 32, or a function; got {quantize!r}.")
+    paths = PathGraph(model, example_input).current()
+
+    def quantized(step: Step) -> list[Any]:
+        layer = as_layer(step.origin) if step.primitive == "linear" else None
+        if layer is None:
+            return step.read_constants({})
+        weight = evaluate([node := layer.stored_weight()])[0].detach()
+        rounded = quantize(weight.clone()) if callable(quantize) else round_to_grid(weight, quantize)
+        if rounded.shape != weight.shape or not rounded.is_floating_point():
+            raise ValueError("`quantize` must return floating-point values in the weight's shape: dequantize them.")
+        return step.read_constants({node: rounded})
+
+    return log10_distance(paths, quantized) + log10_input_factor(input_bound)
+
+
+def log10_sharpness_bound(
+    model: nn.Module, example_input: Any, *, rho: float = 0.01, input_bound: float = 1.0, loss_lipschitz: float = 1.0
+) -> float:
+    """log10 of the most that the loss changes when each weight moves by up to `rho` times its magnitude. A bound.
+
+    The weights are the effective ones, with BatchNorm folded. It holds for each example with
+    `||x||_inf <= input_bound`, and for a loss that is `loss_lipschitz`-Lipschitz in the l1 norm of the outputs;
+    cross-entropy has constant 1. Growing every weight is the worst case, so that is the U it takes.
+
+    >>> layer = nn.Linear(10, 1, bias=False)
+    >>> _ = nn.init.ones_(layer.weight)
+    >>> round(log10_sharpness_bound(layer, torch.zeros(1, 10), rho=0.01), 6)
+    -1.0
+    """
+    if not 0 < rho < 1:
+        raise ValueError(f"`rho` must lie between 0 and 1, got {rho!r}.")
+    require_positive("loss_lipschitz", loss_lipschitz)
+
+    def is_weight(node: Node | None, value: Any) -> bool:
+        is_stored = node is not None and any(isinstance(found.function, Stored) for found in ancestors([node]))
+        return is_stored and bool(value.is_floating_point())
+
+    def grown(step: Step) -> list[Any]:
+        constants = zip(step.constants, step.read_constants({}), strict=True)
+        return [value.double() * (1 + rho) if is_weight(node, value) else value for node, value in constants]
+
+    distance = log10_distance(PathGraph(model, example_input).current(), grown)
+    return distance + log10_input_factor(input_bound) + math.log10(loss_lipschitz)

@@ -1,0 +1,27 @@
+"""How far the outputs at given points move with the weights: what a bound in the weights is compared with."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.graph.capture import Graph
+from lightning_bounds.graph.inputs import by_example, example_count
+from lightning_bounds.graph.nodes import Node
+
+
+def log10_output_change(points: Graph, single: Graph, replaced: Mapping[Node, Tensor]) -> float:
+    """log10 of the largest l1 change of an example's outputs when some constants are replaced. A measurement."""
+    count = example_count(points.example)
+    # In float32, rounding would pass for movement between nearby weights.
+    dtype = torch.float32 if any(value.is_mps for value in points.given().values()) else torch.float64
+    with torch.no_grad():
+        before = points.run_as(dtype, {**points.given(), **{node: replaced[node] for node in replaced}})
+        after = points.run_as(dtype, points.given())
+    changes = [
+        by_example(a - b, node.shape, count).abs().sum(1)
+        for a, b, node in zip(before, after, single.outputs, strict=True)
+    ]
+    largest = float(torch.stack(changes).sum(0).max())
+    return math.log10(largest) if largest else -math.inf

@@ -1,0 +1,130 @@
+import copy
+import math
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, WeightAveraging
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_bounds import (
+    BoundsMonitor,
+    ConfigurationError,
+    PathMagnitudePruning,
+    UnsupportedModelError,
+    log10_path_metric_bound,
+    path_magnitude_scores,
+)
+from tests.callbacks.harness import TRAIN, Classifier, all_values, assert_has, fit, loaders, make_trainer, mlp, seed_all
+from tests.callbacks.test_contract_resume import FIXTURES
+
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
+X = TRAIN.tensors[0]
+
+
+def zeros(net):
+    return torch.cat([(net[index].weight == 0).flatten().cpu() for index in (0, -1)])
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_one_shot_pruning_removes_the_lowest_scores_for_good_and_logs_its_bound(compiles):
+    module, pruning = Classifier(), PathMagnitudePruning(0.5, after_epochs=0)
+    dense, keys = copy.deepcopy(module.net).eval(), list(module.state_dict())
+    fit(torch.compile(module, backend="aot_eager") if compiles else module, pruning, monitor := BoundsMonitor())
+    scores = torch.cat([score.flatten() for score in path_magnitude_scores(dense, X).values()])
+    assert torch.equal(zeros(module.net), scores <= scores.sort().values[35])
+    assert list(module.state_dict()) == keys
+    pruned = copy.deepcopy(dense)
+    for index in (0, -1):
+        pruned[index].weight.data.mul_(module.net[index].weight != 0)
+    (record,) = pruning.history
+    bound = log10_path_metric_bound(dense, pruned, X) + math.log10(X.abs().max())
+    assert_has(record, {"pruning/sparsity": 0.5, "pruning/log10_output_change_upper": bound})
+    changes = (dense(X) - pruned(X)).abs().sum(1).log10()
+    assert (changes - record["pruning/log10_output_change_measured"]).abs().min() < 1e-4
+    assert changes.max() < bound
+    assert_has(monitor.history[-1], all_values(module.net))
+
+
+def test_iterative_pruning_with_rewinding():
+    states, module = [], Classifier()
+    keep = LambdaCallback(on_train_epoch_start=lambda _, m: states.append(copy.deepcopy(m.net.state_dict())))
+    pruning = PathMagnitudePruning(0.75, after_epochs=[2, 3], rewind_to_epoch=1)
+    fit(module, pruning, keep, max_epochs=4)
+    assert [(record["epoch"], record["pruning/sparsity"]) for record in pruning.history] == [(1, 0.5), (2, 0.75)]
+    for state in states[2:]:
+        for name, tensor in state.items():
+            assert torch.equal(tensor, states[1][name] * (tensor != 0 if name in ("0.weight", "4.weight") else 1))
+    assert ((states[3]["0.weight"] == 0) >= (states[2]["0.weight"] == 0)).all()
+    assert zeros(module.net).sum() == 54
+    assert pruning.state_dict()["pruning"]["rewind"] == {}
+
+
+def run(folder, ckpt_path=None, *, at_epoch_end=True, **arguments):
+    seed_all()
+    module, pruning = Classifier(mlp(noisy=False)), PathMagnitudePruning(0.6, after_epochs=[2, 4], **arguments)
+    checkpoint = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=at_epoch_end)
+    fit(module, pruning, checkpoint, data=(DataLoader(TRAIN, 16), loaders()[1]), max_epochs=5, ckpt_path=ckpt_path)
+    return module, pruning
+
+
+@pytest.mark.parametrize("arguments", [{}, {"rewind_to_epoch": 0}, {"rewind_to_epoch": 1}])
+def test_a_resumed_run_ends_with_the_same_weights(arguments, tmp_path):
+    module, pruning = run(tmp_path, **arguments)
+    for epoch in range(4):
+        resumed, again = run(tmp_path / "again", tmp_path / f"epoch={epoch}.ckpt", **arguments)
+        torch.testing.assert_close(resumed.state_dict(), module.state_dict(), rtol=0, atol=0)
+        assert again.history == pruning.history
+    plain = Classifier.load_from_checkpoint(tmp_path / "epoch=4.ckpt", net=mlp(noisy=False), weights_only=True)
+    assert torch.equal(zeros(plain.net), zeros(module.net))
+
+
+def test_a_run_that_resumes_just_before_a_step_catches_up(tmp_path):
+    run(tmp_path, at_epoch_end=False)
+    module, pruning = run(tmp_path / "again", tmp_path / "epoch=1.ckpt", at_epoch_end=False)
+    assert (len(pruning.history), zeros(module.net).sum()) == (2, 43)
+
+
+def test_format_1_opens_and_tells_pruned_weights_from_other_zeros():
+    module, pruning = Classifier(mlp(noisy=False)), PathMagnitudePruning(0.5, after_epochs=[1, 2], rewind_to_epoch=0)
+    pruning.load_state_dict(torch.load(FIXTURES / "pruning_state_v1.pt", weights_only=True))
+    assert pruning.state_dict()["pruning"]["rewind"]["net.2.bias"].tolist() == [1, 2, 3]
+    module.net[2].weight.data[0] = 0
+    trainer = make_trainer(pruning, max_epochs=-1, max_steps=3, limit_train_batches=3)
+    trainer.fit(module, *loaders())
+    assert (module.net[2].weight[0] != 0).tolist() == [False, True, *[False] * 6]
+
+
+def test_frozen_layers_are_left_alone():
+    module = Classifier()
+    module.net[0].requires_grad_(False)
+    fit(module, pruning := PathMagnitudePruning(0.5))
+    assert [(module.net[index].weight == 0).sum().item() for index in (0, -1)] == [0, 12]
+    assert "net.0.weight" in pruning.notes[-1]
+
+
+def test_two_processes_apply_the_same_masks():
+    module, pruning = Classifier(), PathMagnitudePruning(0.5)
+    fit(module, pruning, strategy="ddp_spawn", devices=2, accelerator="cpu")
+    assert (zeros(module.net).sum(), len(pruning.history)) == (36, 1)
+
+
+@pytest.mark.parametrize(
+    ("start", "message"),
+    [
+        (lambda: PathMagnitudePruning(50), "`amount`"),
+        (lambda: PathMagnitudePruning(after_epochs=[2, 1]), "`after_epochs`"),
+        (lambda: PathMagnitudePruning(rewind_to_epoch=1), "`rewind_to_epoch`"),
+        (lambda: fit(Classifier(), PathMagnitudePruning(after_epochs=3)), "`max_epochs` is 2"),
+        (lambda: fit(Classifier(), PathMagnitudePruning(), WeightAveraging()), "averaging"),
+        (lambda: fit(Classifier(), PathMagnitudePruning(after_epochs=0), num_sanity_val_steps=0), "sanity check"),
+    ],
+)
+def test_mistakes_are_named(start, message):
+    with pytest.raises(ConfigurationError, match=message):
+        start()
+
+
+def test_a_model_without_a_path_norm_is_refused_before_training():
+    with pytest.raises(UnsupportedModelError, match="layer_norm"):
+        fit(Classifier(nn.Sequential(nn.LayerNorm(6), mlp())), PathMagnitudePruning())
