@@ -73,7 +73,7 @@ def time_overhead(run: Run, model: models.ModelName, splits: data.Splits, epochs
         try:
             _fit(run, model, splits, epochs, [clock, *monitors])
         finally:
-            clock.hand_over(turns=2**30)
+            clock.hand_over(turns=(epochs + 1) * len(splits.train))  # Enough for the other to finish alone.
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(take_part, (plain, monitored), ([], [BoundsMonitor()])))

@@ -49,8 +49,8 @@ def _fresh(inputs: Arguments, generator: torch.Generator) -> Arguments:
 
     def redrawn(tensor: Tensor) -> Tensor:
         if tensor is tokens:
-            draws = torch.randint(max(2, int(tensor.max()) + 1), tensor.shape, generator=generator, device="cpu")
-            return draws.to(tensor)
+            # Any vocabulary has the tokens 0 and 1. The last example differs from the others at every position.
+            return torch.cat([torch.zeros_like(tensor[1:]), torch.ones_like(tensor[:1])]) if tensor.ndim else tensor
         noise = 3 * torch.randn(tensor.shape, generator=generator, device="cpu")
         return noise.to(tensor) if tensor.is_floating_point() else tensor
 

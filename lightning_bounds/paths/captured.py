@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from lightning_bounds.paths.log_numbers import log_sum
 from lightning_bounds.paths.lowering import lower
 from lightning_bounds.paths.norm import PathSums, Reader, log_path_sums
 from lightning_bounds.paths.sensitivity import BoxSensitivities, Sensitivities
+from lightning_bounds.paths.shortening import shortened
 from lightning_bounds.paths.steps import Domain, Program
 
 LN_10 = math.log(10)
@@ -70,6 +72,10 @@ class CapturedPaths:
         ]
         return [*branches(self.graph), *self.discrepancies, *without_rule]
 
+    @cached_property
+    def _shortened(self) -> Program:
+        return shortened(self.program)
+
     @property
     def needs_box(self) -> bool:
         return bool(self.program.unsupported(Sensitivities))
@@ -115,12 +121,12 @@ class CapturedPaths:
             raise CannotMeasureError("A constant of the model is NaN or infinite, so it has no finite bound.")
         return total - math.log(self.examples)
 
-    def log_output_sums(self, q: float, reader: Reader | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    def log_output_sums(self, q: float, magnitudes: Reader | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """For each output entry, the logarithm of its own path-norm to the power q. Call within `computing()`."""
         require_positive("q", q)
         self.require(PathSums)
         with self.naming_bad_weights():
-            return log_path_sums(self.program, float(q), self.device, dtype or self.dtype, reader)
+            return log_path_sums(self._shortened, float(q), self.device, dtype or self.dtype, magnitudes)
 
     def log10_norm(self, q: float, *, r: float | None = None) -> float:
         r = q if r is None else r

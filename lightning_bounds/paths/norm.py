@@ -63,15 +63,18 @@ class PathSums(Domain[Any]):
 
 
 def log_path_sums(
-    program: Program, q: float, device: torch.device, dtype: torch.dtype, reader: Reader | None = None
+    program: Program, q: float, device: torch.device, dtype: torch.dtype, magnitudes: Reader | None = None
 ) -> Tensor:
-    """The logarithm of each output's path sum, from the fastest numbers, starting at `dtype`, that lose nothing."""
+    """The logarithm of each output's path sum, from the fastest numbers, starting at `dtype`, that lose nothing.
+
+    `magnitudes` reads the constants in place of the model, and gives the weights of linear steps without their signs.
+    """
 
     def run(numbers: LogNumbers | ScaledNumbers) -> Tensor:
-        domain = PathSums(numbers, reader)
+        domain = PathSums(numbers, magnitudes)
         return torch.cat([domain.numbers.logs(output).flatten() for output in program.run(domain)])
 
     for float_type in dict.fromkeys((dtype, torch.float64)):
         with suppress(OutOfRangeError, OverflowError):
-            return run(ScaledNumbers(device, float_type, q))
+            return run(ScaledNumbers(device, float_type, q, takes_magnitudes=magnitudes is not None))
     return run(LogNumbers(device, q))

@@ -31,19 +31,21 @@ def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None) -> 
             if name not in leaves:
                 with torch.no_grad():
                     weight = evaluate([node])[0]
-                leaves[name] = weight.detach().to(paths.device, dtype or paths.dtype).requires_grad_()
+                leaves[name] = weight.detach().to(paths.device, dtype or paths.dtype).abs().requires_grad_()
 
         def read(step: Step) -> list[Any]:
             if step.primitive == "linear" and step.origin in weights:
                 name, node = weights[step.origin]
                 return step.read_constants({node: leaves[name]})
             with torch.no_grad():
-                return [None if value is None else value.detach() for value in step.read_constants({})]
+                constants = [None if value is None else value.detach() for value in step.read_constants({})]
+            return [constants[0].abs()] if step.primitive == "linear" and constants[0] is not None else constants
 
         log_norm = paths.per_example(paths.log_output_sums(1.0, read, dtype))
         gradients = torch.autograd.grad(log_norm, list(leaves.values()), materialize_grads=True)
-    # w * d/dw equals abs(w) * d/d abs(w).
-    return {name: gradient * leaf.detach() for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True)}
+    return {
+        name: leaf.detach().mul_(gradient) for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True)
+    }
 
 
 def masks_for(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,14 @@ Value = TypeVar("Value")
 _BLOCK_ENTRIES = 1 << 22
 
 
+class Window(NamedTuple):
+    """How a convolution or pool slides along one axis."""
+
+    span: int
+    stride: int
+    padding: int
+
+
 @dataclass(eq=False, repr=False)
 class Step:
     """`domain.<primitive>(*operands, *constants, **options)`, on behalf of the graph's node `origin`."""
@@ -27,6 +35,7 @@ class Step:
     constants: tuple[Node | None, ...] = ()
     options: dict[str, Any] = field(default_factory=dict)
     operator: str = ""
+    windows: tuple[Window, ...] = ()
 
     @cached_property
     def _constant_nodes(self) -> list[Node]:

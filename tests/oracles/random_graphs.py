@@ -137,12 +137,12 @@ def random_stage(rng, shapes, activations):
     return Stage(*rng.choice(joins), (last, last))
 
 
-def random_network(seed, *, homogeneous=False, depth=7):
+def random_network(seed, *, homogeneous=False, depth=7, scale=1):
     """A float64 model in eval mode, and a batch of one example for it."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     dims = rng.choice([1, 2, 3])
-    x = torch.randn(1, 2, *[{1: 5, 2: 3, 3: 2}[dims]] * dims, dtype=torch.float64)
+    x = torch.randn(1, 2, *[{1: 5, 2: 3, 3: 2}[dims] * scale] * dims, dtype=torch.float64)
     stages, values = [], [x]
     while len(stages) < depth:
         try:
@@ -152,7 +152,7 @@ def random_network(seed, *, homogeneous=False, depth=7):
             value = stage.function(*(values[index] for index in stage.inputs)).detach()
         except (RuntimeError, ValueError):
             continue
-        if 0 < value.numel() <= 60 and value.abs().max() < math.inf:
+        if 0 < value.numel() <= 60 * scale**dims and value.abs().max() < math.inf:
             stages.append(stage)
             values.append(value)
     stages.append(Stage("affine", nn.Flatten(), (len(stages),)))

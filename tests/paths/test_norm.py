@@ -3,6 +3,7 @@ import math
 
 import pytest
 import torch
+import torchvision
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -10,6 +11,7 @@ from lightning_bounds import PathGraph, log10_lipschitz_bound, log10_measured_sl
 from lightning_bounds.paths import steps
 from lightning_bounds.paths.log_numbers import LogNumbers
 from lightning_bounds.paths.norm import PathSums
+from lightning_bounds.paths.shortening import shortened
 from tests.models import Function, ResidualNet, rescale_hidden_units, with_ones
 from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised
@@ -32,6 +34,26 @@ def test_float32_and_logarithms_give_the_same_sums(seed):
         assert paths.log_output_sums(2, dtype=torch.float32).exp().sum().item() == pytest.approx(expected, rel=1e-5)
         logs = paths.program.run(PathSums(LogNumbers(x.device, 2)))[0]
     assert logs.exp().sum().item() == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_skipping_equal_rows_changes_neither_the_sums_nor_their_gradients(seed):
+    model, x = random_network(seed, scale=6)
+    paths, results = PathGraph(model, x).current(), []
+    for program in (paths.program, shortened(paths.program)):
+        sums = program.run(PathSums(LogNumbers(x.device)))[0]
+        results.append((sums, torch.autograd.grad(sums.sum(), list(model.parameters()), materialize_grads=True)))
+    torch.testing.assert_close(*results)
+
+
+def test_deep_convolutional_networks_with_concatenation_and_skips():
+    model, x = torchvision.models.DenseNet(2, (14, 3), 4, 1).eval(), torch.zeros(1, 3, 140, 100)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 5)
+    paths = PathGraph(model, x).current()
+    with paths.computing():
+        expected = paths.program.run(PathSums(LogNumbers(x.device)))[0].flatten()
+        torch.testing.assert_close(paths.log_output_sums(1, dtype=torch.float32), expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(200, 260))

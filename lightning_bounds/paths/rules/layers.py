@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lightning_bounds.paths.lowering import Operation, derived, is_constant, rule
 from lightning_bounds.paths.rules.arithmetic import times
+from lightning_bounds.paths.rules.pooling import windows_of
 from lightning_bounds.paths.steps import Step
 
 
@@ -26,6 +27,8 @@ def convolution(operation: Operation) -> Step:
         operation["weight"],
         axis=axis,
     )
+    if is_constant(operation["weight"]) and not operation["transposed"]:
+        product.windows = windows_of(operation["weight"].shape[2:], *geometry[:3])
     if (bias := operation["bias"]) is None:
         return product
     shape = (-1, *[1] * (len(operation.node.shape) - 2))

@@ -1,7 +1,7 @@
 """Sums, averages and extremes over windows and dimensions, and linear interpolation."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from lightning_bounds.graph.operators import as_function_of, producer
 from lightning_bounds.paths.lowering import Operation, rule
-from lightning_bounds.paths.steps import Step
+from lightning_bounds.paths.steps import Step, Window
 
 Reduction = Callable[[Tensor], Tensor]
 
@@ -36,30 +36,34 @@ def entrywise_extreme(operation: Operation, *values: Any) -> Step:
     return _extreme(operation, stacked, partial(torch.amax, dim=0), partial(torch.sum, dim=0), len(values))
 
 
-def _window_sums(operation: Operation) -> tuple[Reduction, int]:
-    """The sum over each of a pool's windows, and the size of a full window."""
+def _per_axis(sizes: Any, dims: int) -> list[int]:
+    listed: list[int] = [sizes] if isinstance(sizes, int) else list(sizes)
+    return listed * dims if len(listed) == 1 else listed
+
+
+def windows_of(kernels: Sequence[int], strides: Any, paddings: Any, dilations: Any) -> tuple[Window, ...]:
+    per_axis = zip(kernels, *(_per_axis(sizes, len(kernels)) for sizes in (strides, paddings, dilations)), strict=True)
+    return tuple(Window(dilation * (kernel - 1) + 1, stride, padding) for kernel, stride, padding, dilation in per_axis)
+
+
+def _window_sums(operation: Operation) -> tuple[Reduction, int, tuple[Window, ...]]:
+    """The sum over each of a pool's windows, the size of a full window, and how it slides."""
     dims = _spatial_dims(operation)
-
-    def per_axis(sizes: Any) -> list[int]:
-        listed: list[int] = [sizes] if isinstance(sizes, int) else list(sizes)
-        return listed * dims if len(listed) == 1 else listed
-
-    kernels = per_axis(operation["kernel_size"])
-    strides = per_axis(operation["stride"]) or kernels
-    geometry = kernels, strides, per_axis(operation["padding"]), per_axis(operation.arguments.get("dilation", 1))
-    output_shape = operation.node.shape
+    kernels = _per_axis(operation["kernel_size"], dims)
+    dilations = _per_axis(operation.arguments.get("dilation", 1), dims)
+    windows = windows_of(kernels, operation["stride"] or kernels, operation["padding"], dilations)
+    inputs, outputs = operation["self"].shape, operation.node.shape
 
     def sums(x: Tensor) -> Tensor:
-        for axis, kernel, stride, padding, dilation in zip(range(-dims, 0), *geometry, strict=True):
-            span = dilation * (kernel - 1) + 1
-            overhang = stride * (output_shape[axis] - 1) + span - padding - x.shape[axis]
+        for axis, (span, stride, padding), dilation in zip(range(-dims, 0), windows, dilations, strict=True):
+            overhang = stride * (outputs[axis] - 1) + span - padding - inputs[axis]
             if padding or overhang:
                 x = functional.pad(x, [0, 0] * (-axis - 1) + [padding, overhang])
-            windows = x.unfold(axis, span, stride)[..., ::dilation]
-            x = reduce(torch.add, windows.unbind(-1)) if kernel <= 4 else windows.sum(-1)
+            taps = x.unfold(axis, span, stride)[..., ::dilation]
+            x = reduce(torch.add, taps.unbind(-1)) if taps.shape[-1] <= 4 else taps.sum(-1)
         return x
 
-    return sums, math.prod(kernels)
+    return sums, math.prod(kernels), windows
 
 
 def _adaptive_window_sums(operation: Operation) -> tuple[Reduction, Tensor]:
@@ -76,7 +80,10 @@ def _adaptive_window_sums(operation: Operation) -> tuple[Reduction, Tensor]:
 
 @rule(*(f"aten.max_pool{dims}d" for dims in (1, 2, 3)), *(f"aten.max_pool{dims}d_with_indices" for dims in (2, 3)))
 def max_pool(operation: Operation) -> Step:
-    return _extreme(operation, operation["self"], _own_function(operation), *_window_sums(operation))
+    sums, size, windows = _window_sums(operation)
+    step = _extreme(operation, operation["self"], _own_function(operation), sums, size)
+    step.windows = windows
+    return step
 
 
 @rule("aten.adaptive_max_pool2d", "aten.adaptive_max_pool3d")
@@ -87,11 +94,13 @@ def adaptive_max_pool(operation: Operation) -> Step:
 
 @rule("aten.avg_pool2d", "aten.avg_pool3d")
 def average_pool(operation: Operation) -> Step:
-    sums, _ = _window_sums(operation)
+    sums, _, windows = _window_sums(operation)
     # Padding, `ceil_mode` and overrides give each window its own divisor. The pool itself knows them best.
     ones = torch.ones(1, *operation["self"].shape[-_spatial_dims(operation) :], dtype=torch.float64, device="cpu")
     weights = _own_function(operation)(ones) / sums(ones).clamp(min=1)
-    return operation.affine(operation.total(sums, operation["self"]), scale=weights[0])
+    step = operation.total(sums, operation["self"])
+    step.windows = windows
+    return operation.affine(step, scale=weights.max() if weights.max() == weights.min() else weights[0])
 
 
 @rule(*(f"aten.adaptive_avg_pool{dims}d" for dims in (1, 2, 3)))

@@ -1,0 +1,106 @@
+"""Saves the work on rows and columns that are known to be equal.
+
+The pass starts from a constant image, so away from the padding every activation is constant along each spatial
+axis. A shortened tensor keeps one entry of that stretch, and a convolution or pool is run on just enough of it to
+give one entry of its own. Steps that know nothing of this get their operands back at full length.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.paths.steps import Program, Step, Window
+
+# Per spatial axis, the positions that are equal. None for a tensor that is held whole.
+Stretches = tuple[range, ...] | None
+
+
+def _select(indices: dict[int, list[int]], x: Tensor) -> Tensor:
+    for axis, index in indices.items():
+        x = x.index_select(axis, torch.tensor(index, device=x.device))
+    return x
+
+
+def _held_positions(length: int, held: range, wanted: range, copies: int) -> list[int]:
+    """Where to read a tensor that keeps one of `held`, for one that keeps `copies` of `wanted`, which lies in it."""
+    positions = (*range(wanted.start + copies), *range(wanted.stop, length))
+    return [min(at, held.start) if at < held.stop else at - len(held) + 1 for at in positions]
+
+
+def _through(stretch: range, window: Window) -> range:
+    """The outputs whose windows lie wholly in the stretch."""
+    first = -(-(stretch.start + window.padding) // window.stride)
+    return range(first, (stretch.stop + window.padding - window.span) // window.stride + 1)
+
+
+def _ignores_position(step: Step) -> bool:
+    shape = step.origin.shape
+    if any(
+        operand.origin.shape[2:] != shape[2:] or len(operand.origin.shape) != len(shape) for operand in step.operands
+    ):
+        return False
+    if step.primitive == "move":
+        return step.operator == "aten.cat" and step.origin.args[1:2] in ((1,), (1 - len(shape),))
+    if step.primitive not in ("affine", "add", "pointwise", "slope"):
+        return False
+    constants = (value for value in step.read_constants({}) if value is not None)
+    return all(value.shape[2 - len(shape) :].numel() == 1 for value in constants)
+
+
+class _Shortener:
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._made: dict[Step, tuple[Step, Stretches]] = {}
+
+    def operand(self, step: Step, wanted: Stretches = None, copies: list[int] | None = None) -> Step:
+        made, held = self._made[step]
+        if held is None:
+            return made
+        indices = {}
+        for axis, length in enumerate(step.origin.shape[2:]):
+            stretch, count = (range(1), 1) if wanted is None else (wanted[axis], copies[axis] if copies else 1)
+            index = _held_positions(length, held[axis], stretch, count)
+            if len(index) != length - len(held[axis]) + 1:
+                indices[2 + axis] = index
+        if indices:
+            made = Step("move", step.origin, (made,), options={"function": partial(_select, indices), "count": 1})
+            self.steps.append(made)
+        return made
+
+    def add(self, step: Step) -> None:
+        held = [stretches for operand in step.operands if (stretches := self._made[operand][1]) is not None]
+        shape, options = step.origin.shape, step.options
+        wanted: Stretches = None
+        result: Stretches = None
+        copies = None
+        if step.primitive == "source" and len(shape) > 2 and shape.numel():
+            result = tuple(map(range, shape[2:]))
+            options = {**options, "shape": torch.Size([*shape[:2], *[1] * len(result)])}
+        elif held and len(held) == len(step.operands):
+            if len(step.windows) == len(held[0]):
+                wanted, result = held[0], tuple(map(_through, held[0], step.windows))
+                copies = [
+                    len(a) - (len(b) - 1) * w.stride for a, b, w in zip(wanted, result, step.windows, strict=True)
+                ]
+            elif _ignores_position(step):
+                shared = (
+                    range(max(r.start for r in axis), min(r.stop for r in axis)) for axis in zip(*held, strict=True)
+                )
+                wanted = result = tuple(shared)
+            if result is not None and not all(result):
+                wanted = result = None
+        operands = tuple(self.operand(operand, wanted, copies) for operand in step.operands)
+        self.steps.append(replace(step, operands=operands, options=options))
+        self._made[step] = self.steps[-1], result
+
+
+def shortened(program: Program) -> Program:
+    """A program with the same outputs, and the same gradients in the weights."""
+    shortener = _Shortener()
+    with torch.no_grad():
+        for step in program.steps:
+            shortener.add(step)
+    outputs = [shortener.operand(step) for step in program.outputs]
+    return Program(shortener.steps, outputs)
