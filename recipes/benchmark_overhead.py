@@ -116,7 +116,7 @@ def benchmark(
     run: Run,
     networks: tuple[models.ModelName, ...] = ("cnn", "resnet18"),
     dataset: data.DatasetName = "fashion-mnist",
-    epochs: Count = 3,
+    epochs: Count = 2,
     memory_epochs: Count = 200,
     data_dir: Path = Path("data"),
 ) -> None:

@@ -9,10 +9,11 @@ import torchvision
 from torch import nn
 
 from common.options import RecipeError, Run, main
-from lightning_bounds import PathGraph, log10_measured_slope
+from lightning_bounds import PathGraph
 from lightning_bounds.paths.lowering import RULES
+from lightning_bounds.robustness.slope import steepest_slope
 
-_SIDES = {"inception_v3": 299}
+_SIDES = {"inception_v3": 80, "maxvit_t": 224, "vit_h_14": 56}
 
 
 def operator_table() -> str:
@@ -31,18 +32,20 @@ def operator_table() -> str:
 
 
 def examine(name: str) -> dict[str, Any]:
-    options = {"init_weights": True} if name in ("googlenet", "inception_v3") else {}
+    side = _SIDES.get(name, 64)
+    options: dict[str, Any] = {"image_size": side} if name.startswith("vit") else {}
+    if name in ("googlenet", "inception_v3"):
+        options["init_weights"] = True
     model = torchvision.models.get_model(name, **options)
     for layer in model.modules():
         if isinstance(layer, nn.Linear) and not layer.weight.any():
             layer.reset_parameters()  # The ViTs start with a head of zeros, which would make any bound true.
-    side = _SIDES.get(name, 224)
     example = torch.rand(1, 3, side, side)
-    graph = PathGraph(model, example)
-    bound, slope = graph.log10_lipschitz_bound(input_bound=1.0), log10_measured_slope(model, example)
+    paths = PathGraph(model, example).current()
+    bound, slope = paths.log10_lipschitz_bound(1.0), steepest_slope(paths.graph, paths.graph)
     if not slope <= bound < torch.inf:
         raise AssertionError(f"{name}: the measured slope 10^{slope} exceeds the bound 10^{bound}.")
-    holds = "on a box" if graph.current().needs_box else "everywhere"
+    holds = "on a box" if paths.needs_box else "everywhere"
     return {"model": name, "holds": holds, "log10 bound": bound, "log10 measured": slope}
 
 
@@ -50,7 +53,7 @@ def supported(run: Run, networks: tuple[str, ...] = ()) -> None:
     """What to examine.
 
     Args:
-        networks: Names of torchvision classifiers. By default all of them, which takes a quarter of an hour.
+        networks: Names of torchvision classifiers. By default all of them, which takes several minutes.
     """
     known = torchvision.models.list_models(torchvision.models)
     if unknown := set(networks) - set(known):
@@ -67,8 +70,9 @@ def supported(run: Run, networks: tuple[str, ...] = ()) -> None:
         "attention and normalisation by the input's own statistics need `input_bound` and have no path-norm.",
         operator_table(),
         f"## Classifiers of torchvision {torchvision.__version__.partition('+')[0]}",
-        "Freshly initialised, with `input_bound=1`; the slope is measured at one random image. A model whose bound holds\n"
-        "everywhere also has path-norms, pruning scores and bounds in the weights.",
+        "Freshly initialised, on 64x64 images (Inception 80, MaxViT 224, ViT-H 56) with `input_bound=1`. The slope is\n"
+        "measured at one random image. A model whose bound holds everywhere also has path-norms, pruning scores and\n"
+        "bounds in the weights.",
         "\n".join(["| Model | The bound holds | log10 bound | log10 measured slope |", "|---|---|--:|--:|", *lines]),
     ]
     (run.output / "supported.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")

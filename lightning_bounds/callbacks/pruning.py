@@ -147,10 +147,14 @@ class PathMagnitudePruning(MeasuringCallback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
-        callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = trainer_access.callbacks(trainer)
         if any(trainer_access.is_a(other, "WeightAveraging", "StochasticWeightAveraging") for other in callbacks):
             raise ConfigurationError("Weight averaging would fill pruned weights in again. Use one or the other.")
-        last = trainer.max_epochs if trainer.max_epochs not in (None, -1) and not trainer.fast_dev_run else None
+        last = (
+            trainer.max_epochs
+            if trainer.max_epochs not in (None, -1) and not trainer_access.is_dry_run(trainer)
+            else None
+        )
         if last is not None and self._epochs[-1] > last:
             raise ConfigurationError(f"`after_epochs` goes up to {self._epochs[-1]}, but `max_epochs` is {last}.")
 
@@ -158,7 +162,12 @@ class PathMagnitudePruning(MeasuringCallback):
         self._masks.put_back(pl_module)
         super().on_train_start(trainer, pl_module)
         if trainer.global_step == 0:
-            if self._epochs[0] == 0 and self._run is not None and not self._run.is_checked and not trainer.fast_dev_run:
+            if (
+                self._epochs[0] == 0
+                and self._run is not None
+                and not self._run.is_checked
+                and not trainer_access.is_dry_run(trainer)
+            ):
                 raise ConfigurationError(
                     "Pruning before training learns the model's call from the sanity check. Turn that on, with a "
                     "validation step that calls a loss, or pass `after_epochs=1`."

@@ -75,5 +75,5 @@ class Schedule:
 
 def watchers_of(trainer: Trainer, keys: set[str]) -> list[Any]:
     """The ModelCheckpoint and EarlyStopping callbacks that watch one of `keys`."""
-    callbacks: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks = trainer_access.callbacks(trainer)
     return [c for c in callbacks if trainer_access.is_a(c, "ModelCheckpoint", "EarlyStopping") and c.monitor in keys]

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.utils.data import DataLoader, SequentialSampler
 
 from lightning_bounds.callbacks import trainer_access
@@ -47,6 +48,7 @@ class Splits:
 
     def __init__(self, trainer: Trainer, options: Options, ranks: Ranks) -> None:
         self._trainer = trainer
+        self._transfer = partial(trainer_access.transferred, trainer)
         self._options = options
         self._ranks = ranks
         self._seen_in_training = CopiedSample(options.probe_size)
@@ -126,8 +128,7 @@ class Splits:
             self._seen_in_training = CopiedSample(self._options.probe_size)
 
     def _transferring(self, parts: list[Any], origin: str, **properties: Any) -> Probe:
-        prepare = partial(trainer_access.transferred, self._trainer)
-        return Probe(parts, prepare, origin, **properties, hook_owner=getattr(self._trainer, "datamodule", None))
+        return Probe(parts, self._transfer, origin, **properties, hook_owner=getattr(self._trainer, "datamodule", None))
 
     def _copies(self, sample: CopiedSample, split: str) -> Probe:
         if sample.examples == 0:
@@ -181,9 +182,12 @@ class Splits:
         total = sum(len(keys) for keys, _ in populations)
         for loader, (keys, is_shared) in zip(found, populations, strict=True):
             size = len(keys) if is_given else self._options.probe_size * len(keys) // max(total, 1)
-            labels_of = lambda batch: call.labels_of(trainer_access.transferred(self._trainer, batch))  # noqa: E731
             chosen, class_sizes = samples.stratified_keys(
-                loader, keys, size, labels_of, call.require_task().ignore_index
+                loader,
+                keys,
+                size,
+                lambda batch: call.labels_of(self._transfer(batch)),
+                call.require_task().ignore_index,
             )
             parts.append(LoaderSample(loader, chosen, share=self._ranks.share if is_shared else slice(None)))
             sizes.update(
@@ -207,18 +211,12 @@ class Splits:
         return self._cached("given stream", build)
 
     def _differs_between_reads(self, loader: DataLoader[Any], keys: list[Any], call: ModelCall) -> bool:
-        reads: list[Any] = [[], []]
-        for seed, read in enumerate(reads):
-            LoaderSample(loader, keys).read(read.append, seed=seed)
-        first, second = (
-            (
-                tensors_in([call.inputs_of(trainer_access.transferred(self._trainer, batch)) for batch in read])
-                for read in reads
-            )
-            if call.inputs is not None
-            else map(tensors_in, reads)
-        )
-        return not all(map(agree, first, second, [0.0] * len(first)))
+        def read(seed: int) -> list[Tensor]:
+            batches: list[Any] = []
+            LoaderSample(loader, keys).read(lambda batch: batches.append(self._transfer(batch)), seed=seed)
+            return tensors_in(batches if call.inputs is None else list(map(call.inputs_of, batches)))
+
+        return not all(agree(first, second, 0.0) for first, second in zip(read(0), read(1), strict=False))
 
     def points(self, call: ModelCall) -> ProbePoints:
         """From a uniform sample of the training data or, where that cannot be fed, from the observed step's inputs."""

@@ -1,4 +1,4 @@
-"""Everything that is read from Lightning's private members, so that a new release can break only this file."""
+"""All that is read from the Trainer's private members, in one place for when a new release moves them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +28,14 @@ def offer_to_callbacks(trainer: Trainer, key: str, value: Tensor, *, keep_existi
     """Put a value into `callback_metrics` without making Lightning compute the user's metrics early."""
     if not (keep_existing and key in _metrics(trainer)):
         _metrics(trainer)[key] = value
+
+
+def callbacks(trainer: Trainer) -> list[Any]:
+    return list(trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def is_dry_run(trainer: Trainer) -> bool:
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
 
 def is_compiled(trainer: Trainer) -> bool:

@@ -14,7 +14,13 @@ from lightning_bounds.state import ATOMS
 Place = tuple[Any, ...]
 
 
+class Opaque:
+    """Stands for a tensor, and so is not looked into, although it may be a dataclass."""
+
+
 def _children(tree: Any) -> Mapping[Any, Any]:
+    if isinstance(tree, Opaque):
+        return {}
     if isinstance(tree, Mapping):
         return tree
     if isinstance(tree, list | tuple):

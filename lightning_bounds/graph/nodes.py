@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.graph.inputs import map_leaves
+from lightning_bounds.graph.inputs import Opaque, map_leaves
 
 
 class Kind(IntEnum):
@@ -20,7 +20,7 @@ class Kind(IntEnum):
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class Node(Opaque):
     """One call, `function(*args, **kwargs)`, in which other nodes stand for tensors."""
 
     function: Callable[..., Any]

@@ -29,7 +29,7 @@ def peak_bytes(function: Callable[[], object]) -> int:
     """The most tensor memory that is held at once during a call, beyond what was held before."""
     with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
         function()
-    events = profile.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profile.profiler.kineto_results.events()
     held = peak = 0
     for event in sorted((e for e in events if e.name() == "[memory]"), key=lambda e: e.start_ns()):
         held += event.nbytes()

@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy, log_softmax, mse_loss, nll_loss
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, default_collate
 
 from lightning_bounds import BoundsMonitor, log10_lipschitz_bound
+from lightning_bounds.probe.observer import StepObserver
 from tests.callbacks.harness import (
     TRAIN,
     VAL,
@@ -41,6 +42,20 @@ def test_an_argument_that_the_step_anneals_is_followed(schedule, validates):
     fit(module, monitor := BoundsMonitor(**schedule), data=loaders()[: 1 + validates])
     expected = all_values(Function(lambda x, body: 2 * body(x), module.net.body))
     assert_has(monitor.history[-1], {key: value for key, value in expected.items() if validates or "gap" not in key})
+
+
+def test_an_ordinary_step_is_watched_once_however_long_it_is(monkeypatch):
+    def loss(self, batch):
+        x = batch[0]
+        for _ in range(40):
+            x = self.net[0](x.view(x.size(0), -1))
+        return cross_entropy(self.net[1](x), batch[1])
+
+    watched, observing = [], StepObserver.observing
+    monkeypatch.setattr(StepObserver, "observing", lambda self: (watched.append(1), observing(self))[1])
+    fit(module := Classifier(nn.ModuleList([nn.Linear(6, 6), nn.Linear(6, 3)]), loss), monitor := BoundsMonitor())
+    assert len(watched) == 1
+    assert_has(monitor.history[-1], gaps_of(nn.Sequential(*[module.net[0]] * 40, module.net[1])))
 
 
 def test_a_list_from_the_batch_is_not_taken_for_a_constant():
