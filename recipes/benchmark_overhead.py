@@ -25,7 +25,8 @@ from common.options import Count, Run, main
 from common.timing import now
 from lightning_bounds import BoundsMonitor
 
-BATCHES_PER_TURN = 5
+BATCH_SIZE = 256
+BATCHES_PER_TURN = 3
 
 
 class TakingTurns(Callback):
@@ -55,13 +56,20 @@ class TakingTurns(Callback):
             self.wait()
 
 
+class ShortFirstEpoch(models.Classifier):
+    """The first epoch is there to warm up and to show the one-off cost, so it trains on only a few batches."""
+
+    def training_step(self, batch: Any, batch_idx: int) -> Any:
+        return super().training_step(batch, batch_idx) if self.current_epoch or batch_idx < 10 else None
+
+
 def _fit(run: Run, model: models.ModelName, splits: data.Splits, epochs: int, callbacks: list[Callback]) -> None:
-    module = models.Classifier(models.build(model, splits.shape, len(splits.class_names)))
+    module = ShortFirstEpoch(models.build(model, splits.shape, len(splits.class_names)))
     with tempfile.TemporaryDirectory() as logs:
         trainer = replace(run, progress=False).trainer(
             max_epochs=epochs, callbacks=callbacks, logger=TensorBoardLogger(logs)
         )
-        trainer.fit(module, *splits.loaders(128))
+        trainer.fit(module, *splits.loaders(BATCH_SIZE))
 
 
 def time_overhead(run: Run, model: models.ModelName, splits: data.Splits, epochs: int) -> dict[str, Any]:
@@ -81,7 +89,7 @@ def time_overhead(run: Run, model: models.ModelName, splits: data.Splits, epochs
     percents = [100 * extra[epoch] / plain.seconds[epoch] for epoch in range(1, epochs)]
     return {
         "model": model,
-        "epoch (s)": statistics.median(plain.seconds.values()),
+        "epoch (s)": statistics.median(plain.seconds[epoch] for epoch in range(1, epochs)),
         "median overhead (%)": statistics.median(percents),
         "largest overhead (%)": max(percents),
         "one-off cost (s)": extra[0] - statistics.median(extra[1:]),

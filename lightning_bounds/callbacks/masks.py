@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
@@ -30,6 +31,11 @@ def maskable(model: nn.Module) -> list[str]:
     uses = Counter(id(weight) for module in model.modules() for weight in module.parameters(recurse=False))
     weights = {name: getattr(*place) for name, place in _places(model).items()}
     return [name for name, weight in weights.items() if weight.requires_grad and uses[id(weight)] == 1]
+
+
+def packed(masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Eight entries to a byte."""
+    return {name: torch.from_numpy(np.packbits(mask.numpy())) for name, mask in masks.items()}
 
 
 def _keeping_order(module: nn.Module, old: str, new: str, rename: Any) -> None:
@@ -62,6 +68,14 @@ class Masks:
                 self._hooks.enter_context(module.register_state_dict_post_hook(partial(_save_plain, attribute)))
             module, attribute = self._active[name]
             getattr(module, f"{attribute}_mask").copy_(mask)
+
+    def apply_packed(self, model: nn.Module, masks: Mapping[str, Tensor]) -> None:
+        places = {**_places(model), **self._active}
+        for name, bits in masks.items():
+            shape = getattr(*places[name]).shape
+            self.apply(
+                model, {name: torch.from_numpy(np.unpackbits(bits.cpu().numpy(), count=shape.numel())).view(shape)}
+            )
 
     def kept_zeros(self) -> dict[str, Tensor]:
         """For each pruned tensor, the positions that are 0 without being masked."""

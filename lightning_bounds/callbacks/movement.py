@@ -107,5 +107,5 @@ class Movement(Quantity):
             note = "The outputs' movement is measured but has no bound, which needs a path-norm and no embedding."
             return Reading(dict(zip(keys, values, strict=True)), [note])
         distance = log10_distance_to(paths, OnDevice(paths.graph, self._copy))
-        values += [distance, distance + log10_input_factor(moment.input_bound)]
+        values += [distance, distance + log10_input_factor(paths.graph, moment.input_bound)]
         return Reading(dict(zip(keys, values, strict=True)))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.masks import Masks, maskable
+from lightning_bounds.callbacks.masks import Masks, maskable, packed
 from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.run import Run
@@ -45,8 +45,13 @@ class _ChooseMasks(Quantity):
 
     def _prunable(self, moment: Moment) -> tuple[set[str], list[str]]:
         moment.paths.require(PathSums)
-        scored = {name for name, _ in scored_weights(moment.paths.graph, moment.paths.modules).values()}
-        names = scored & {*maskable(moment.trainer.lightning_module), *self._masks.current()}
+        weights = scored_weights(moment.paths.graph, moment.paths.modules)
+        scored = {name for name, _ in weights.values()}
+        # torch applies a mask when the weight's own module is called, so a weight that another reads would go stale.
+        read_by_others = {
+            name for node, (name, _) in weights.items() if name.rpartition(".")[0] not in (node.module, "")
+        }
+        names = (scored - read_by_others) & {*maskable(moment.trainer.lightning_module), *self._masks.current()}
         if not names:
             raise CannotMeasureError("The model has no linear layer or convolution with a plain, trainable weight.")
         return names, sorted(scored - names)
@@ -71,7 +76,7 @@ class _ChooseMasks(Quantity):
         dropped = sum(int((~mask).sum()) for mask in masks.values())
         choice = _Choice({self.keys[0]: dropped / sum(mask.numel() for mask in masks.values())}, masks=masks)
         distance = log10_distance_to(paths, masked(paths.graph))
-        choice.values[self.keys[1]] = distance + log10_input_factor(moment.input_bound)
+        choice.values[self.keys[1]] = distance + log10_input_factor(paths.graph, moment.input_bound)
         choice.values[self.keys[2]] = log10_output_change(points, paths.graph, masked(points))
         if left_out:
             choice.notes.append(f"Left unpruned, being frozen, shared, masked or parametrized: {', '.join(left_out)}")
@@ -131,18 +136,20 @@ class PathMagnitudePruning(MeasuringCallback):
         self._choose = _ChooseMasks(self._masks)
         self._steps_done = 0
         self._rewind: dict[str, Tensor] = {}
-        self._may_be_behind = False
+        self._pending: dict[str, Tensor] = {}
+        self._may_be_behind = self._was_loaded = False
         never = Schedule(sys.maxsize, None)
         super().__init__(Options(submodule, batch_fn, output_fn, never, prefix, "raise"), [self._choose])
 
     def state_dict(self) -> dict[str, Any]:
         own = {"steps_done": self._steps_done, "kept_zeros": self._masks.kept_zeros(), "rewind": self._rewind}
-        return {**super().state_dict(), "pruning": own}
+        return {**super().state_dict(), "pruning": {**own, "pending": self._pending}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         own = state_dict["pruning"]
         self._steps_done, self._rewind = own["steps_done"], own["rewind"]
+        self._pending, self._was_loaded = own["pending"], True
         self._masks.expect(own["kept_zeros"])
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -155,10 +162,17 @@ class PathMagnitudePruning(MeasuringCallback):
             if trainer.max_epochs not in (None, -1) and not trainer_access.is_dry_run(trainer)
             else None
         )
-        if last is not None and self._epochs[-1] > last:
-            raise ConfigurationError(f"`after_epochs` goes up to {self._epochs[-1]}, but `max_epochs` is {last}.")
+        if last is not None and self._epochs[-1] + (self._rewind_epoch is not None) > last:
+            raise ConfigurationError(
+                f"`after_epochs` goes up to {self._epochs[-1]}, but `max_epochs` is {last}. Prune earlier, and leave "
+                "epochs to train after a rewind."
+            )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step == 0 and not self._was_loaded:
+            self._steps_done, self._rewind, self._pending = 0, {}, {}
+            self._masks.expect({})
+        self._was_loaded = False
         self._masks.put_back(pl_module)
         super().on_train_start(trainer, pl_module)
         if trainer.global_step == 0:
@@ -182,6 +196,9 @@ class PathMagnitudePruning(MeasuringCallback):
             self._rewind = _host_copy(pl_module)
         self._may_be_behind = True
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._apply_pending(trainer)
+
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
@@ -190,6 +207,7 @@ class PathMagnitudePruning(MeasuringCallback):
             # A run that resumes just before a step has to see one batch before it knows the model's call.
             self._may_be_behind = False
             self._advance(trainer, trainer.current_epoch, at_train_epoch_end=False)
+            self._apply_pending(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
@@ -198,6 +216,8 @@ class PathMagnitudePruning(MeasuringCallback):
         self._advance(trainer, trainer.current_epoch + 1, at_train_epoch_end=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._rewind:  # A run that stops early must not end on rewound weights.
+            self._apply_pending(trainer)
         self._masks.make_permanent()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -211,13 +231,18 @@ class PathMagnitudePruning(MeasuringCallback):
         self._choose.amount = 1 - (1 - self._amount) ** (due / len(self._epochs))
         self._pass_on(Run.measure_now, at_train_epoch_end)
         masks, self._choose.chosen = self._choose.chosen, None
-        if masks is None:
+        if masks is not None:
+            # They wait for the next epoch, so that this one's checkpoint holds the weights that earned its metrics.
+            self._pending, self._steps_done = packed(masks), due
+
+    def _apply_pending(self, trainer: Trainer) -> None:
+        if not self._pending:
             return
-        self._masks.apply(trainer.lightning_module, masks)
-        self._steps_done = due
+        self._masks.apply_packed(trainer.lightning_module, self._pending)
+        self._pending = {}
         if self._rewind:
             self._masks.load_weights(trainer.lightning_module, self._rewind)
             for optimizer in trainer.optimizers:
                 optimizer.state.clear()
-        if due == len(self._epochs):
+        if self._steps_done == len(self._epochs):
             self._rewind = {}

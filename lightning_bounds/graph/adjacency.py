@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.layers import Layer, as_layer
-from lightning_bounds.graph.nodes import Kind, Node, evaluate
+from lightning_bounds.graph.nodes import Kind, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import (
     CASTS,
     as_function_of,
@@ -41,6 +41,14 @@ class Pair:
 
 def find_layers(graph: Graph) -> list[Layer]:
     return [layer for node in graph.nodes if (layer := as_layer(node)) is not None]
+
+
+def read_outside_layers(graph: Graph) -> set[Node]:
+    """The constants that reach the outputs other than as a layer's weight, as a layer's does on a learned state."""
+    weights = {layer.node: layer.weight for layer in find_layers(graph)}
+    varying = (node for node in graph.nodes if node.kind is not Kind.CONSTANT)
+    read = (operand for node in varying for operand in node.operands if operand is not weights.get(node))
+    return set(ancestors(node for node in (*read, *graph.outputs) if node.kind is Kind.CONSTANT))
 
 
 def find_pairs(graph: Graph) -> list[Pair]:

@@ -90,13 +90,18 @@ def certified_radii(model: nn.Module, inputs: Any, targets: Tensor, *, input_bou
     `L_yc = sum_j abs(W_yj - W_cj) S_j` for the sensitivities S of its inputs; otherwise `S_y + S_c`. A model that
     needs `input_bound` is certified only as far as that box reaches.
 
+    Only the first floating-point input may move; others stay fixed. The class is the argmax of the logits, before any
+    final softmax or sigmoid and in exact arithmetic: a lead within the model's rounding at the example counts as none.
+
     >>> layer = nn.Linear(2, 1, bias=False)
     >>> layer.weight.data = torch.tensor([[1.0, -3.0]])
     >>> certified_radii(layer, torch.tensor([[2.0, 0.0]] * 2), torch.tensor([1, 0])).round(decimals=4).tolist()
     [0.5, 0.0]
     """
     certifier = _certifier(model, inputs, input_bound)
-    return torch.cat([certifier.radii(part) for part in certifier.evaluate(inputs, targets)]).to(targets.device)
+    return torch.cat([certifier.radii(part) for part in certifier.evaluate(inputs, targets)]).to(
+        torch.as_tensor(targets).device
+    )
 
 
 @dataclass(frozen=True)

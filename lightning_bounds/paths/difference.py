@@ -34,7 +34,9 @@ class Both:
 
     def shared_and_excesses(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """abs(mu), and how far each set's magnitudes lie above it."""
-        first, second = self.first.to(device), self.second.to(device)
+        first, second = (
+            t.to(device) if t.is_floating_point() else t.to(device).double() for t in (self.first, self.second)
+        )
         first_size, second_size = first.abs(), second.abs()
         shared = torch.minimum(first_size, second_size).masked_fill_(first.signbit() != second.signbit(), 0).double()
         return shared, first_size - shared, second_size - shared

@@ -88,8 +88,9 @@ class LogNumbers:
 
     def affine(self, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
         if scale is not None:
-            _require_finite(scale.abs().max().item())
-            x = log_multiply(x, self.lift(scale))
+            factor = self.lift(scale)
+            _require_finite(factor.max().item())
+            x = log_multiply(x, factor)
         return x if shift is None else log_add(x, self.lift(shift))
 
     def weight_bands(self, weight: Tensor) -> Bands:

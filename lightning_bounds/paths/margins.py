@@ -34,11 +34,13 @@ class Evaluated:
 
 def evaluate_examples(network: Network, paths: CapturedPaths, inputs: Any, targets: Tensor) -> Iterator[Evaluated]:
     inputs = network.arguments(inputs)
-    count = example_count(inputs)
+    count, targets = example_count(inputs), torch.as_tensor(targets)
     if len(targets) != count:
         raise CannotMeasureError(f"Got {len(targets)} targets for {count} examples; each needs exactly one.")
     if len(paths.graph.outputs) != 1:
         raise CannotMeasureError("The model returns several tensors. Wrap it so that it returns only the logits.")
+    if sum(size > 1 for size in paths.graph.outputs[0].shape) > 1 + (paths.examples > 1):
+        raise CannotMeasureError("The logits must be one vector per example, with any final softmax over all of it.")
     device = next(iter(paths.graph.given().values())).device
     for start in range(0, count, _CHUNK):
         rows = list(range(start, min(count, start + _CHUNK)))

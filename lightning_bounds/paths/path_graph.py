@@ -111,7 +111,8 @@ def path_magnitude_scores(model: nn.Module, example_input: Any) -> dict[str, Ten
     Scores are `abs(w) * d||Phi||_1 / d abs(w)`, all divided by `||Phi||_1` to stay in range, and keyed
     `<module>.weight`, also after pruning. Rescaling neurons leaves them unchanged. They give a bound: removing a set
     of weights moves the outputs, in eval mode, by at most `max(||x||_inf, 1) * ||Phi||_1` times the sum of their
-    scores. A layer that computes its weight itself, as with weight standardisation, has none.
+    scores. A layer that computes its weight itself, as with weight standardisation, has none, and neither has
+    a weight that is also used outside its layer.
 
     >>> import torch
     >>> model = nn.Sequential(nn.Linear(2, 1, bias=False))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.graph.adjacency import find_layers
+from lightning_bounds.graph.adjacency import find_layers, read_outside_layers
 from lightning_bounds.graph.capture import Graph
-from lightning_bounds.graph.nodes import Node, evaluate
+from lightning_bounds.graph.nodes import Node, Stored, ancestors, evaluate
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.norm import PathSums
 from lightning_bounds.paths.steps import Step
@@ -16,8 +16,9 @@ from lightning_bounds.paths.steps import Step
 
 def scored_weights(graph: Graph, modules: Mapping[str, nn.Module]) -> dict[Node, tuple[str, Node]]:
     """By each layer's node, the name and the node of the weight whose entries a mask would set to 0."""
-    named = {layer.node: layer.prunable_weight(modules) for layer in find_layers(graph)}
-    return {node: weight for node, weight in named.items() if weight is not None}
+    named = {layer.node: weight for layer in find_layers(graph) if (weight := layer.prunable_weight(modules))}
+    elsewhere = {node for node in read_outside_layers(graph) if isinstance(node.function, Stored)}
+    return {node: weight for node, weight in named.items() if elsewhere.isdisjoint(ancestors([weight[1]]))}
 
 
 def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.adjacency import find_layers, read_outside_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import map_leaves
 from lightning_bounds.graph.layers import as_layer
@@ -35,10 +36,10 @@ def log10_distance_to(paths: CapturedPaths, replaced: Mapping[Node, Tensor]) -> 
     return log10_distance(paths, lambda step: step.read_constants(replaced))
 
 
-def log10_input_factor(input_bound: float) -> float:
-    """U bounds the change per max(1, ||x||_inf)."""
+def log10_input_factor(graph: Graph, input_bound: float) -> float:
+    """U bounds the change per max(1, ||x||_inf), where x includes what the embeddings give."""
     require_positive("input_bound", input_bound, zero_allowed=True)
-    return math.log10(max(1.0, input_bound))
+    return math.log10(max(1.0, input_bound, *(table.abs().max().item() for table in _embedding_tables(graph))))
 
 
 def _architecture(graph: Graph) -> list[tuple[Node, Any]]:
@@ -63,7 +64,7 @@ def log10_path_metric_bound(model: nn.Module, other: nn.Module, example_input: A
 
     With mu the smaller magnitude where the two weights' signs agree and 0 elsewhere, BatchNorm folded first,
     `U = ||Phi(model)||_1 + ||Phi(other)||_1 - 2 ||Phi(mu)||_1`. Where `other` is `model` pruned, that is the l1
-    distance of their paths. Equal weights give -inf.
+    distance of their paths. Equal weights give -inf. For tokens, x stands for their embeddings.
 
     >>> model, other = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.constant_(model.weight, 4.0), nn.init.constant_(other.weight, -6.0)
@@ -107,6 +108,10 @@ def log10_quantization_bound(
     if not callable(quantize) and (not isinstance(quantize, int) or not 2 <= quantize <= 32):
         raise ValueError(f"`quantize` must be a number of bits from 2 to 32, or a function; got {quantize!r}.")
     paths = PathGraph(model, example_input).current()
+    weights = {layer.stored_weight() for layer in find_layers(paths.graph)}
+    for node in read_outside_layers(paths.graph):
+        if node in weights or node.name in ("aten.linear", "aten.convolution"):
+            raise CannotMeasureError(f"{node.module} also acts on a constant, where paths do not follow its weight.")
 
     def quantized(step: Step) -> list[Any]:
         layer = as_layer(step.origin) if step.primitive == "linear" else None
@@ -114,11 +119,11 @@ def log10_quantization_bound(
             return step.read_constants({})
         weight = evaluate([node := layer.stored_weight()])[0].detach()
         rounded = quantize(weight.clone()) if callable(quantize) else round_to_grid(weight, quantize)
-        if rounded.shape != weight.shape or not rounded.is_floating_point():
-            raise ValueError("`quantize` must return floating-point values in the weight's shape: dequantize them.")
+        if not isinstance(rounded, Tensor) or rounded.shape != weight.shape or not rounded.is_floating_point():
+            raise ValueError("`quantize` must return a floating-point tensor of the weight's shape: dequantize them.")
         return step.read_constants({node: rounded})
 
-    return log10_distance(paths, quantized) + log10_input_factor(input_bound)
+    return log10_distance(paths, quantized) + log10_input_factor(paths.graph, input_bound)
 
 
 def log10_sharpness_bound(
@@ -147,5 +152,8 @@ def log10_sharpness_bound(
         constants = zip(step.constants, step.read_constants({}), strict=True)
         return [value.double() * (1 + rho) if is_weight(node, value) else value for node, value in constants]
 
-    distance = log10_distance(PathGraph(model, example_input).current(), grown)
-    return distance + log10_input_factor(input_bound) + math.log10(loss_lipschitz)
+    paths = PathGraph(model, example_input).current()
+    if _embedding_tables(paths.graph):
+        raise CannotMeasureError("Paths start after the embedding and cannot move it. Pass the part that follows it.")
+    distance = log10_distance(paths, grown)
+    return distance + log10_input_factor(paths.graph, input_bound) + math.log10(loss_lipschitz)

@@ -85,7 +85,7 @@ def main(recipe: Callable[..., None], args: Sequence[str] | None = None) -> None
     run.output.mkdir(parents=True, exist_ok=True)
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
-    warnings.filterwarnings("ignore", ".*LeafSpec.*")
+    warnings.filterwarnings("ignore", ".*LeafSpec.*|.*training_step. returned .None.*")
     lightning.seed_everything(run.seed, verbose=False)
     try:
         recipe(run, **options)

@@ -14,9 +14,11 @@ from lightning_bounds import (
     UnsupportedModelError,
     log10_path_metric_bound,
     path_magnitude_scores,
+    path_norm_penalty,
 )
 from tests.callbacks.harness import TRAIN, Classifier, all_values, assert_has, fit, loaders, make_trainer, mlp, seed_all
 from tests.callbacks.test_contract_resume import FIXTURES
+from tests.models import Function
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 X = TRAIN.tensors[0]
@@ -93,6 +95,32 @@ def test_format_1_opens_and_tells_pruned_weights_from_other_zeros():
     trainer = make_trainer(pruning, max_epochs=-1, max_steps=3, limit_train_batches=3)
     trainer.fit(module, *loaders())
     assert (module.net[2].weight[0] != 0).tolist() == [False, True, *[False] * 6]
+    assert (module.net[0].weight == 0).flatten().nonzero().tolist() == [[0]]
+
+
+def test_the_best_checkpoint_holds_the_weights_that_earned_its_score():
+    best = ModelCheckpoint(monitor="val_loss")
+    fit(Classifier(), PathMagnitudePruning(0.8, after_epochs=3, rewind_to_epoch=0), best, max_epochs=4)
+    (result,) = make_trainer().validate(Classifier(), loaders()[1], ckpt_path=best.best_model_path, verbose=False)
+    assert "epoch=2" in best.best_model_path
+    assert result["val_loss"] == pytest.approx(best.best_model_score.item())
+
+
+def test_one_callback_prunes_two_models_that_train_with_the_penalty_and_a_monitor():
+    def loss(self, batch):
+        return nn.functional.cross_entropy(self.net(batch[0]), batch[1]) + 0.01 * path_norm_penalty(self.net, batch[0])
+
+    pruning = PathMagnitudePruning(0.5)
+    for sanity_steps in (2, 0):
+        fit(module := Classifier(loss=loss), pruning, monitor := BoundsMonitor(), num_sanity_val_steps=sanity_steps)
+        assert zeros(module.net).sum() == 36
+        assert_has(monitor.history[-1], all_values(module.net))
+
+
+def test_a_weight_that_another_module_reads_is_left_alone():
+    net = Function(lambda x, a, b: nn.functional.linear(a(x), b.weight), nn.Linear(6, 8), nn.Linear(8, 3))
+    fit(Classifier(net), PathMagnitudePruning(0.5))
+    assert [(part.weight == 0).sum().item() for part in net.parts] == [24, 0]
 
 
 def test_frozen_layers_are_left_alone():
@@ -116,6 +144,7 @@ def test_two_processes_apply_the_same_masks():
         (lambda: PathMagnitudePruning(after_epochs=[2, 1]), "`after_epochs`"),
         (lambda: PathMagnitudePruning(rewind_to_epoch=1), "`rewind_to_epoch`"),
         (lambda: fit(Classifier(), PathMagnitudePruning(after_epochs=3)), "`max_epochs` is 2"),
+        (lambda: fit(Classifier(), PathMagnitudePruning(after_epochs=2, rewind_to_epoch=0)), "after a rewind"),
         (lambda: fit(Classifier(), PathMagnitudePruning(), WeightAveraging()), "averaging"),
         (lambda: fit(Classifier(), PathMagnitudePruning(after_epochs=0), num_sanity_val_steps=0), "sanity check"),
     ],

@@ -104,3 +104,8 @@ def test_mixed_norms(seed, q, r):
     model, x = random_network(seed)
     each = torch.tensor([oracle.norm_of([output], q) for output in oracle.neuron_graph(model, x)[-1]], dtype=x.dtype)
     assert 10 ** log10_path_norm(model, x, q=q, r=r) == pytest.approx(each.norm(r).item())
+
+
+def test_a_softmax_over_part_of_the_classes_is_refused():
+    with pytest.raises(ValueError, match="one vector per example"):
+        certified_radii(Function(lambda x: x.view(-1, 2, 2).softmax(-1).flatten(1)), torch.ones(1, 4), [0])

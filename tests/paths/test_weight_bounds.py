@@ -8,10 +8,12 @@ from torch.nn.utils import prune
 
 from lightning_bounds import (
     CannotMeasureError,
+    log10_lipschitz_bound,
     log10_path_metric_bound,
     log10_path_norm,
     log10_quantization_bound,
     log10_sharpness_bound,
+    path_magnitude_scores,
 )
 from tests.models import Function, ResidualNet, rescale_hidden_units, with_ones
 from tests.oracles import paths as oracle
@@ -156,3 +158,24 @@ def test_the_sharpness_bound_is_reached_by_growing_positive_weights():
     model, x = with_ones(nn.Sequential(nn.Linear(4, 4), nn.AvgPool1d(2), nn.ReLU(), nn.Linear(2, 1))), torch.ones(1, 4)
     reached = (changed(model, lambda weight: 1.1 * weight)(x) - model(x)).item()
     assert 10 ** log10_sharpness_bound(model, x, rho=0.1, loss_lipschitz=3) == pytest.approx(3 * reached, rel=1e-5)
+
+
+def test_a_layer_on_a_learned_constant_is_neither_quantized_nor_scored():
+    model, x = Function(lambda x, a: a(x) - a(-torch.ones(1, 2)), nn.Linear(2, 1)), torch.ones(1, 2)
+    assert path_magnitude_scores(model, x) == {}
+    with pytest.raises(CannotMeasureError, match="acts on a constant"):
+        log10_quantization_bound(model, x)
+
+
+def test_embeddings_count_as_the_input():
+    model = nn.Sequential(nn.Embedding.from_pretrained(torch.full((2, 10), 10.0)), with_ones(nn.Linear(10, 1)))
+    tokens = torch.zeros(1, dtype=torch.long)
+    assert log10_quantization_bound(model, tokens, quantize=torch.zeros_like) == pytest.approx(2)
+    with pytest.raises(CannotMeasureError, match="embedding"):
+        log10_sharpness_bound(model, tokens)
+
+
+def test_a_boolean_mask_as_a_factor():
+    model, x = Function(lambda x, a: a(x * torch.tensor([True, False])), with_ones(nn.Linear(2, 1))), torch.ones(1, 2)
+    bounds = log10_quantization_bound(model, x, quantize=torch.zeros_like), log10_lipschitz_bound(model, x)
+    assert bounds == pytest.approx((0, 0), abs=1e-9)
