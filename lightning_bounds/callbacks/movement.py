@@ -104,7 +104,7 @@ class Movement(Quantity):
         share = flips / sum(weight.numel() for weight in weights.values()) if weights else math.nan
         values = [log10_output_change(points, paths.graph, OnDevice(points, self._copy)), share]
         if keys != self.keys:
-            note = "The outputs' movement is measured but has no bound, which needs a path-norm and no embedding."
+            note = "The outputs' movement is measured but not bounded: paths do not cover all of this model's weights."
             return Reading(dict(zip(keys, values, strict=True)), [note])
         distance = log10_distance_to(paths, OnDevice(paths.graph, self._copy))
         values += [distance, distance + log10_input_factor(paths.graph, moment.input_bound)]
