@@ -106,6 +106,7 @@ class Quantity:
     uses_held_out = False
     uses_training_data = False
     in_training_only = False
+    measures_initial_weights = False
 
     def prepare(self, model: nn.Module, memory: dict[str, Any]) -> None:
         """On the first rank, at the start of training and before any step has changed the model."""

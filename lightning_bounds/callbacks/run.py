@@ -67,6 +67,7 @@ class Run:
                 attempt(partial(quantity.prepare, trainer.lightning_module, self._history.memory))
         if is_settled:
             self._check()
+            self._measure_initial_weights()
 
     def before_training_batch(self, batch: Any, batch_idx: int) -> None:
         self._step_before_batch = self.trainer.global_step
@@ -86,6 +87,11 @@ class Run:
         """The last chance to refuse a run whose sanity check is off. Sharded weights must not be run here."""
         if not self.is_checked and self._discovery.step_has_returned and not self._ranks.is_sharded:
             self._check()
+            self._measure_initial_weights()
+
+    def _measure_initial_weights(self) -> None:
+        if self.trainer.global_step == 0 and any(quantity.measures_initial_weights for quantity in self._quantities):
+            self.measure_now(False)
 
     def after_training_batch(self) -> None:
         if not self.is_checked:
@@ -96,7 +102,7 @@ class Run:
 
     def end_training_epoch(self) -> None:
         self._splits.end_pass(is_training=True)
-        last = self._history.records[-1:]
+        last = [record for record in self._history.records[-1:] if record["step"] > 0]
         was_measured = [(r["stage"], r["epoch"]) for r in last] == [("fit", self.trainer.current_epoch)]
         if self._options.schedule.at_epoch_end(
             self.trainer.current_epoch, validates=self._validates, was_measured=was_measured

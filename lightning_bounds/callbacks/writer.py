@@ -27,7 +27,8 @@ class MonitorWarning(UserWarning):
 def _as_float32(key: str, value: float) -> float:
     """Loggers store float32, and an upper bound must not be rounded down on the way."""
     rounded = np.float32(min(max(value, -_FLOAT32_MAX), _FLOAT32_MAX))
-    if key in HEADLINES and HEADLINES[key].kind == "bound" and "log10" in key and float(rounded) < value:
+    is_upper_bound = key == "path_norm/log10_l1" or "_upper" in (key if key in HEADLINES else key.partition("/")[0])
+    if is_upper_bound and float(rounded) < value:
         rounded = np.nextafter(rounded, np.float32(math.inf))
     return float(rounded)
 
