@@ -1,8 +1,11 @@
+import csv
 import logging
 import os
 
 import pytest
 import torch
+
+from common import options
 
 pytest.register_assert_rewrite("tests.callbacks.harness")
 for name in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric"):
@@ -20,3 +23,16 @@ def seeded_in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a recipe with its output in `tmp_path / "out"`, and gives the rows of one of its tables."""
+
+    def run(recipe, table, *arguments):
+        options.main(recipe, ["--output", str(tmp_path / "out"), "--progress", "false", *map(str, arguments)])
+        with (tmp_path / "out" / f"{table}.csv").open(encoding="utf-8") as file:
+            return list(csv.DictReader(file))
+
+    yield run
+    logging.disable(logging.NOTSET)

@@ -1,5 +1,3 @@
-import csv
-import logging
 import pickle
 import re
 import subprocess
@@ -18,20 +16,9 @@ import certify
 import prune
 import supported
 import train
-from common import data, options
+from common import data
 
-ROOT = Path(__file__).parents[1]
-
-
-@pytest.fixture
-def run(tmp_path):
-    def run(recipe, table, *arguments):
-        options.main(recipe, ["--output", str(tmp_path / "out"), "--progress", "false", *map(str, arguments)])
-        with (tmp_path / "out" / f"{table}.csv").open(encoding="utf-8") as file:
-            return list(csv.DictReader(file))
-
-    yield run
-    logging.disable(logging.NOTSET)
+ROOT = Path(__file__).parents[2]
 
 
 def test_quickstart_prints_a_table_and_fills_tensorboard(tmp_path):
