@@ -8,6 +8,7 @@ from lightning_bounds.callbacks.pruning import PathMagnitudePruning
 from lightning_bounds.callbacks.writer import MonitorWarning
 from lightning_bounds.classwise.counts import ClassCounts
 from lightning_bounds.classwise.gaps import class_gaps
+from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.correlation.layers import layer_correlations
 from lightning_bounds.dashboard.tables import summary_table
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
@@ -31,6 +32,7 @@ __all__ = [
     "ConfigurationError",
     "CrossLayerCorrelationMonitor",
     "MonitorWarning",
+    "OutcomeCounts",
     "PathGraph",
     "PathMagnitudePruning",
     "PathNormMonitor",

@@ -6,8 +6,9 @@ from typing import Any, Literal
 from torch import Tensor
 
 from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.class_gap import ClassGap
+from lightning_bounds.callbacks.class_gap import ClassGap, SubtaskWeights
 from lightning_bounds.callbacks.correlation import Correlation
+from lightning_bounds.callbacks.groups import GroupBy, Grouping
 from lightning_bounds.callbacks.options import PROBE_SIZE, Options
 from lightning_bounds.callbacks.path_norm import path_quantities
 from lightning_bounds.callbacks.schedule import Schedule
@@ -27,6 +28,10 @@ class BoundsMonitor(MeasuringCallback):
         class_names: Sequence[str] | None = None,
         train_loader: Any = None,
         probe_size: int = PROBE_SIZE,
+        group_by: GroupBy | None = None,
+        group_names: Sequence[str] | None = None,
+        subtask_weights: SubtaskWeights | None = None,
+        ignore_index: int | None = None,
         track_weights: bool = True,
         certified_radius: float | None = None,
         submodule: str | None = None,
@@ -38,8 +43,10 @@ class BoundsMonitor(MeasuringCallback):
         on_unsupported: Literal["raise", "warn"] = "warn",
     ) -> None:
         schedule = Schedule(every_n_epochs, every_n_train_steps)
-        self._class_gap = ClassGap(class_names)
-        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, train_loader, probe_size)
+        self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)
+        options = Options(
+            submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, train_loader, probe_size, ignore_index
+        )
         super().__init__(
             options, [Correlation(), *path_quantities(track_weights, certified_radius, class_names), self._class_gap]
         )

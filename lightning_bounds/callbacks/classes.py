@@ -46,6 +46,7 @@ class ClassTags:
     def __init__(self, class_names: Sequence[str] | None) -> None:
         if isinstance(class_names, str | dict | set):
             raise ConfigurationError(f"`class_names` must list one name per class, in order; got {class_names!r}.")
+        self._names = list(class_names if class_names is not None else [])
         self._tags = None if class_names is None else distinct_tags(list(class_names))
 
     def check(self, moment: Moment) -> None:
@@ -60,6 +61,14 @@ class ClassTags:
                 f"`class_names` has {len(self._tags)} names, but the model scores {classes} classes. Give one name "
                 "per class (two for a single logit), or none."
             )
+
+    def index_of(self, name: str | int) -> int:
+        """The label of a class that is given by its label or its name."""
+        if isinstance(name, int):
+            return name
+        if name not in self._names:
+            raise ConfigurationError(f"{name!r} is not among the `class_names`. Give those, or the class's label.")
+        return self._names.index(name)
 
     def __getitem__(self, index: int) -> str:
         return str(index) if self._tags is None else self._tags[index]

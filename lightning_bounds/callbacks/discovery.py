@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.options import Options
@@ -46,9 +47,13 @@ def around_next_step(trainer: Trainer, step_name: str, context: Callable[[], Abs
 
 
 class Discovery:
-    """Holds the best `ModelCall` so far. One seen in validation replaces one seen in training."""
+    """Holds the best `ModelCall` so far. One seen in validation replaces one seen in training.
 
-    def __init__(self, trainer: Trainer, options: Options) -> None:
+    Each held-out loader has its own, since a step may branch on `dataloader_idx`. `first` is the first loader's.
+    """
+
+    def __init__(self, trainer: Trainer, options: Options, first: "Discovery | None" = None) -> None:
+        self._first = first
         self._trainer = trainer
         self._options = options
         self._part = options.part_of(trainer.lightning_module)
@@ -79,21 +84,26 @@ class Discovery:
     def may_drift(self) -> bool:
         return isinstance(self._found, ModelCall) and self._found.may_drift
 
-    def is_contradicted(self) -> bool:
-        """Whether the last step gave its model other inputs than the inferred call does. It is then observed afresh."""
+    def scores_of_step(self) -> tuple[Tensor, Tensor] | None:
+        """The last step's scores and targets, or None if the model has to be run for them.
+
+        Raises if the step gave its model other inputs than the inferred call does. It is then observed afresh.
+        """
         call = self._found
-        if not isinstance(call, ModelCall) or not isinstance(call.task, Task) or not call.is_inferred:
-            return False
-        if self.recording is None or not self.recording.is_usable:
-            return False
+        if not isinstance(call, ModelCall) or self.recording is None or not self.recording.is_usable:
+            return None
         try:
-            call.scores_of(self.batch, self.recording)
+            return call.scores_of(cloned(self.batch), self.recording)
         except CannotMeasureError:
-            return False  # The class gap will give this reason itself.
+            return None  # What needs the scores will give this reason itself.
         except Exception:
-            self.saw_held_out = False
-            return True
-        return False
+            if not call.is_inferred:
+                return None  # The step made another call than the one that `batch_fn` describes.
+        self.saw_held_out = False
+        raise CannotMeasureError(
+            "The step gave its model other inputs than those inferred from its first batch. "
+            "Pass `batch_fn=` to say what they are."
+        )
 
     def before_training_step(self, batch: Any) -> None:
         # Forcing compiled training code to run eagerly would change its bits, so that is left unobserved.
@@ -149,6 +159,8 @@ class Discovery:
         found: ModelCall | Exception
         try:
             found = self._conclude(observer)
+            if self._options.ignore_index is not None and isinstance(found.task, Task):
+                found = replace(found, task=replace(found.task, ignore_index=self._options.ignore_index))
         except Exception as error:
             found = error.with_traceback(None)
         if self._observed_training:
@@ -161,8 +173,12 @@ class Discovery:
             self._found, self.saw_held_out = found, True
             has_no_loss = not observer.evidence and self._options.batch_fn is None
             self._unexplained = (observer.original_batch, observer.recording) if has_no_loss else None
+        if self._first is not None:
+            self._from_training = self._first._from_training
         self._prefer_training_call()
         self._require_same_rows()
+        if self._first is not None and self._unexplained is not None:
+            self.saw_held_out = False  # Look again, once training has shown its call.
 
     def _require_same_rows(self) -> None:
         """On a graph with masks, repeating validation's call on the training batch would score validation's rows."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_bounds.dashboard.keys import HEADLINES
+from lightning_bounds.dashboard.keys import is_headline
 from lightning_bounds.errors import ConfigurationError
 
 FORMAT_VERSION = 1
@@ -46,12 +46,12 @@ class History:
     def state(self, detail_bytes: float = _DETAIL_BYTES) -> dict[str, Any]:
         """Tensors and builtins only. Every headline value is kept, and the newest details that fit `detail_bytes`."""
         keys = dict.fromkeys(key for record in self.records for key in record if key not in _LABELS)
-        details = [key for key in keys if key not in HEADLINES]
+        details = [key for key in keys if not is_headline(key)]
         kept = int(min(len(self.records), max(1, detail_bytes / (8 * len(details) or 1))))
         return {
             "format_version": FORMAT_VERSION,
             "labels": {label: [record[label] for record in self.records] for label in _LABELS},
-            "headlines": _packed(self.records, [key for key in keys if key in HEADLINES]),
+            "headlines": _packed(self.records, list(filter(is_headline, keys))),
             "details": _packed(self.records[len(self.records) - kept :], details),
             "memory": {name: list(value) for name, value in self.memory.items()},
         }

@@ -1,18 +1,17 @@
 """One measurement of several quantities, in which a failure stays with the quantity that it hit."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
-from torch import Tensor
-
-from lightning_bounds.callbacks.quantity import HeldOutBatch, Moment, Quantity, Reading
+from lightning_bounds.callbacks.held_out import HeldOutBatch
+from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.ranks import Ranks
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
-from lightning_bounds.graph.inputs import cloned
-from lightning_bounds.probe.recording import Recording
+from lightning_bounds.probe.call import ModelCall
 
 
 @dataclass(frozen=True)
@@ -28,6 +27,9 @@ class Failure:
         if isinstance(error, CannotMeasureError | ConfigurationError):
             return cls(type(error)(str(error)))
         return cls(CannotMeasureError(f"It failed with {type(error).__name__}: {error}"))
+
+    def throw(self) -> NoReturn:
+        raise self.error.with_traceback(None)
 
 
 def attempt(function: Callable[[], Any]) -> Any:
@@ -59,35 +61,31 @@ class Measurement:
             if quantity.uses_held_out and not isinstance(part, Failure):
                 self._parts[quantity] = failure
 
-    def add(self, batch: Any, recording: Recording | None, *, padding: int = 0, is_distinct_on_ranks: bool) -> None:
-        scores = cache(partial(self._classify, batch, recording, padding))
-        held_out = HeldOutBatch(batch, padding, scores, is_distinct_on_ranks)
+    def add(self, held_out: HeldOutBatch) -> None:
         for quantity, part in self._parts.items():
-            if quantity.uses_held_out and not isinstance(part, Failure):
+            is_wanted = quantity.uses_every_loader if held_out.loader else quantity.uses_held_out
+            if is_wanted and not isinstance(part, Failure):
                 outcome = attempt(partial(quantity.add, part, held_out, self._moment))
                 self._parts[quantity] = outcome if isinstance(outcome, Failure) else part
 
-    def _classify(self, batch: Any, recording: Recording | None, padding: int) -> tuple[Tensor, Tensor]:
-        moment: Moment = self._moment
-        if recording is not None and recording.is_usable:
-            try:
-                return moment.call.classify(batch, recording, padding=padding)
-            except LookupError:
-                pass  # The step made another call than the one that `batch_fn` describes.
-        with moment.evaluating():
-            return moment.call.classify(cloned(batch), padding=padding)
-
-    def add_own_held_out_pass(self) -> None:
+    def add_own_held_out_pass(self, loader: int, get_call: Callable[[], ModelCall]) -> None:
         """Outside validation, a sample of the validation data takes the place of the user's pass."""
         moment: Moment = self._moment
 
         def visit() -> None:
             with moment.evaluating():
-                probe = moment.splits.held_out()
-                probe.visit(partial(self.add, recording=None, is_distinct_on_ranks=probe.is_distinct_on_ranks))
+                probe = moment.splits.held_out(loader)
+                probe.visit(
+                    lambda batch: self.add(
+                        HeldOutBatch(batch, loader, 0, probe.is_distinct_on_ranks, get_call, moment.evaluating)
+                    )
+                )
 
         if self.wants_held_out and isinstance(outcome := attempt(visit), Failure):
-            self.fail_held_out(outcome)
+            if loader:
+                self.add(HeldOutBatch(None, loader, 0, False, outcome.throw, moment.evaluating))
+            else:
+                self.fail_held_out(outcome)
 
     def finish(self, memory: dict[str, Any]) -> dict[Quantity, Reading | Failure]:
         """The same outcomes on every rank."""
@@ -103,5 +101,6 @@ def _finite(quantity: Quantity, parts: list[Any], memory: dict[str, Any]) -> Rea
     reading = quantity.finish(parts, memory)
     if zeros := [key for key, value in reading.values.items() if value == -math.inf and key in quantity.keys]:
         reading.notes.append(f"Not logged while exactly 0, which has no logarithm: {', '.join(zeros)}.")
-    reading.values = {key: value for key, value in reading.values.items() if math.isfinite(value)}
+    reading.values = {sys.intern(key): value for key, value in reading.values.items() if math.isfinite(value)}
+    reading.unlogged = {sys.intern(key): value for key, value in reading.unlogged.items() if math.isfinite(value)}
     return reading

@@ -23,9 +23,12 @@ class Options:
     on_unsupported: Literal["raise", "warn"]
     train_loader: Any = None
     probe_size: int = PROBE_SIZE
+    ignore_index: int | None = None
 
     def __post_init__(self) -> None:
         require_count("probe_size", self.probe_size)
+        if not isinstance(self.ignore_index, int | None):
+            raise ConfigurationError(f"`ignore_index` must be a label such as 255, got {self.ignore_index!r}.")
         if self.on_unsupported not in ("raise", "warn"):
             raise ConfigurationError(f'`on_unsupported` must be "raise" or "warn", got {self.on_unsupported!r}.')
         if not isinstance(self.prefix, str):

@@ -1,16 +1,16 @@
 """What a monitor's measurements are given, and what they give back."""
 
 import math
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_bounds.callbacks.discovery import evaluating
+from lightning_bounds.callbacks.held_out import HeldOutBatch as HeldOutBatch
 from lightning_bounds.callbacks.ranks import Ranks
 from lightning_bounds.callbacks.splits import Splits
 from lightning_bounds.errors import CannotMeasureError
@@ -22,21 +22,12 @@ from lightning_bounds.probe.points import ProbePoints
 
 @dataclass
 class Reading:
-    """Values by key, things to say once, and reservations to warn of once."""
+    """Values by key, things to say once, reservations to warn of once, and values for the history alone."""
 
     values: dict[str, float] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class HeldOutBatch:
-    """`classify` gives the logits and labels, from the user's own pass where possible."""
-
-    batch: Any
-    padding: int
-    classify: Callable[[], tuple[Tensor, Tensor]]
-    is_distinct_on_ranks: bool
+    unlogged: dict[str, float] = field(default_factory=dict)
 
 
 class Moment:
@@ -104,6 +95,7 @@ class Quantity:
     keys: tuple[str, ...]
     essential = True
     uses_held_out = False
+    uses_every_loader = False
     uses_training_data = False
     in_training_only = False
     measures_initial_weights = False

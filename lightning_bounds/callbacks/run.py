@@ -1,5 +1,6 @@
 """One monitor's part in one `fit`, `validate` or `test`: what happens at each point of the loop."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -8,7 +9,8 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.callbacks.discovery import Discovery
+from lightning_bounds.callbacks.discovery import Discovery, evaluating
+from lightning_bounds.callbacks.held_out import HeldOutBatch
 from lightning_bounds.callbacks.history import History
 from lightning_bounds.callbacks.measurement import Failure, Measurement, attempt, first_failure
 from lightning_bounds.callbacks.options import Options
@@ -17,14 +19,14 @@ from lightning_bounds.callbacks.ranks import Ranks, is_spread_over_ranks, paddin
 from lightning_bounds.callbacks.schedule import watchers_of
 from lightning_bounds.callbacks.splits import Splits
 from lightning_bounds.callbacks.writer import Writer
+from lightning_bounds.dashboard.keys import for_loader
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
 from lightning_bounds.graph.inputs import example_count
+from lightning_bounds.probe.call import ModelCall, Task
 from lightning_bounds.probe.recording import replaced
 
-_CHANGED_CALL = (
-    "The step gave its model other inputs than those inferred from its first batch. "
-    "Pass `batch_fn=` to say what they are."
-)
+# Lightning sets the validation loaders up late if the first epoch has no validation.
+_LOADERS_IF_UNKNOWN = 16
 
 
 class Run:
@@ -41,6 +43,7 @@ class Run:
         self._history = history
         self._ranks = Ranks(trainer)
         self._discovery = Discovery(trainer, options)
+        self._discoveries = {0: self._discovery}
         self._splits = Splits(trainer, options, self._ranks)
         self._measurement: Measurement | None = None
         self._watchers: list[Any] = []
@@ -48,14 +51,14 @@ class Run:
         self.is_checked = False
         self._is_due = False
         self._step_before_batch = 0
-        self._held_out_examples = 0
+        self._held_out_examples = Counter[int]()
 
     def start_training(self) -> None:
         trainer = self.trainer
         has_batches = not trainer_access.held_out_loaders(trainer) or sum(trainer.num_val_batches) > 0
         states = self._ranks.gather((trainer.enable_validation and has_batches, self._discovery.is_settled))
         self._validates, is_settled = map(all, zip(*states, strict=True))
-        self._watchers = watchers_of(trainer, {self.writer.tag(key) for q in self._quantities for key in q.keys})
+        self._watchers = watchers_of(trainer, {tag for q in self._quantities for tag in self._tags(q, q.keys)})
         for record in self._history.records:
             if record["stage"] == "fit":
                 self.writer.offer(record)
@@ -68,6 +71,11 @@ class Run:
         if is_settled:
             self._check()
             self._measure_initial_weights()
+
+    def _tags(self, quantity: Quantity, keys: Sequence[str]) -> list[str]:
+        count = len(trainer_access.held_out_loaders(self.trainer)) or _LOADERS_IF_UNKNOWN
+        loaders = range(count if quantity.uses_every_loader else 1)
+        return [self.writer.tag(for_loader(key, loader)) for key in keys for loader in loaders]
 
     def before_training_batch(self, batch: Any, batch_idx: int) -> None:
         self._step_before_batch = self.trainer.global_step
@@ -113,41 +121,62 @@ class Run:
         trainer = self.trainer
         is_scheduled = self._validates and self._options.schedule.at_validation(trainer.current_epoch)
         self._is_due = not trainer.sanity_checking and (trainer.state.fn != "fit" or is_scheduled)
-        self._measurement, self._held_out_examples = None, 0
+        self._measurement, self._held_out_examples = None, Counter()
 
-    def before_held_out_batch(self, step_name: str, batch: Any, dataloader_idx: int) -> None:
-        if dataloader_idx:
-            return
-        is_first = self._held_out_examples == 0
+    def before_held_out_batch(self, step_name: str, batch: Any, loader: int) -> None:
+        if loader not in self._discoveries:
+            if not any(quantity.uses_every_loader for quantity in self._quantities):
+                return
+            self._discoveries[loader] = Discovery(self.trainer, self._options, self._discovery)
+        is_first = self._held_out_examples[loader] == 0
         uses_scores = any(quantity.uses_held_out for quantity in self._quantities)
         if uses_scores and not self._is_due and not self.trainer.sanity_checking:
-            self._splits.offer_held_out_batch(batch)
+            self._splits.offer_held_out_batch(batch, loader)
         wants_scores = self._measurement is not None and self._measurement.wants_held_out
         if is_first or wants_scores:
-            self._discovery.before_held_out_step(step_name, batch, is_first=is_first, wants_scores=wants_scores)
+            self._discoveries[loader].before_held_out_step(
+                step_name, batch, is_first=is_first, wants_scores=wants_scores
+            )
 
-    def after_held_out_batch(self, batch: Any, dataloader_idx: int) -> None:
-        if dataloader_idx == 0 and (self._is_due or self._held_out_examples == 0):
+    def after_held_out_batch(self, batch: Any, loader: int) -> None:
+        if loader in self._discoveries and (self._is_due or self._held_out_examples[loader] == 0):
             with self._own_passes():
-                self._take_held_out_batch(batch)
+                self._take_held_out_batch(batch, loader)
 
-    def _take_held_out_batch(self, batch: Any) -> None:
-        discovery, before = self._discovery, self._held_out_examples
-        self._held_out_examples += max(1, example_count(batch if discovery.batch is None else discovery.batch))
+    def _take_held_out_batch(self, batch: Any, loader: int) -> None:
+        discovery, before = self._discoveries[loader], self._held_out_examples[loader]
+        examples = max(1, example_count(batch if discovery.batch is None else discovery.batch))
+        self._held_out_examples[loader] += examples
         discovery.after_step()
-        is_stale = discovery.is_contradicted()
-        if self._is_due and before == 0:
+        scores = attempt(discovery.scores_of_step)
+        stale = scores if isinstance(scores, Failure) else None
+        if self._is_due and self._measurement is None:
             # Weight averaging has its weights in place here, but maybe not at the end of the pass.
-            self._measurement = Measurement(self._quantities, partial(self._moment, is_stale), self._ranks)
+            get_moment = stale.throw if stale and not loader else self._moment
+            self._measurement = Measurement(self._quantities, get_moment, self._ranks)
         if self._measurement is not None and self._measurement.wants_held_out:
-            loader = trainer_access.held_out_loaders(self.trainer)[0]
-            padding = padding_in_batch(loader, before, self._held_out_examples - before)
-            if is_stale:
-                self._measurement.fail_held_out(Failure(CannotMeasureError(_CHANGED_CALL)))
+            if stale and not loader:
+                self._measurement.fail_held_out(stale)
+            source = trainer_access.held_out_loaders(self.trainer)[loader]
+            layout = padding_in_batch(source, before, examples), is_spread_over_ranks(source)
+            get_call = stale.throw if stale else partial(self._call_for, loader)
             self._measurement.add(
-                discovery.batch, discovery.recording, padding=padding, is_distinct_on_ranks=is_spread_over_ranks(loader)
+                HeldOutBatch(
+                    discovery.batch,
+                    loader,
+                    *layout,
+                    get_call,
+                    partial(evaluating, self.trainer),
+                    None if stale else scores,
+                )
             )
         discovery.batch, discovery.recording = None, None
+
+    def _call_for(self, loader: int) -> ModelCall:
+        call = self._discoveries[loader].call
+        if loader and isinstance(call.task, Task) and call.modules != self._discovery.call.modules:
+            raise CannotMeasureError("The step scores it with other modules than the first loader.")
+        return call
 
     def end_held_out_pass(self) -> None:
         if not self.trainer.sanity_checking:
@@ -157,12 +186,14 @@ class Run:
         measurement, self._measurement = self._measurement, None
         with self._own_passes():
             measurement = measurement or Measurement(self._quantities, self._moment, self._ranks)
-        if len(trainer_access.held_out_loaders(self.trainer)) > 1 and any(q.uses_held_out for q in self._quantities):
-            self.writer.tell("loaders", "Of several held-out loaders, gaps are measured on the first.")
+        on_first = [q.title for q in self._quantities if q.uses_held_out and not q.uses_every_loader]
+        if len(trainer_access.held_out_loaders(self.trainer)) > 1 and on_first:
+            self.writer.tell("loaders", f"Of several held-out loaders, the first gives the {' and '.join(on_first)}.")
         self._conclude(measurement)
 
     def close(self) -> None:
-        self._discovery.cancel()
+        for discovery in self._discoveries.values():
+            discovery.cancel()
 
     @contextmanager
     def _own_passes(self) -> Iterator[None]:
@@ -170,9 +201,7 @@ class Run:
         with replaced(self.trainer.lightning_module, "log", lambda *_, **__: None), self._ranks.weights.serving():
             yield
 
-    def _moment(self, is_stale: bool = False) -> Moment:
-        if is_stale:
-            raise CannotMeasureError(_CHANGED_CALL)
+    def _moment(self) -> Moment:
         return Moment(
             self.trainer,
             self._discovery.call,
@@ -187,7 +216,8 @@ class Run:
         with self._ranks.with_first_ranks_statistics(), self._own_passes():
             self._discovery.after_step()
             measurement = Measurement(self._quantities, self._moment, self._ranks)
-            measurement.add_own_held_out_pass()
+            for loader in self._discoveries:
+                measurement.add_own_held_out_pass(loader, partial(self._call_for, loader))
         self._conclude(measurement)
         self.writer.flush(at_train_epoch_end=at_train_epoch_end)
 
@@ -210,9 +240,9 @@ class Run:
             failure = first_failure(parts)
             is_mistake = failure is not None and isinstance(failure.error, ConfigurationError) and not is_combined
             if failure is None:
-                promised.update(map(self.writer.tag, parts[0]))
+                promised.update(self._tags(quantity, parts[0]))
             elif awaits_validation and (quantity.uses_held_out or not is_known) and not is_mistake:
-                promised.update(map(self.writer.tag, quantity.keys))  # Validation may well be plainer than training.
+                promised.update(self._tags(quantity, quantity.keys))  # Validation may well be plainer than training.
             else:
                 failures[quantity] = failure
         error = self._reason_to_stop(failures, promised)
@@ -231,7 +261,7 @@ class Run:
                 return failure.error
         for watcher in self._watchers:
             if watcher.monitor not in promised:
-                causes = [f.error for q, f in failures.items() if watcher.monitor in map(self.writer.tag, q.keys)]
+                causes = [f.error for q, f in failures.items() if watcher.monitor in self._tags(q, q.keys)]
                 return ConfigurationError(
                     f"{type(watcher).__name__} watches `{watcher.monitor}`, which this model does not have. "
                     f"Watch one of {sorted(promised)}. {causes[0] if causes else ''}".strip()
@@ -254,12 +284,14 @@ class Run:
             self.writer.tell("call", call.summary)
         self._explain(failures)
         values: dict[str, float] = {}
+        unlogged: dict[str, float] = {}
         for reading in outcomes.values():
             if isinstance(reading, Reading):
                 values.update(reading.values)
+                unlogged.update(reading.unlogged)
                 self.writer.report(reading.notes, reading.warnings)
         if values:
             stage = self.trainer.state.fn.value if self.trainer.state.fn else ""
             labels = {"stage": stage, "epoch": self.trainer.current_epoch, "step": self.trainer.global_step}
-            self._history.records.append({**labels, **values})
+            self._history.records.append({**labels, **values, **unlogged})
             self.writer.publish(values)

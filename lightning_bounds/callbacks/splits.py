@@ -1,6 +1,6 @@
 """The samples of the Trainer's data that monitors run the model on."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import map_leaves, tensors_in
 from lightning_bounds.probe import loaders, samples
 from lightning_bounds.probe.call import ModelCall, Task
+from lightning_bounds.probe.outcomes import Form
 from lightning_bounds.probe.points import ProbePoints
 from lightning_bounds.probe.samples import CopiedSample, LoaderSample, Visitor
 from lightning_bounds.state import preserved, reachable
@@ -48,11 +49,11 @@ class Splits:
 
     def __init__(self, trainer: Trainer, options: Options, ranks: Ranks) -> None:
         self._trainer = trainer
-        self._transfer = partial(trainer_access.transferred, trainer)
+        self._transfer: Callable[..., Any] = partial(trainer_access.transferred, trainer)
         self._options = options
         self._ranks = ranks
         self._seen_in_training = CopiedSample(options.probe_size)
-        self._seen_in_validation = CopiedSample(options.probe_size)
+        self._seen_in_validation = defaultdict[int, CopiedSample](partial(CopiedSample, options.probe_size))
         self._probes: dict[str, Probe] = {}
         self._loaded: object = None
         self._points: tuple[Probe, ModelCall, ProbePoints] | None = None
@@ -64,13 +65,14 @@ class Splits:
         if not self._seen_in_training.is_full and self.copies_training_batches:
             self._seen_in_training.offer(batch)
 
-    def offer_held_out_batch(self, batch: Any) -> None:
-        if not all(map(loaders.is_indexable, trainer_access.held_out_loaders(self._trainer)[:1])):
-            self._seen_in_validation.offer(batch)
+    def offer_held_out_batch(self, batch: Any, loader: int) -> None:
+        if not all(map(loaders.is_indexable, trainer_access.held_out_loaders(self._trainer)[loader : loader + 1])):
+            self._seen_in_validation[loader].offer(batch)
 
     def end_pass(self, *, is_training: bool) -> None:
         """A second pass over a short stream would repeat its examples."""
-        (self._seen_in_training if is_training else self._seen_in_validation).close()
+        for sample in [self._seen_in_training] if is_training else self._seen_in_validation.values():
+            sample.close()
 
     @property
     def copies_training_batches(self) -> bool:
@@ -127,8 +129,9 @@ class Splits:
             self._loaded, self._probes = loaded, {}
             self._seen_in_training = CopiedSample(self._options.probe_size)
 
-    def _transferring(self, parts: list[Any], origin: str, **properties: Any) -> Probe:
-        return Probe(parts, self._transfer, origin, **properties, hook_owner=getattr(self._trainer, "datamodule", None))
+    def _transferring(self, parts: list[Any], origin: str, *, loader: int = 0, **properties: Any) -> Probe:
+        transfer = partial(self._transfer, dataloader_idx=loader)
+        return Probe(parts, transfer, origin, **properties, hook_owner=getattr(self._trainer, "datamodule", None))
 
     def _copies(self, sample: CopiedSample, split: str) -> Probe:
         if sample.examples == 0:
@@ -156,7 +159,7 @@ class Splits:
         def fits(loader: DataLoader[Any]) -> bool:
             probe = self._transferring([LoaderSample(loader, loaders.examples_of(loader)[0][:2])], "")
             try:
-                probe.visit(call.classify if isinstance(call.task, Task) else call.inputs_of)
+                probe.visit(call.outcomes if isinstance(call.task, Task) else call.inputs_of)
             except Exception:
                 return False
             return True
@@ -179,14 +182,14 @@ class Splits:
             return self._given_stream(found[0])
         parts, sizes, is_distinct, is_augmented = [], Counter[int](), True, False
         populations = [self._keys(loader) for loader in found]
-        total = sum(len(keys) for keys, _ in populations)
+        total, has_classes = sum(len(keys) for keys, _ in populations), call.require_task().form is Form.CLASSES
         for loader, (keys, is_shared) in zip(found, populations, strict=True):
             size = len(keys) if is_given else self._options.probe_size * len(keys) // max(total, 1)
             chosen, class_sizes = samples.stratified_keys(
                 loader,
                 keys,
                 size,
-                lambda batch: call.labels_of(self._transfer(batch)),
+                (lambda batch: call.labels_of(self._transfer(batch))) if has_classes else None,
                 call.require_task().ignore_index,
             )
             parts.append(LoaderSample(loader, chosen, share=self._ranks.share if is_shared else slice(None)))
@@ -252,19 +255,19 @@ class Splits:
 
         return self._cached("uniform", build)
 
-    def held_out(self) -> Probe:
+    def held_out(self, loader: int = 0) -> Probe:
         """This rank's share of a uniform sample of the validation data, for measuring between validations."""
-        found = trainer_access.held_out_loaders(self._trainer)[:1]
+        found = trainer_access.held_out_loaders(self._trainer)[loader : loader + 1]
         if not found or not loaders.is_indexable(found[0]):
-            return self._copies(self._seen_in_validation, "validation")
+            return self._copies(self._seen_in_validation[loader], "validation")
 
         def build() -> Probe:
             keys, is_shared = loaders.examples_of(found[0])
             share = self._ranks.share if is_shared else slice(None)
             sample = LoaderSample(found[0], samples.shuffled(keys, self._options.probe_size), share=share)
-            return self._transferring([sample], "the validation data", is_distinct_on_ranks=is_shared)
+            return self._transferring([sample], "the validation data", loader=loader, is_distinct_on_ranks=is_shared)
 
-        return self._cached("held out", build)
+        return self._cached(f"held out {loader}", build)
 
 
 def _is_in_order(loader: Any) -> bool:

@@ -67,11 +67,11 @@ def as_validation(trainer: Trainer) -> Iterator[None]:
         trainer.state.stage = stage
 
 
-def transferred(trainer: Trainer, batch: Any) -> Any:
+def transferred(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
     """The batch after the precision plugin and the three transfer hooks."""
     batch = trainer.precision_plugin.convert_input(batch)
-    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
-    return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
 
 def loaders_in(collection: Any) -> list[Any]:

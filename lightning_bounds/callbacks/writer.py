@@ -15,9 +15,10 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.dashboard.keys import HEADLINES
+from lightning_bounds.dashboard.keys import is_headline, without_loader
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
+_ON_HELD_OUT = ("class_gap", "group_gap", "subtask_gap", "certified", "robust")
 
 
 class MonitorWarning(UserWarning):
@@ -27,7 +28,7 @@ class MonitorWarning(UserWarning):
 def _as_float32(key: str, value: float) -> float:
     """Loggers store float32, and an upper bound must not be rounded down on the way."""
     rounded = np.float32(min(max(value, -_FLOAT32_MAX), _FLOAT32_MAX))
-    is_upper_bound = key == "path_norm/log10_l1" or "_upper" in (key if key in HEADLINES else key.partition("/")[0])
+    is_upper_bound = key == "path_norm/log10_l1" or "_upper" in (key if is_headline(key) else key.partition("/")[0])
     if is_upper_bound and float(rounded) < value:
         rounded = np.nextafter(rounded, np.float32(math.inf))
     return float(rounded)
@@ -61,12 +62,12 @@ class Writer:
 
     def tag(self, key: str) -> str:
         # The gap to the test split must not continue the curve of the gap to the validation split.
-        split = "test_" if self._trainer.testing and key.startswith(("class_gap", "certified")) else ""
+        split = "test_" if self._trainer.testing and without_loader(key).startswith(_ON_HELD_OUT) else ""
         return f"{self._prefix}{split}{key}"
 
     def offer(self, values: Mapping[str, Any]) -> None:
         """Make the headline values visible to ModelCheckpoint and EarlyStopping."""
-        for key in values.keys() & HEADLINES.keys():
+        for key in filter(is_headline, values):
             value = torch.tensor(_as_float32(key, values[key]), dtype=torch.float32)
             trainer_access.offer_to_callbacks(self._trainer, self.tag(key), value)
 
@@ -78,7 +79,7 @@ class Writer:
     def publish(self, values: Mapping[str, float]) -> None:
         self.offer(values)
         for key, value in values.items():
-            if key in HEADLINES and self._trainer.state.fn != "fit":
+            if is_headline(key) and self._trainer.state.fn != "fit":
                 # Only what goes through `log` is returned by `validate` and `test`.
                 self._trainer.lightning_module.log(self.tag(key), _as_float32(key, value), add_dataloader_idx=False)
             else:
@@ -126,9 +127,9 @@ class Writer:
             self._notes.update(dict.fromkeys(titles, text))
 
     def report(self, notes: list[str], reservations: list[str]) -> None:
-        """A sentence that differs from an earlier one only in its numbers is not said again."""
+        """A sentence that differs from an earlier one only in its numbers, other than a #1, is not said again."""
         for text in (*notes, *reservations):
-            self.tell(re.sub(r"[\d.,]+", "", text)[:60], text, is_warning=text in reservations)
+            self.tell(re.sub(r"(?<![#\d])[\d.,]+", "", text)[:60], text, is_warning=text in reservations)
 
     def tell(self, topic: str, text: str, *, is_warning: bool = False) -> None:
         if topic in self._notes:

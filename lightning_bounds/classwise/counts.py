@@ -19,6 +19,11 @@ class ClassTotals:
     loss: Tensor
     squared_loss: Tensor
 
+    @classmethod
+    def effective(cls, weighted_sums: Tensor, squared_weights: Tensor) -> "ClassTotals":
+        """The same rates, on as many unweighted examples as would be equally informative (Kish)."""
+        return cls(*(weighted_sums * (weighted_sums[0] / squared_weights).nan_to_num(0.0, 0.0, 0.0)))
+
     @property
     def error_rate(self) -> Tensor:
         return self.errors / self.examples

@@ -1,29 +1,46 @@
-"""Validation minus training, class by class, with confidence intervals."""
+"""Validation minus training, by class, group and sub-task, with confidence intervals."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from lightning_bounds.classwise.counts import ClassCounts, ClassTotals
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.classwise.intervals import Estimate, newcombe, welch
+from lightning_bounds.classwise.outliers import outlying_classes
+from lightning_bounds.classwise.tally import Group, OutcomeCounts
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 
 CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
-class Estimate:
-    """A value per class with its interval. NaN means that there is none."""
+class GroupGaps:
+    """The error and loss gap of each group in `names`."""
 
-    value: Tensor
-    low: Tensor
-    high: Tensor
+    names: list[Group]
+    error: Estimate
+    loss: Estimate
+
+
+@dataclass(frozen=True)
+class SubtaskGap:
+    """The classes' error gaps under given weights. `to_training` compares with the whole training error instead."""
+
+    error: Estimate
+    to_training: float
 
 
 @dataclass(frozen=True)
 class ClassGaps:
-    """The generalization gap of each class. Measurements; an interval holds for its class, not for all at once."""
+    """The generalization gap of each class. Measurements; an interval holds for its class, not for all at once.
+
+    Every gap is positive where validation is worse, so `recall` and `specificity` are training minus validation.
+    `outliers` is 1 or -1 where a class's error gap is above or below the overall one, corrected for the number of
+    classes, and 0 elsewhere. `specificity` and `groups` need `OutcomeCounts`.
+    """
 
     error: Estimate
     loss: Estimate
@@ -32,50 +49,39 @@ class ClassGaps:
     overall: float
     train: ClassTotals
     validation: ClassTotals
+    recall: Estimate
+    outliers: Tensor
+    specificity: Estimate | None = None
+    groups: GroupGaps | None = None
+    subtask: SubtaskGap | None = None
 
 
-def _wilson(totals: ClassTotals, z: float) -> tuple[Tensor, Tensor]:
-    rate, n = totals.error_rate, totals.examples
-    centre = (totals.errors + z**2 / 2) / (n + z**2)
-    half_width = z * (n * rate * (1 - rate) + z**2 / 4).sqrt() / (n + z**2)
-    return centre - half_width, centre + half_width
-
-
-def _newcombe(train: ClassTotals, validation: ClassTotals, confidence: float) -> Estimate:
-    from scipy.special import ndtri
-
-    z = float(ndtri((1 + confidence) / 2))
-    (train_low, train_high), (val_low, val_high) = _wilson(train, z), _wilson(validation, z)
-    gap = validation.error_rate - train.error_rate
-    below = torch.hypot(validation.error_rate - val_low, train_high - train.error_rate)
-    above = torch.hypot(val_high - validation.error_rate, train.error_rate - train_low)
-    return Estimate(gap, gap - below, gap + above)
-
-
-def _welch(train: ClassTotals, validation: ClassTotals, confidence: float) -> Estimate:
-    from scipy.special import stdtrit
-
-    sizes = torch.stack([train.examples, validation.examples])
-    spreads = torch.stack([side.squared_loss - side.loss * side.mean_loss for side in (train, validation)]).clamp(min=0)
-    variances = (spreads / (sizes * (sizes - 1))).masked_fill(sizes < 2, math.nan)
-    freedom = variances.sum(0).square() / (variances.square() / (sizes - 1)).sum(0)
-    quantile = torch.from_numpy(stdtrit(freedom.nan_to_num(1.0).cpu().numpy(), (1 + confidence) / 2)).to(sizes)
-    gap = (validation.mean_loss - train.mean_loss).nan_to_num(math.nan, math.nan, math.nan)
-    half_width = quantile * variances.sum(0).sqrt()
-    return Estimate(gap, gap - half_width, gap + half_width)
+def normalised_weights(weights: Sequence[float] | Tensor, classes: int) -> Tensor:
+    try:
+        given = torch.as_tensor(weights, dtype=torch.float64)
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(f"`subtask_weights` must be numbers, got {weights!r:.80}.") from error
+    if given.shape != (classes,) or not bool((given >= 0).all()) or not 0 < given.sum() < math.inf:
+        raise ConfigurationError(
+            f"`subtask_weights` must give each of the {classes} classes a weight of at least 0, and one of them more; "
+            f"got {weights!r:.80}."
+        )
+    return given / given.sum()
 
 
 def class_gaps(
-    train: ClassCounts | ClassTotals,
-    validation: ClassCounts | ClassTotals,
+    train: ClassCounts | ClassTotals | OutcomeCounts,
+    validation: ClassCounts | ClassTotals | OutcomeCounts,
     *,
     train_class_sizes: Tensor | None = None,
+    subtask_weights: Sequence[float] | Tensor | None = None,
     confidence: float = CONFIDENCE,
 ) -> ClassGaps:
     """Error gaps with Newcombe's interval and cross-entropy gaps with Welch's, for the same weights on both splits.
 
-    If `train` is a stratified sample, `train_class_sizes` gives the real size of each class, which weights the
-    overall gap. A class that is missing from either split has NaN and is left out of `worst` and `mean`.
+    If `train` is a stratified sample, `train_class_sizes` gives the real size of each class, which weights whatever
+    mixes classes. A class that is missing from either split has NaN and is left out of `worst` and `mean`. Pixels are
+    not independent, so they get no intervals and no outliers.
 
     >>> train, validation = ClassCounts(2), ClassCounts(2)
     >>> train.update(torch.tensor([-1.0, 1.0]), torch.tensor([0, 1]))
@@ -85,16 +91,37 @@ def class_gaps(
     """
     if not 0 < confidence < 1:
         raise ValueError(f"`confidence` must lie between 0 and 1, such as 0.95; got {confidence!r}.")
-    train = train.totals() if isinstance(train, ClassCounts) else train
-    validation = validation.totals() if isinstance(validation, ClassCounts) else validation
-    error = _newcombe(train, validation, confidence)
+    tallies = [side for side in (train, validation) if isinstance(side, OutcomeCounts)]
+    are_independent = all(side.are_independent for side in tallies)
+    is_multilabel = any(side.is_multilabel for side in tallies)
+    seen, unseen = (side if isinstance(side, ClassTotals) else side.totals() for side in (train, validation))
+    if len(seen.examples) != len(unseen.examples):
+        raise CannotMeasureError(f"The splits have scores for {len(seen.examples)} and {len(unseen.examples)} classes.")
+
+    def compared(first: ClassTotals, second: ClassTotals, *, by_loss: bool = False) -> Estimate:
+        estimate = (welch if by_loss else newcombe)(first, second, confidence)
+        return estimate if are_independent else estimate.without_interval()
+
+    error = compared(seen, unseen)
     defined = error.value[~error.value.isnan()]
     if len(defined) == 0:
         raise CannotMeasureError("No class has examples in both the training and the validation split.")
-    sizes = (train.examples if train_class_sizes is None else train_class_sizes.to(train.examples)) * (
-        train.examples > 0
-    )
-    train_error = (train.error_rate.nan_to_num(0.0) * sizes).sum() / sizes.sum()
-    overall = validation.errors.sum() / validation.examples.sum() - train_error
-    loss = _welch(train, validation, confidence)
-    return ClassGaps(error, loss, float(defined.max()), float(defined.mean()), float(overall), train, validation)
+    sizes = (seen.examples if train_class_sizes is None else train_class_sizes.to(seen.examples)) * (seen.examples > 0)
+    train_error = (seen.error_rate.nan_to_num(0.0) * sizes).sum() / sizes.sum()
+    overall = float(unseen.errors.sum() / unseen.examples.sum() - train_error)
+    outliers = outlying_classes(seen, unseen, sizes, confidence, share_examples=is_multilabel) * are_independent
+    loss, worst, mean = compared(seen, unseen, by_loss=True), float(defined.max()), float(defined.mean())
+    gaps = ClassGaps(error, loss, worst, mean, overall, seen, unseen, error, outliers)
+    if subtask_weights is not None:
+        weights = normalised_weights(subtask_weights, len(sizes)).to(sizes)
+        subtask = error.weighted_sum(weights, is_independent=not is_multilabel)
+        to_training = (unseen.error_rate * weights)[weights > 0].sum() - train_error
+        gaps = replace(gaps, subtask=SubtaskGap(subtask, float(to_training)))
+    if isinstance(train, OutcomeCounts) and isinstance(validation, OutcomeCounts):
+        recall = compared(train.positives(), validation.positives())
+        gaps = replace(gaps, recall=recall, specificity=compared(train.negatives(sizes), validation.negatives()))
+        found = {name for name in (*train.groups, *validation.groups) if name is not None}
+        if names := sorted(found, key=lambda name: (isinstance(name, str), name)):
+            sides = train.by_group(names, sizes), validation.by_group(names)
+            gaps = replace(gaps, groups=GroupGaps(names, compared(*sides), compared(*sides, by_loss=True)))
+    return gaps

@@ -1,5 +1,6 @@
 """Every logged key, with its kind and meaning. docs/keys.md is checked against this table."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,10 +20,22 @@ class Key:
         return not self.name.endswith(">")
 
 
+def _with_interval(name: str, meaning: str) -> list[Key]:
+    ends = {"": meaning, "_low": f"lower end of the 95% interval of {meaning}"}
+    ends["_high"] = f"upper end of the 95% interval of {meaning}"
+    return [Key(name.replace("/", f"{end}/"), "measurement", text) for end, text in ends.items()]
+
+
 KEYS = (
     Key("class_gap/worst", "measurement", "largest class's validation error minus training error"),
     Key("class_gap/mean", "measurement", "that gap, averaged over the classes"),
     Key("class_gap/overall", "measurement", "that gap over all examples"),
+    Key("class_gap/outliers", "measurement", "number of classes whose gap differs from that one beyond chance"),
+    Key("group_gap/worst", "measurement", "largest group's validation error minus training error"),
+    Key("subtask_gap/error", "measurement", "the classes' gaps, averaged with the sub-task's weights"),
+    Key("subtask_gap/error_low", "measurement", "lower end of the sub-task gap's 95% interval"),
+    Key("subtask_gap/error_high", "measurement", "upper end of the sub-task gap's 95% interval"),
+    Key("subtask_gap/to_training", "measurement", "the sub-task's validation error minus the whole training error"),
     Key("lipschitz/log10_upper", "bound", "largest possible slope, for all inputs"),
     Key("lipschitz/log10_upper_on_box", "bound", "largest possible slope, for inputs in the probe data's box"),
     Key("lipschitz/log10_measured", "measurement", "steepest slope found on the probe data"),
@@ -46,12 +59,13 @@ KEYS = (
     Key("robust/natural_gap", "measurement", "the same on these examples without attack"),
     Key("robust/validation_risk", "measurement", "validation error under attack"),
     Key("robust/train_risk", "measurement", "training error under attack"),
-    Key("class_gap_error/<class>", "measurement", "validation error minus training error"),
-    Key("class_gap_error_low/<class>", "measurement", "lower end of its 95% Newcombe interval"),
-    Key("class_gap_error_high/<class>", "measurement", "upper end of that interval"),
-    Key("class_gap_loss/<class>", "measurement", "validation cross-entropy minus training cross-entropy"),
-    Key("class_gap_loss_low/<class>", "measurement", "lower end of its 95% Welch interval"),
-    Key("class_gap_loss_high/<class>", "measurement", "upper end of that interval"),
+    *_with_interval("class_gap_error/<class>", "validation error minus training error"),
+    *_with_interval("class_gap_loss/<class>", "validation cross-entropy minus training cross-entropy"),
+    *_with_interval("class_gap_recall/<class>", "training recall minus validation recall"),
+    *_with_interval("class_gap_specificity/<class>", "training specificity minus validation specificity"),
+    Key("class_gap_outlier/<class>", "measurement", "1 or -1 where the gap is above or below the overall one"),
+    *_with_interval("group_gap_error/<group>", "one group's validation error minus training error"),
+    *_with_interval("group_gap_loss/<group>", "one group's validation minus training cross-entropy"),
     Key("class_gap_probe/<property>", "measurement", "the training side's `examples`, and 1 if it is `augmented`"),
     Key("certified_accuracy/<class>", "bound", "certified accuracy of one class"),
     Key("cross_layer_alignment/<pair>", "diagnostic", "debiased CKA of one pair, `<layer>-<next layer>`"),
@@ -59,6 +73,32 @@ KEYS = (
     Key("within_layer_correlation/<layer>", "diagnostic", "absolute cosine between one layer's units"),
 )
 HEADLINES = {key.name: key for key in KEYS if key.is_headline}
+_DETAILS = {key.name.partition("/")[0]: key for key in KEYS if not key.is_headline}
+_LOADER = re.compile(r"loader\d+_")
+# The most classes that a figure names.
+SHOWN_CLASSES = 30
+
+
+def for_loader(key: str, loader: int) -> str:
+    """The key under which a value of the held-out loader with this index is logged."""
+    return f"loader{loader}_{key}" if loader else key
+
+
+def without_loader(key: str) -> str:
+    return key[found.end() :] if (found := _LOADER.match(key)) else key
+
+
+def is_headline(key: str) -> bool:
+    return without_loader(key) in HEADLINES
+
+
+def entry_of(key: str) -> Key | None:
+    """
+    >>> entry_of("loader1_class_gap_error/cat").name
+    'class_gap_error/<class>'
+    """
+    key = without_loader(key)
+    return HEADLINES.get(key) or _DETAILS.get(key.partition("/")[0])
 
 
 def distinct_tags(names: Sequence[object]) -> list[str]:

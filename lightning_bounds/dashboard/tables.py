@@ -4,14 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_bounds.dashboard.keys import HEADLINES
+from lightning_bounds.dashboard.wording import AUGMENTED
 
 if TYPE_CHECKING:
     from rich.console import Group
-
-AUGMENTED = (
-    "The training examples are augmented, so the training error is too high and the gap reads low. Pass the same "
-    "examples without augmentation as `train_loader=`."
-)
 
 
 def _number(key: str, value: float | None) -> str:

@@ -1,10 +1,11 @@
 """How a batch becomes a network's inputs, its scores and their targets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lightning_bounds.errors import CannotMeasureError
@@ -13,6 +14,7 @@ from lightning_bounds.graph.inputs import Arguments, cloned, example_count, sett
 from lightning_bounds.graph.nodes import Node, ancestors, evaluate
 from lightning_bounds.probe.labels import class_labels, classification
 from lightning_bounds.probe.observer import CONVERSIONS, ModuleCall
+from lightning_bounds.probe.outcomes import Form, Outcomes, outcomes_of
 from lightning_bounds.probe.recording import Recording
 from lightning_bounds.state import preserved
 
@@ -26,6 +28,7 @@ class Task:
     are_probabilities: bool
     ignore_index: int | None
     found_in: str
+    form: Form
     # The shapes for which the recorded Python numbers are known to hold, if those may have come from a size.
     fixed_shapes: tuple[tuple[int | None, ...], ...] | None = None
 
@@ -62,6 +65,8 @@ class ModelCall:
     def summary(self) -> str:
         shapes = ", ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(self.example))
         task = f" Scores and labels come from {self.task.found_in}." if isinstance(self.task, Task) else ""
+        if isinstance(self.task, Task) and self.task.form is not Form.CLASSES:
+            task += f" They are read as {self.task.form.value}."
         return f"Measuring {self.description} on examples of shape {shapes}.{task}"
 
     def require_task(self) -> Task:
@@ -98,8 +103,13 @@ class ModelCall:
         assert self.inputs is not None
         return evaluate([self.inputs], {self.batch: cloned(batch)})[0]  # type: ignore[no-any-return]
 
+    def require_classes(self) -> Task:
+        if (task := self.require_task()).form is not Form.CLASSES:
+            raise CannotMeasureError(f"It needs one class per example, and the step has {task.form.value}.")
+        return task
+
     def labels_of(self, batch: Any) -> Tensor:
-        return class_labels(evaluate([self.require_task().targets], {self.batch: batch})[0])
+        return class_labels(evaluate([self.require_classes().targets], {self.batch: batch})[0])
 
     def scores_of(self, batch: Any, recording: Recording | None = None) -> tuple[Tensor, Tensor]:
         """Scores and targets. With a recording no module runs, and `LookupError` says that it does not fit."""
@@ -112,22 +122,36 @@ class ModelCall:
         scores, targets = replay([task.scores, task.targets], {self.batch: batch}, recording)
         return scores, targets
 
-    def classify(self, batch: Any, recording: Recording | None = None, *, padding: int = 0) -> tuple[Tensor, Tensor]:
-        """Logits and labels of all but the last `padding` examples, without those that the loss ignores."""
-        task = self.require_task()
-        scores, targets = self.scores_of(batch, recording)
-        if padding:
-            if targets.shape[:1] != (example_count(batch),):
-                raise LookupError("the scores are not one row per example")
-            scores, targets = scores[:-padding], targets[:-padding]
+    def classify(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """Logits and labels of the examples that the loss does not ignore."""
+        return self.as_classes(*self.scores_of(batch), example_count(batch))
+
+    def as_classes(self, scores: Tensor, targets: Tensor, examples: int) -> tuple[Tensor, Tensor]:
+        task = self.require_classes()
         logits, labels = classification(
             scores, targets, are_probabilities=task.are_probabilities, ignore_index=task.ignore_index
         )
-        if len(labels) > example_count(batch) > 0 and self.is_inferred:
+        if len(labels) > examples > 0 and self.is_inferred:
             raise CannotMeasureError(
                 "The step scores several tokens or pixels per example, and those are not independent."
             )
         return logits, labels
+
+    def outcomes(self, batch: Any) -> Outcomes:
+        """Unlike `classify`, for targets of any form."""
+        return self.as_outcomes(*self.scores_of(batch), example_count(batch))
+
+    def as_outcomes(self, scores: Tensor, targets: Tensor, examples: int) -> Outcomes:
+        task = self.require_task()
+        found = outcomes_of(
+            scores, targets, task.form, are_probabilities=task.are_probabilities, ignore_index=task.ignore_index
+        )
+        rows = len(torch.atleast_1d(targets))
+        are_flattened = rows > examples > 0 and self.is_inferred
+        is_aligned = rows == examples and not task.row_selectors
+        return replace(
+            found, are_independent=found.are_independent and not are_flattened, rows=found.rows if is_aligned else None
+        )
 
 
 def _has_shapes(batch: Any, shapes: tuple[tuple[int | None, ...], ...]) -> bool:

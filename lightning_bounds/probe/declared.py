@@ -14,6 +14,7 @@ from lightning_bounds.graph.nodes import Node, evaluate, module_paths
 from lightning_bounds.probe import inference
 from lightning_bounds.probe.call import ModelCall, Task
 from lightning_bounds.probe.observer import ModuleCall, StepObserver
+from lightning_bounds.probe.outcomes import Form
 from lightning_bounds.probe.recording import Recording, watching
 
 BatchFn = Callable[[Any], tuple[Any, Any]]
@@ -109,8 +110,17 @@ def declared_call(
     if not isinstance(labels, Tensor):
         task = f"`batch_fn` returned {type(labels).__name__} as targets, not a tensor of class labels."
     if task is None:
-        probabilities = inference.are_probabilities(observer.root, scores, observer.batch, observer.original_batch)
-        task = Task(scores, targets, probabilities, evidence.sighting.ignore_index if evidence else None, "`batch_fn`")
+        form = Form.of(logits, labels, evidence.is_binary if evidence else None)
+        probabilities = inference.are_probabilities(
+            observer.root, scores, form, observer.batch, observer.original_batch
+        )
+        ignore_index = evidence.sighting.ignore_index if evidence else None
+        task = Task(scores, targets, probabilities, ignore_index, "`batch_fn`", form)
+        if form is Form.PIXELS and logits.shape[:-1] == labels.shape:
+            task = (
+                f"With scores of shape {tuple(logits.shape)}, the classes could be the second or the last dimension. "
+                "Crop one of them in `batch_fn=` and `output_fn=`, or leave both out."
+            )
     network = Network(observer.root, lambda *args, **kwargs: to_logits(model(*args, **kwargs)))
     return ModelCall(
         network, description, example, observer.batch, inputs, task, observer.original_batch, is_inferred=False

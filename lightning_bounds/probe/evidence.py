@@ -43,6 +43,12 @@ class Evidence:
     targets: Node | None
     decisions: Tensor | None
 
+    @property
+    def is_binary(self) -> bool:
+        """Whether each score is judged by itself."""
+        decides_each = self.decisions is not None and self.decisions.numel() == self.sighting.scores.numel()
+        return self.sighting.is_binary or decides_each
+
 
 _CLASSIFICATION_LOSSES: dict[Any, tuple[bool, bool]] = {  # takes probabilities, is binary
     functional.cross_entropy: (False, False),
@@ -50,6 +56,7 @@ _CLASSIFICATION_LOSSES: dict[Any, tuple[bool, bool]] = {  # takes probabilities,
     functional.multi_margin_loss: (False, False),
     functional.binary_cross_entropy_with_logits: (False, True),
     functional.binary_cross_entropy: (True, True),
+    functional.multilabel_soft_margin_loss: (False, True),
 }
 _REGRESSION_LOSSES = {
     functional.mse_loss,

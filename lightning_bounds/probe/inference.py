@@ -16,6 +16,7 @@ from lightning_bounds.probe.call import ModelCall, Task, replay
 from lightning_bounds.probe.evidence import Evidence, Witness
 from lightning_bounds.probe.labels import class_logits
 from lightning_bounds.probe.observer import CONVERSIONS, ModuleCall, StepObserver
+from lightning_bounds.probe.outcomes import Form
 from lightning_bounds.probe.recording import Recording
 
 Evaluating = Callable[[], AbstractContextManager[Any]]
@@ -109,26 +110,28 @@ def _reproduces(observer: StepObserver, nodes: list[Node], expected: list[Any], 
     return all(map(agree, tensors_in(expected), tensors_in(actual)))
 
 
-def are_probabilities(root: nn.Module, scores: Node, batch_node: Node, batch: Any) -> bool:
+def are_probabilities(root: nn.Module, scores: Node, form: Form, batch_node: Node, batch: Any) -> bool:
     """Whether the scores are distributions. One score's values cannot tell, since small logits lie in [0, 1] too."""
     network = Network(root, lambda given: evaluate([scores], {batch_node: given})[0])
     values = network.outputs(Arguments((batch,), {}))[0]
-    if values.ndim == 2 and values.shape[1] > 1:
-        return bool((values >= 0).all()) and agree(torch.ones_like(values[:, 0]), values.sum(1))
+    if form.class_axis is not None and values.ndim > 1 and values.shape[form.class_axis] > 1:
+        totals = values.sum(form.class_axis)
+        return bool((values >= 0).all()) and agree(torch.ones_like(totals), totals)
     graph = network.trace(Arguments((batch,), {}))
     return bool((values >= 0).all()) and graph.without_final_activation().dropped_activation == "sigmoid"
 
 
 def why_not_classes(evidence: Evidence | None) -> str | None:
     """What rules out a class gap, whatever `batch_fn` may say."""
-    if evidence is None:
-        return None
-    sighting = evidence.sighting
-    if sighting.witness is Witness.REGRESSION:
-        return f"The step's loss is `{sighting.name}`: this is regression, which has no classes."
-    if sighting.is_binary and sighting.scores.shape[1:].numel() > 1:
-        return f"`{sighting.name}` scores several labels or pixels per example, which have no class error."
+    if evidence is not None and evidence.sighting.witness is Witness.REGRESSION:
+        return f"The step's loss is `{evidence.sighting.name}`: this is regression, which has no classes."
     return None
+
+
+def _predictions(scores: Tensor, form: Form, count: int, probabilities: bool) -> Tensor:
+    if form is Form.CLASSES:
+        return class_logits(scores, count, are_probabilities=probabilities).argmax(1)
+    return (scores > 0.5 * probabilities).long() if form.class_axis is None else scores.argmax(form.class_axis)
 
 
 def _task(observer: StepObserver, evidence: Evidence | None, scores: Node, evaluating: Evaluating) -> Task | str:
@@ -144,12 +147,19 @@ def _task(observer: StepObserver, evidence: Evidence | None, scores: Node, evalu
         return "The step's preparation cannot be repeated: it uses mixup, noise, or Python values from the batch."
     if observer.recording.is_usable and not _reproduces(observer, ends, expected, evaluating):
         return "Running the model again on the same batch gives other scores: it is random or stateful in eval mode."
+    values = sighting.scores
+    if scores is not evidence.scores:
+        with evaluating():
+            values = evaluate([scores], {observer.batch: cloned(observer.original_batch)})[0]
+    form = Form.of(values, sighting.targets, evidence.is_binary)
     probabilities = sighting.are_probabilities if scores is evidence.scores else None
     if probabilities is None:
-        probabilities = are_probabilities(observer.root, scores, observer.batch, observer.original_batch)
-    if evidence.decisions is not None and scores is evidence.scores and sighting.scores.ndim <= 2:
-        logits = class_logits(sighting.scores, evidence.decisions.numel(), are_probabilities=probabilities)
-        if not torch.equal(logits.argmax(1), evidence.decisions.flatten().long()):
+        probabilities = are_probabilities(observer.root, scores, form, observer.batch, observer.original_batch)
+    if evidence.decisions is not None and scores is evidence.scores:
+        if form is Form.PIXELS and values.shape[:-1] == evidence.decisions.shape:
+            form = Form.TOKENS if torch.equal(values.argmax(-1), evidence.decisions.long()) else form
+        predictions = _predictions(values, form, evidence.decisions.numel(), probabilities)
+        if not torch.equal(predictions.flatten(), evidence.decisions.flatten().long()):
             return "The step predicts classes by a threshold of its own. `output_fn=` can shift the scores to match it."
     found_in = f"`{sighting.name}`"
     if (
@@ -157,9 +167,8 @@ def _task(observer: StepObserver, evidence: Evidence | None, scores: Node, evalu
         > 1
     ):
         found_in += ", one of several losses on different scores (`submodule=` chooses another)"
-    return Task(
-        scores, targets, probabilities, sighting.ignore_index, found_in, _fixed_shapes(observer, [scores, targets])
-    )
+    shapes = _fixed_shapes(observer, [scores, targets])
+    return Task(scores, targets, probabilities, sighting.ignore_index, found_in, form, shapes)
 
 
 def _fixed_shapes(observer: StepObserver, ends: list[Node]) -> tuple[tuple[int | None, ...], ...] | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_bounds.graph.inputs import cloned, example_count, map_leaves, take_examples, tensors_in
+from lightning_bounds.graph.inputs import cloned, example_count, map_leaves, settings_in, take_examples, tensors_in
 from lightning_bounds.probe.loaders import batch_size_of, reading
 
 CACHE_BYTES = 256 << 20
@@ -47,7 +47,8 @@ class CopiedSample:
     def offer(self, batch: Any) -> None:
         if self.is_full or example_count(batch) == 0:
             return
-        if self.examples + example_count(batch) > self._size:
+        has_lists = bool(settings_in(batch))  # Those would not be cut with the tensors.
+        if self.examples + example_count(batch) > self._size and not has_lists:
             batch = take_examples(batch, slice(int(self._size) - self.examples))
         self._batches.append(_host_copy(batch))
         self._bytes += _size_in_bytes(batch)
@@ -127,7 +128,11 @@ def _scan_labels(
 
 
 def stratified_keys(
-    loader: DataLoader[Any], keys: Sequence[Any], size: int, labels_of: Callable[[Any], Tensor], ignored: int | None
+    loader: DataLoader[Any],
+    keys: Sequence[Any],
+    size: int,
+    labels_of: Callable[[Any], Tensor] | None,
+    ignored: int | None,
 ) -> tuple[list[Any], dict[int, float] | None]:
     """At most `size` keys, stratified by class, and the estimated size of each class among all `keys`.
 
@@ -136,7 +141,7 @@ def stratified_keys(
     if len(keys) <= size:
         return list(keys), None
     candidates = shuffled(keys, max(size, SCAN_EXAMPLES))
-    labels = _scan_labels(loader, candidates, size, labels_of)
+    labels = None if labels_of is None else _scan_labels(loader, candidates, size, labels_of)
     if labels is None or len(labels.unique()) > size:
         return candidates[:size], None
     scored = torch.arange(len(labels)) if ignored is None else (labels != ignored).nonzero().flatten()

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from sklearn.metrics import accuracy_score, log_loss, recall_score
+from sklearn.metrics import accuracy_score, log_loss, multilabel_confusion_matrix, recall_score
 
 
 def probabilities(logits):
@@ -42,3 +42,11 @@ def expected_gaps(train_logits, train_labels, val_logits, val_labels):
     for name, gaps in (("error", errors), ("loss", losses)):
         values.update({f"class_gap_{name}/{index}": gap for index, gap in enumerate(gaps) if not np.isnan(gap)})
     return values
+
+
+def recall_and_specificity(predictions, labels, classes, weights=None):
+    """Per class, for labels (examples,) or (examples, classes)."""
+    wanted = None if np.ndim(labels) == 2 else range(classes)
+    tables = multilabel_confusion_matrix(labels, predictions, labels=wanted, sample_weight=weights)
+    with np.errstate(invalid="ignore"):
+        return tables[:, 1, 1] / tables[:, 1].sum(1), tables[:, 0, 0] / tables[:, 0].sum(1)

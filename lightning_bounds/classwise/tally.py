@@ -1,0 +1,164 @@
+"""Counts of every kind of outcome, from which recall, specificity and the errors of groups follow."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.classwise.counts import ClassTotals
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.probe.outcomes import Form, Outcomes, outcomes_of
+
+MAX_GROUPS = 100
+_UNMERGED_CELLS = 1 << 16
+
+Group = int | str
+
+
+def groups_in(values: Any) -> list[Group]:
+    """One integer or string per example, from a tensor, an array or a list."""
+    if hasattr(values, "shape"):
+        values = (values.reshape(-1) if len(values.shape) == 2 and values.shape[1] == 1 else values).tolist()
+    if not isinstance(values, list | tuple):
+        raise CannotMeasureError(f"Expected one group per example, got a single {type(values).__name__}.")
+    for value in values:
+        if not isinstance(value, int | str) and not (isinstance(value, float) and value.is_integer()):
+            raise CannotMeasureError(
+                f"A group must be an integer or a string, got {value!r:.40}. Put a continuous attribute into bins."
+            )
+    return [value if isinstance(value, str) else int(value) for value in values]
+
+
+def _summed(codes: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
+    distinct, places = codes.unique(return_inverse=True)
+    return distinct, sums.new_zeros(len(sums), len(distinct)).index_add_(1, places, sums)
+
+
+class OutcomeCounts:
+    """Counts and losses by label, prediction and group, for `class_gaps`. A measurement.
+
+    `update` takes logits (examples, classes) with labels (examples,), or (examples, classes, ...) with a label per
+    pixel (examples, ...). With `multilabel`, each logit is that of its own label being present, and the targets have
+    the logits' shape. Only outcomes that occur take memory.
+
+    >>> counts = OutcomeCounts()
+    >>> counts.update(torch.tensor([[2.0, 0], [0, 2.0], [0, 2.0]]), torch.tensor([0, 0, 1]), groups=["a", "b", "b"])
+    >>> counts.totals().error_rate.tolist(), counts.negatives().error_rate.tolist()
+    ([0.5, 0.0], [0.0, 0.5])
+    """
+
+    def __init__(self, *, multilabel: bool = False, ignore_index: int | None = None) -> None:
+        self.is_multilabel = multilabel
+        self.ignore_index = ignore_index
+        self.classes = 0
+        self.are_independent = True
+        self.groups: dict[Group | None, int] = {None: 0}
+        self._cells = [(torch.zeros(0, dtype=torch.long), torch.zeros(3, 0, dtype=torch.float64))]
+        self._unmerged = 0
+
+    def update(self, logits: Tensor, targets: Tensor, *, groups: Tensor | Sequence[Group] | None = None) -> None:
+        form = Form.of(logits, targets, self.is_multilabel)
+        given = None if groups is None else groups_in(groups)
+        if given is not None and len(given) != len(logits):
+            raise CannotMeasureError(f"Expected one group for each of {len(logits)} examples, got {len(given)}.")
+        self.add(outcomes_of(logits, targets, form, ignore_index=self.ignore_index), given)
+
+    def add(self, outcomes: Outcomes, groups: Sequence[Group] | None = None) -> None:
+        if self.classes not in (0, outcomes.classes):
+            raise CannotMeasureError(f"Expected scores for {self.classes} classes, got {outcomes.classes}.")
+        self.classes, self.is_multilabel = outcomes.classes, outcomes.is_multilabel
+        self.are_independent &= outcomes.are_independent
+        codes = (2 * outcomes.subjects + outcomes.truths) * self.classes + outcomes.predictions
+        if groups is not None:
+            if outcomes.rows is None:
+                raise CannotMeasureError(
+                    "The step picks or flattens the rows that it scores, so they cannot be matched with the groups. "
+                    "Pass `batch_fn=` for one row per example, and mark the others with `ignore_index`."
+                )
+            codes = codes + self._codes_per_group * codes.new_tensor(self._indices(groups))[outcomes.rows]
+        losses = (outcomes.losses.cpu() if outcomes.losses.is_mps else outcomes.losses).double()
+        self._include(codes.to(losses.device), torch.stack([torch.ones_like(losses), losses, losses.square()]))
+
+    @property
+    def _codes_per_group(self) -> int:
+        return 2 * self.classes**2
+
+    def _indices(self, groups: Sequence[Group | None]) -> list[int]:
+        if len(self.groups.keys() | set(groups)) > MAX_GROUPS + 1:
+            raise CannotMeasureError(f"There are more than {MAX_GROUPS} groups. Merge the small ones.")
+        return [self.groups.setdefault(group, len(self.groups)) for group in groups]
+
+    def _include(self, codes: Tensor, sums: Tensor) -> None:
+        if len(codes) > _UNMERGED_CELLS // 16:
+            codes, sums = _summed(codes, sums)
+        self._cells.append((codes.cpu(), sums.cpu()))
+        self._unmerged += len(codes)
+        if self._unmerged > _UNMERGED_CELLS:
+            self._merged()
+
+    def _merged(self) -> tuple[Tensor, Tensor]:
+        if len(self._cells) > 1:
+            codes, sums = zip(*self._cells, strict=True)
+            self._cells, self._unmerged = [_summed(torch.cat(codes), torch.cat(sums, 1))], 0
+        return self._cells[0]
+
+    def __add__(self, other: "OutcomeCounts") -> "OutcomeCounts":
+        total = copy.deepcopy(self if self.classes else other)
+        if self.classes and other.classes:
+            codes, sums = other._merged()
+            groups = torch.tensor(total._indices(list(other.groups)))[codes // self._codes_per_group]
+            total._include(codes % self._codes_per_group + self._codes_per_group * groups, sums)
+            total.are_independent &= other.are_independent
+        return total
+
+    def equals(self, other: "OutcomeCounts") -> bool:
+        return self.groups == other.groups and all(map(torch.equal, self._merged(), other._merged()))
+
+    def _table(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """Each cell's group, subject, truth and prediction, and the four rows of its `ClassTotals`."""
+        if not self.classes:
+            raise CannotMeasureError("Nothing has been counted. Call `update` first.")
+        codes, sums = self._merged()
+        predictions, rest = codes % self.classes, codes // self.classes
+        truths, subjects, groups = rest % 2, rest // 2 % self.classes, rest // (2 * self.classes)
+        errors = sums[0] * (predictions != (truths if self.is_multilabel else subjects))
+        return groups, subjects, truths, predictions, torch.stack([sums[0], errors, *sums[1:]])
+
+    def _by_class(self, truth: int | None) -> ClassTotals:
+        _, subjects, truths, _, sums = self._table()
+        kept = slice(None) if truth is None else truths == truth
+        return ClassTotals(*sums.new_zeros(4, self.classes).index_add_(1, subjects[kept], sums[:, kept]))
+
+    def totals(self) -> ClassTotals:
+        """Per class, its examples. With several labels, each label's errors on all examples."""
+        return self._by_class(None)
+
+    def positives(self) -> ClassTotals:
+        """Per class, the examples that have it: the error rate is 1 minus the recall."""
+        return self._by_class(1)
+
+    def negatives(self, class_sizes: Tensor | None = None) -> ClassTotals:
+        """Per class, the examples without it: the error rate is 1 minus the specificity. They have no loss."""
+        if self.is_multilabel:
+            return self._by_class(0)
+        _, subjects, _, predictions, sums = self._table()
+        weights, own = self._weights(class_sizes), self.totals().examples
+        mistaken_for = torch.zeros_like(own).index_add_(0, predictions, weights[subjects] * sums[1])
+        size, squares = ((part.sum() - part) for part in (weights * own, weights.square() * own))
+        return ClassTotals.effective(torch.stack([size, mistaken_for, *torch.full((2, len(own)), torch.nan)]), squares)
+
+    def by_group(self, names: Sequence[Group], class_sizes: Tensor | None = None) -> ClassTotals:
+        """The totals of the groups `names`. A group's labels per example count as one observation, the safe side."""
+        groups, subjects, _, _, sums = self._table()
+        weights = self._weights(class_sizes)[subjects]
+        rows = torch.cat([sums * weights, sums[:1] * weights.square() * (self.classes if self.is_multilabel else 1)])
+        summed = rows.new_zeros(5, len(self.groups) + 1).index_add_(1, groups, rows)
+        summed = summed[:, [self.groups.get(name, -1) for name in names]]
+        return ClassTotals.effective(summed[:4], summed[4])
+
+    def _weights(self, class_sizes: Tensor | None) -> Tensor:
+        """How many real examples each counted one stands for, where the counts are of a stratified sample."""
+        counted = self.totals().examples
+        return torch.ones_like(counted) if class_sizes is None else class_sizes.to(counted) / counted.clamp(min=1)
