@@ -10,6 +10,7 @@ from lightning_bounds.classwise.counts import ClassCounts
 from lightning_bounds.classwise.gaps import class_gaps
 from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.correlation.layers import layer_correlations
+from lightning_bounds.dashboard import figures
 from lightning_bounds.dashboard.tables import summary_table
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
 from lightning_bounds.paths.certified import certified_accuracy, certified_radii
@@ -40,6 +41,7 @@ __all__ = [
     "certified_accuracy",
     "certified_radii",
     "class_gaps",
+    "figures",
     "generalization_bounds",
     "layer_correlations",
     "log10_lipschitz_bound",

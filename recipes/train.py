@@ -2,14 +2,14 @@
 
 import shlex
 import sys
+from contextlib import suppress
 from pathlib import Path
 
-import rich
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from common import data, models
 from common.options import Count, Run, main
-from lightning_bounds import BoundsMonitor, summary_table
+from lightning_bounds import BoundsMonitor, CannotMeasureError, figures
 
 
 def train(
@@ -43,7 +43,9 @@ def train(
     trainer.fit(module, *splits.loaders(batch_size, workers))
 
     run.save_csv("history", monitor.history)
-    rich.print(summary_table(monitor.history))
+    for name in figures.__all__:
+        with suppress(CannotMeasureError):  # A figure is left out where the model has none of its values.
+            getattr(figures, name)(monitor.history).savefig(run.output / f"{name}.png")
     print(f"Validation accuracy: {trainer.callback_metrics['accuracy/validation']:.1%}. To see the curves, run:")
     print(shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", str(run.output)]))
 

@@ -62,7 +62,7 @@ class MeasuringCallback(Callback):
             run.writer.tell(event.__name__, f"A measurement failed, and the run goes on: {error!r}", is_warning=True)
 
     def _begin(self, trainer: Trainer) -> None:
-        writer = Writer(trainer, type(self).__name__, self._options.prefix, self._history.notes)
+        writer = Writer(trainer, type(self).__name__, self._options.prefix, self._history)
         if (refusal := unsupported_strategy(trainer)) is None:
             quantities = [q for q in self._quantities if trainer.state.fn == "fit" or not q.in_training_only]
             self._run = Run(trainer, self._options, quantities, self._history, writer)
@@ -86,6 +86,8 @@ class MeasuringCallback(Callback):
             self._history.send_home()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt):
+            self._pass_on(lambda run: run.writer.draw_figures())
         self._end()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -107,6 +109,13 @@ class MeasuringCallback(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._pass_on(Run.end_training_epoch)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pass_on(lambda run: run.writer.draw_figures())
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._options.summary:
+            self._pass_on(lambda run: run.writer.print_summary())
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":

@@ -41,11 +41,21 @@ class BoundsMonitor(MeasuringCallback):
         every_n_train_steps: int | None = None,
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "warn",
+        summary: bool = True,
     ) -> None:
         schedule = Schedule(every_n_epochs, every_n_train_steps)
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)
         options = Options(
-            submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, train_loader, probe_size, ignore_index
+            submodule,
+            batch_fn,
+            output_fn,
+            schedule,
+            prefix,
+            on_unsupported,
+            summary,
+            train_loader=train_loader,
+            probe_size=probe_size,
+            ignore_index=ignore_index,
         )
         super().__init__(
             options, [Correlation(), *path_quantities(track_weights, certified_radius, class_names), self._class_gap]

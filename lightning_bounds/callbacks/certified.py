@@ -30,7 +30,7 @@ class Certification(Quantity):
     """Each rank bounds the sensitivities for itself, and runs its own held-out batches again in float64."""
 
     title = "certified accuracy"
-    keys = ("certified/accuracy",)
+    keys = ("certified/accuracy", "certified/clean_accuracy")
     uses_held_out = True
     uses_training_data = True
 
@@ -79,7 +79,7 @@ class Certification(Quantity):
         result = CertifiedAccuracy.of(
             pooled([part.counts for part in parts], parts[0].is_distinct_on_ranks, "held-out")
         )
-        values = {self.keys[0]: result.overall}
+        values = dict(zip(self.keys, (result.overall, result.clean), strict=True))
         for index in logged_classes(1 - result.per_class, memory, "least_certified_classes"):
             values[f"certified_accuracy/{self._tags[index]}"] = float(result.per_class[index])
         note = f"Accuracy is certified at l-infinity radius {self._radius:.4g}, in the units of the measured inputs."

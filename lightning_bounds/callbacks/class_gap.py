@@ -188,6 +188,7 @@ class ClassGapMonitor(MeasuringCallback):
         every_n_train_steps: Measure after every nth optimizer step instead.
         prefix: Put before every key, as it is.
         on_unsupported: Whether what cannot be measured ends the run before training, or is explained once.
+        summary: End training with a short table in the terminal.
     """
 
     def __init__(
@@ -207,11 +208,21 @@ class ClassGapMonitor(MeasuringCallback):
         every_n_train_steps: int | None = None,
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
+        summary: bool = True,
     ) -> None:
         schedule = Schedule(every_n_epochs, every_n_train_steps)
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)
         options = Options(
-            submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, train_loader, probe_size, ignore_index
+            submodule,
+            batch_fn,
+            output_fn,
+            schedule,
+            prefix,
+            on_unsupported,
+            summary,
+            train_loader=train_loader,
+            probe_size=probe_size,
+            ignore_index=ignore_index,
         )
         super().__init__(options, [self._class_gap])
 

@@ -1,7 +1,7 @@
 """The arguments that all monitors share, checked once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -21,6 +21,8 @@ class Options:
     schedule: Schedule
     prefix: str
     on_unsupported: Literal["raise", "warn"]
+    summary: bool = False
+    _: KW_ONLY
     train_loader: Any = None
     probe_size: int = PROBE_SIZE
     ignore_index: int | None = None

@@ -7,11 +7,13 @@ from torch import Tensor
 
 from lightning_bounds.callbacks.base import MeasuringCallback
 from lightning_bounds.callbacks.certified import Certification
+from lightning_bounds.callbacks.correlation import MAX_LOGGED_LAYERS
 from lightning_bounds.callbacks.movement import Movement
 from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
+from lightning_bounds.paths.growth import Growth
 from lightning_bounds.paths.norm import PathSums
 from lightning_bounds.paths.sensitivity import BoxSensitivities
 from lightning_bounds.robustness.slope import steepest_slope
@@ -56,7 +58,12 @@ class LipschitzBound(Quantity):
         paths = moment.paths
         paths.require(BoxSensitivities)
         input_bound = moment.input_bound if paths.needs_box else None
-        reading = Reading({self.keys[paths.needs_box]: paths.log10_lipschitz_bound(input_bound)})
+        growth = Growth()
+        bound = paths.log10_lipschitz_bound(input_bound, growth.see)
+        reading = Reading({self.keys[paths.needs_box]: bound})
+        for position, (layer, factor) in enumerate(growth.log10_factors(bound).items()):
+            values = reading.values if position < MAX_LOGGED_LAYERS else reading.unlogged
+            values[f"lipschitz_log10_growth/{layer}"] = factor
         if input_bound is not None:
             reading.notes.append(
                 f"The Lipschitz bound holds on the probe data's box: inputs with no entry above {input_bound:.4g} in "
@@ -125,7 +132,8 @@ class PathNormMonitor(MeasuringCallback):
         every_n_train_steps: int | None = None,
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
+        summary: bool = True,
     ) -> None:
         schedule = Schedule(every_n_epochs, every_n_train_steps)
-        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported)
+        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, summary)
         super().__init__(options, path_quantities(track_weights, certified_radius, class_names))

@@ -219,6 +219,7 @@ class PathMagnitudePruning(MeasuringCallback):
         if not self._rewind:  # A run that stops early must not end on rewound weights.
             self._apply_pending(trainer)
         self._masks.make_permanent()
+        super().on_train_end(trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         super().on_exception(trainer, pl_module, exception)

@@ -160,16 +160,8 @@ class Run:
             source = trainer_access.held_out_loaders(self.trainer)[loader]
             layout = padding_in_batch(source, before, examples), is_spread_over_ranks(source)
             get_call = stale.throw if stale else partial(self._call_for, loader)
-            self._measurement.add(
-                HeldOutBatch(
-                    discovery.batch,
-                    loader,
-                    *layout,
-                    get_call,
-                    partial(evaluating, self.trainer),
-                    None if stale else scores,
-                )
-            )
+            calls = get_call, partial(evaluating, self.trainer)
+            self._measurement.add(HeldOutBatch(discovery.batch, loader, *layout, *calls, None if stale else scores))
         discovery.batch, discovery.recording = None, None
 
     def _call_for(self, loader: int) -> ModelCall:

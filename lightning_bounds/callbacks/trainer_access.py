@@ -116,3 +116,13 @@ def watch_interval(trainer: Trainer, watcher: Any) -> tuple[str, int]:
     if not watcher._every_n_epochs:
         return "time", 0
     return "epochs" if watcher._should_save_on_train_epoch_end(trainer) else "validations", watcher._every_n_epochs
+
+
+def logger_prefix(logger: Any) -> str:
+    """What a TensorBoardLogger puts before each tag."""
+    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
+
+
+def event_writer(logger: Any) -> Any:
+    """A TensorBoardLogger's file, which takes summaries as they are."""
+    return logger.experiment._get_file_writer()

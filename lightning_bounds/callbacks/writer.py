@@ -3,7 +3,6 @@
 import math
 import re
 import sys
-import textwrap
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -15,7 +14,10 @@ import torch
 from lightning.pytorch import Trainer
 
 from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.dashboard.keys import is_headline, without_loader
+from lightning_bounds.callbacks.history import History
+from lightning_bounds.callbacks.tensorboard import Board
+from lightning_bounds.dashboard.keys import is_headline, is_upper_bound, without_loader
+from lightning_bounds.dashboard.tables import summary_table
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 _ON_HELD_OUT = ("class_gap", "group_gap", "subtask_gap", "certified", "robust")
@@ -28,8 +30,7 @@ class MonitorWarning(UserWarning):
 def _as_float32(key: str, value: float) -> float:
     """Loggers store float32, and an upper bound must not be rounded down on the way."""
     rounded = np.float32(min(max(value, -_FLOAT32_MAX), _FLOAT32_MAX))
-    is_upper_bound = key == "path_norm/log10_l1" or "_upper" in (key if is_headline(key) else key.partition("/")[0])
-    if is_upper_bound and float(rounded) < value:
+    if is_upper_bound(key) and float(rounded) < value:
         rounded = np.nextafter(rounded, np.float32(math.inf))
     return float(rounded)
 
@@ -50,15 +51,22 @@ def _warn_or_print(text: str) -> None:
 
 
 class Writer:
-    """`notes` maps each topic that the user has been told about to what was said."""
+    """The history's `notes` map each topic that the user has been told about to what was said."""
 
-    def __init__(self, trainer: Trainer, name: str, prefix: str, notes: dict[str, str]) -> None:
+    def __init__(self, trainer: Trainer, name: str, prefix: str, history: History) -> None:
         self._trainer = trainer
         self._name = name
         self._prefix = prefix
-        self._notes = notes
+        self._records, self._notes = history.records, history.notes
+        self._boards = {
+            id(logger): Board(logger, prefix, name)
+            for logger in trainer.loggers
+            if trainer_access.is_a(logger, "TensorBoardLogger")
+        }
         self._unplotted: dict[str, float] = {}
+        self._new_keys: dict[str, str] = {}
         self._has_new_notes = False
+        self._last_step: int | None = None
 
     def tag(self, key: str) -> str:
         # The gap to the test split must not continue the curve of the gap to the validation split.
@@ -78,6 +86,7 @@ class Writer:
 
     def publish(self, values: Mapping[str, float]) -> None:
         self.offer(values)
+        self._new_keys.update((self.tag(key), key) for key in values)
         for key, value in values.items():
             if is_headline(key) and self._trainer.state.fn != "fit":
                 # Only what goes through `log` is returned by `validate` and `test`.
@@ -87,15 +96,44 @@ class Writer:
 
     def flush(self, *, at_train_epoch_end: bool = False) -> None:
         """Write to the loggers. This comes after the user's own epoch-end logging, which may choose the x-axis."""
-        values, self._unplotted = self._unplotted, {}
-        if not self._trainer.is_global_zero:
+        values, keys, has_new_notes = self._unplotted, self._new_keys, self._has_new_notes
+        self._unplotted, self._new_keys, self._has_new_notes = {}, {}, False
+        if not self._trainer.is_global_zero or not (keys or has_new_notes):
             return
         step = trainer_access.logger_step(self._trainer, at_train_epoch_end=at_train_epoch_end)
-        if values:
-            self._to_each_logger(lambda logger: self._log_scalars(logger, values, step))
-        if self._has_new_notes:
-            self._has_new_notes = False
-            self._to_each_logger(lambda logger: self._log_notes(logger, step))
+        self._last_step = step if keys else self._last_step
+
+        def write(logger: Any) -> None:
+            board = self._boards.get(id(logger))
+            written = set() if board is None else board.introduce(values, keys, step)
+            if values:
+                rest = {tag: value for tag, value in values.items() if tag not in written}
+                logger.log_metrics({**rest, "epoch": self._trainer.current_epoch}, step=step)
+                logger.save()
+            if board is not None:
+                if has_new_notes:
+                    board.write_notes(self._notes.values(), step)
+                board.write_findings(self._records if keys else [], list(self._notes.values()), step)
+
+        self._to_each_logger(write)
+        if keys:
+            self.draw_figures(is_last=False)
+
+    def draw_figures(self, *, is_last: bool = True) -> None:
+        try:
+            for board in self._boards.values() if self._last_step is not None else ():
+                board.draw(self._records, self._last_step or 0, is_last=is_last)
+        except Exception as error:
+            self.tell("figures", f"A figure could not be drawn: {error!r}", is_warning=True)
+
+    def print_summary(self) -> None:
+        if self._last_step is not None:
+            from rich.console import Console
+
+            records = [record for record in self._records if record["stage"] == "fit"]
+            with suppress(OSError, ValueError):
+                Console().print(f"\n{self._name} {self._prefix}", style="bold", markup=False, highlight=False, end="")
+                Console().print("", summary_table(records, max_classes=5, notes=list(self._notes.values())))
 
     def _to_each_logger(self, write: Callable[[Any], None]) -> None:
         for logger in self._trainer.loggers:
@@ -103,16 +141,6 @@ class Writer:
                 write(logger)
             except Exception as error:
                 self.tell(type(logger).__name__, f"{type(logger).__name__} failed: {error!r}", is_warning=True)
-
-    def _log_scalars(self, logger: Any, values: dict[str, float], step: int) -> None:
-        logger.log_metrics({**values, "epoch": self._trainer.current_epoch}, step=step)
-        logger.save()
-
-    def _log_notes(self, logger: Any, step: int) -> None:
-        if trainer_access.is_a(logger, "TensorBoardLogger"):
-            # Indented, Markdown shows it as it is, whatever the class and module names hold.
-            text = textwrap.indent("\n\n".join(map(_wrapped, dict.fromkeys(self._notes.values()))), "    ")
-            logger.experiment.add_text(f"{self._prefix}notes/{self._name}", text, step)
 
     def explain(self, causes: Mapping[str, str]) -> None:
         """Warn once of each quantity that was skipped, and together of those with one cause."""
@@ -138,7 +166,3 @@ class Writer:
         self._has_new_notes = True
         if self._trainer.is_global_zero:
             (_warn_or_print if is_warning else _print)(f"{self._name}: {text}")
-
-
-def _wrapped(text: str) -> str:
-    return "\n".join(textwrap.fill(line, 110, break_on_hyphens=False) for line in text.splitlines())

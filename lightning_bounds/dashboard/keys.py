@@ -26,37 +26,51 @@ def _with_interval(name: str, meaning: str) -> list[Key]:
     return [Key(name.replace("/", f"{end}/"), "measurement", text) for end, text in ends.items()]
 
 
+KINDS = {
+    "bound": "proved, although it may be far from tight",
+    "measurement": "observed on a sample, and so with a sampling error",
+    "diagnostic": "suggested by theory, and guarantees nothing",
+}
 KEYS = (
-    Key("class_gap/worst", "measurement", "largest class's validation error minus training error"),
-    Key("class_gap/mean", "measurement", "that gap, averaged over the classes"),
-    Key("class_gap/overall", "measurement", "that gap over all examples"),
-    Key("class_gap/outliers", "measurement", "number of classes whose gap differs from that one beyond chance"),
+    Key("class_gap/worst", "measurement", "the largest of the classes' gaps: validation error minus training error"),
+    Key("class_gap/mean", "measurement", "validation error minus training error, averaged over the classes"),
+    Key("class_gap/overall", "measurement", "validation error minus training error, over all examples"),
+    Key("class_gap/outliers", "measurement", "number of classes whose gap differs from the overall one beyond chance"),
     Key("group_gap/worst", "measurement", "largest group's validation error minus training error"),
     Key("subtask_gap/error", "measurement", "the classes' gaps, averaged with the sub-task's weights"),
     Key("subtask_gap/error_low", "measurement", "lower end of the sub-task gap's 95% interval"),
     Key("subtask_gap/error_high", "measurement", "upper end of the sub-task gap's 95% interval"),
     Key("subtask_gap/to_training", "measurement", "the sub-task's validation error minus the whole training error"),
-    Key("lipschitz/log10_upper", "bound", "largest possible slope, for all inputs"),
-    Key("lipschitz/log10_upper_on_box", "bound", "largest possible slope, for inputs in the probe data's box"),
-    Key("lipschitz/log10_measured", "measurement", "steepest slope found on the probe data"),
-    Key("path_norm/log10_l1", "bound", "l1 path-norm, a looser limit on the slope"),
-    Key("path_norm/log10_l2", "diagnostic", "l2 path-norm"),
-    Key("path_metric/log10_upper", "bound", "U, the distance in paths since the last measurement"),
-    Key("path_metric/flipped_signs", "measurement", "share of the weights whose sign changed since then"),
-    Key("output_change/log10_upper", "bound", "how far the logits on the probe data can have moved since then"),
-    Key("output_change/log10_measured", "measurement", "how far they did move"),
+    Key(
+        "lipschitz/log10_upper", "bound", "log10 of the most that the logits (l1) change per unit of input (l-infinity)"
+    ),
+    Key("lipschitz/log10_upper_on_box", "bound", "log10 of the largest possible slope, for inputs in the data's box"),
+    Key("lipschitz/log10_measured", "measurement", "log10 of the steepest slope found on training examples"),
+    Key("path_norm/log10_l1", "bound", "log10 of the l1 path-norm, a looser limit on the slope"),
+    Key("path_norm/log10_l2", "diagnostic", "log10 of the l2 path-norm, a measure of the network's complexity"),
+    Key("path_metric/log10_upper", "bound", "log10 of the distance in paths since the last measurement"),
+    Key(
+        "path_metric/flipped_signs", "measurement", "share of the weights whose sign changed since the last measurement"
+    ),
+    Key("output_change/log10_upper", "bound", "log10 of how far the logits can have moved since the last measurement"),
+    Key("output_change/log10_measured", "measurement", "log10 of how far the logits moved since the last measurement"),
     Key("certified/accuracy", "bound", "validation accuracy that no attack within the radius can lower"),
+    Key("certified/clean_accuracy", "measurement", "validation accuracy without an attack"),
     Key("pruning/sparsity", "measurement", "share of the prunable weights that is gone"),
-    Key("pruning/log10_output_change_upper", "bound", "how far this pruning step can have moved the logits"),
-    Key("pruning/log10_output_change_measured", "measurement", "how far it did move them"),
-    Key("cross_layer/alignment", "diagnostic", "debiased CKA of adjacent layers, averaged over the pairs"),
+    Key("pruning/log10_output_change_upper", "bound", "log10 of how far a pruning step can have moved the logits"),
+    Key("pruning/log10_output_change_measured", "measurement", "log10 of how far a pruning step moved the logits"),
+    Key("cross_layer/alignment", "diagnostic", "how alike adjacent layers arrange their shared units; 0 is chance"),
     Key("cross_layer/pearson", "diagnostic", "signed correlation of adjacent layers, averaged over the pairs"),
     Key("within_layer/correlation", "diagnostic", "absolute cosine between a layer's units, averaged over the layers"),
     Key("pac_bayes/error_upper", "bound", "true error of the certified network"),
-    Key("pac_bayes/prior_error_upper", "bound", "the same for a network drawn around the prior alone"),
+    Key("pac_bayes/prior_error_upper", "bound", "true error of a network drawn around the prior alone"),
     Key("pac_bayes/error_measured", "measurement", "the certified network's error on the certifying examples"),
     Key("robust/gap", "measurement", "validation error minus training error, under attack"),
-    Key("robust/natural_gap", "measurement", "the same on these examples without attack"),
+    Key(
+        "robust/natural_gap",
+        "measurement",
+        "validation error minus training error on the same examples, without attack",
+    ),
     Key("robust/validation_risk", "measurement", "validation error under attack"),
     Key("robust/train_risk", "measurement", "training error under attack"),
     *_with_interval("class_gap_error/<class>", "validation error minus training error"),
@@ -66,9 +80,12 @@ KEYS = (
     Key("class_gap_outlier/<class>", "measurement", "1 or -1 where the gap is above or below the overall one"),
     *_with_interval("group_gap_error/<group>", "one group's validation error minus training error"),
     *_with_interval("group_gap_loss/<group>", "one group's validation minus training cross-entropy"),
-    Key("class_gap_probe/<property>", "measurement", "the training side's `examples`, and 1 if it is `augmented`"),
+    Key(
+        "class_gap_probe/<property>", "measurement", "the training side's number of examples, and 1 if it is augmented"
+    ),
+    Key("lipschitz_log10_growth/<layer>", "diagnostic", "log10 of the factor by which a layer raises the bound"),
     Key("certified_accuracy/<class>", "bound", "certified accuracy of one class"),
-    Key("cross_layer_alignment/<pair>", "diagnostic", "debiased CKA of one pair, `<layer>-<next layer>`"),
+    Key("cross_layer_alignment/<pair>", "diagnostic", "alignment (debiased CKA) of one pair of layers; 0 is chance"),
     Key("cross_layer_pearson/<pair>", "diagnostic", "signed correlation of one pair"),
     Key("within_layer_correlation/<layer>", "diagnostic", "absolute cosine between one layer's units"),
 )
@@ -90,6 +107,11 @@ def without_loader(key: str) -> str:
 
 def is_headline(key: str) -> bool:
     return without_loader(key) in HEADLINES
+
+
+def is_upper_bound(key: str) -> bool:
+    """Whether rounding the value down could make it false."""
+    return key == "path_norm/log10_l1" or "_upper" in (key if is_headline(key) else key.partition("/")[0])
 
 
 def entry_of(key: str) -> Key | None:

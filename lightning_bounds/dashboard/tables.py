@@ -1,23 +1,32 @@
 """A monitor's history as tables for the terminal."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lightning_bounds.dashboard.keys import HEADLINES
-from lightning_bounds.dashboard.wording import AUGMENTED
+from lightning_bounds.dashboard.findings import findings
+from lightning_bounds.dashboard.keys import HEADLINES, is_headline, is_upper_bound, without_loader
+from lightning_bounds.dashboard.records import History, interval, with_group, worst_first
 
 if TYPE_CHECKING:
     from rich.console import Group
 
 
-def _number(key: str, value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:+.1%}" if key.startswith("class_gap") else f"{value:.3f}"
+def _number(key: str, value: float) -> str:
+    if "gap" in key and not key.endswith("/outliers"):
+        return f"{value:+.1%}"
+    if is_upper_bound(key):
+        return f"{math.ceil(1000 * value) / 1000:.3f}"
+    if key == "certified/accuracy":
+        return f"{math.floor(1000 * value) / 1000:.3f}"
+    return f"{value:,.0f}" if key.endswith("/outliers") or abs(value) >= 1000 else f"{value:.3f}"
 
 
-def summary_table(history: Sequence[Mapping[str, Any]], *, max_classes: int = 10) -> "Group":
-    """The first and last value of each headline key, and the classes with the largest gaps. Print it with rich."""
+def summary_table(history: History, *, max_classes: int = 10, notes: Sequence[str] = ()) -> "Group":
+    """The first and last value of each headline key, the classes with the largest gaps, and what follows from them.
+
+    Print it with rich. With a monitor's `notes`, it also repeats what was skipped.
+    """
     from rich import box
     from rich.console import Group
     from rich.table import Column, Table
@@ -25,17 +34,21 @@ def summary_table(history: Sequence[Mapping[str, Any]], *, max_classes: int = 10
 
     numbers = (Column(title, justify="right") for title in ("first", "last"))
     headlines = Table(Column("key", no_wrap=True), *numbers, "kind", box=box.SIMPLE_HEAD)
-    for name, key in HEADLINES.items():
-        if values := [record[name] for record in history if name in record]:
-            headlines.add_row(name, _number(name, values[0]), _number(name, values[-1]), key.kind)
-    last = next((record for record in reversed(history) if "class_gap/worst" in record), None)
-    if last is None:
-        return Group(headlines)
-    gaps = {key.partition("/")[2]: value for key, value in last.items() if key.startswith("class_gap_error/")}
-    numbers = (Column(title, justify="right") for title in ("error gap", "95% interval", "loss gap"))
-    classes = Table("class", *numbers, box=box.SIMPLE_HEAD, title="Validation minus training", title_justify="left")
-    for name in sorted(gaps, key=lambda name: -gaps[name])[:max_classes]:
-        low, high = (_number("class_gap", last.get(f"class_gap_error_{end}/{name}")) for end in ("low", "high"))
-        loss = _number("loss", last.get(f"class_gap_loss/{name}"))
-        classes.add_row(Text(name), _number("class_gap", gaps[name]), f"{low} to {high}", loss)
-    return Group(headlines, classes, *([Text(AUGMENTED)] if last.get("class_gap_probe/augmented") else []))
+    found = set(filter(is_headline, {key for record in history for key in record}))
+    for name in sorted(found, key=lambda key: (key not in HEADLINES, list(HEADLINES).index(without_loader(key)), key)):
+        values = [record[name] for record in history if name in record]
+        kind = HEADLINES[without_loader(name)].kind
+        headlines.add_row(name, _number(name, values[0]), _number(name, values[-1]), kind)
+    parts: list[Any] = [headlines]
+    for last in with_group(history, "class_gap_error")[-1:] if max_classes else ():
+        numbers = (Column(title, justify="right") for title in ("error gap", "95% interval", "loss gap"))
+        title = f"{'Test' if last.get('stage') == 'test' else 'Validation'} minus training"
+        parts.append(classes := Table("class", *numbers, box=box.SIMPLE_HEAD, title=title, title_justify="left"))
+        for name in worst_first(last)[:max_classes]:
+            ends, loss = interval(last, "class_gap_error", name), last.get(f"class_gap_loss/{name}")
+            margin = "-" if ends is None else f"{ends[0]:+.1%} to {ends[1]:+.1%}"
+            gap = f"{last[f'class_gap_error/{name}']:+.1%}"
+            classes.add_row(Text(name), gap, margin, "-" if loss is None else f"{loss:.3f}")
+    for finding in findings(history, notes):
+        parts.append(Text.assemble((f"{finding.topic}. ", "bold"), f"{finding.text} {finding.advice}".rstrip()))
+    return Group(*parts)

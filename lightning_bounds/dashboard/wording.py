@@ -1,5 +1,7 @@
 """Small pieces of the sentences that users read."""
 
+import math
+import re
 from collections.abc import Sequence
 
 AUGMENTED = (
@@ -14,3 +16,25 @@ def listed(names: Sequence[str], limit: int = 5) -> str:
     'a, b and 1 more'
     """
     return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
+
+
+def power_of_ten(exponent: float) -> str:
+    """
+    >>> power_of_ten(1.5), power_of_ten(3.5), power_of_ten(400)
+    ('31.7', '3,170', '10^400.0')
+
+    It rounds up, so that a bound stays one.
+    """
+    if abs(exponent) >= 6:
+        return f"10^{math.ceil(10 * exponent) / 10:.1f}"
+    unit = 10.0 ** (math.floor(exponent) - 2)
+    return f"{math.ceil(10**exponent / unit) * unit:,.6g}"
+
+
+def as_markdown_text(text: str) -> str:
+    """Text that Markdown and HTML show as it is.
+
+    >>> as_markdown_text("*a* <b>")
+    '&#42;a&#42; &#60;b&#62;'
+    """
+    return re.sub(r"[^\w\s.,%:;/+'-]|_", lambda found: f"&#{ord(found[0])};", " ".join(text.split()))

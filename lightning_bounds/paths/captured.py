@@ -21,7 +21,7 @@ from lightning_bounds.paths.lowering import lower
 from lightning_bounds.paths.norm import PathSums, Reader, log_path_sums
 from lightning_bounds.paths.sensitivity import BoxSensitivities, Sensitivities
 from lightning_bounds.paths.shortening import shortened
-from lightning_bounds.paths.steps import Domain, Program
+from lightning_bounds.paths.steps import Domain, Program, Watcher
 
 LN_10 = math.log(10)
 # Below this many weights, float64 costs no more than the interpreter's own overhead.
@@ -143,7 +143,9 @@ class CapturedPaths:
         with self.computing():
             return rounded_up(self.per_example(self.log_output_sums(1.0, dtype=torch.float64))).item() / LN_10
 
-    def log_sensitivities(self, input_bound: float | None, program: Program | None = None) -> list[Tensor]:
+    def log_sensitivities(
+        self, input_bound: float | None, program: Program | None = None, watch: Watcher | None = None
+    ) -> list[Tensor]:
         """The logarithm of S at the outputs of `program`, a part of the model's, or of the whole model."""
         if input_bound is not None:
             require_positive("input_bound", input_bound, zero_allowed=True)
@@ -153,9 +155,10 @@ class CapturedPaths:
         program = program or self.program
         with self.computing():
             if input_bound is None or not on_box:
-                return program.run(Sensitivities(self.device))
-            return [output.sensitivity for output in program.run(BoxSensitivities(self.device, float(input_bound)))]
+                return program.run(Sensitivities(self.device), watch)
+            outputs = program.run(BoxSensitivities(self.device, float(input_bound)), watch)
+            return [output.sensitivity for output in outputs]
 
-    def log10_lipschitz_bound(self, input_bound: float | None) -> float:
-        logs = torch.cat([output.flatten() for output in self.log_sensitivities(input_bound)])
+    def log10_lipschitz_bound(self, input_bound: float | None, watch: Watcher | None = None) -> float:
+        logs = torch.cat([output.flatten() for output in self.log_sensitivities(input_bound, watch=watch)])
         return rounded_up(self.per_example(logs)).item() / LN_10

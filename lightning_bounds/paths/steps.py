@@ -49,6 +49,10 @@ class Step:
         return [None if node is None else values[node] for node in self.constants]
 
 
+# Is shown each step, its value, and the steps whose values are not needed after it.
+Watcher = Callable[[Step, Any, set[Step]], None]
+
+
 class Domain(Generic[Value]):
     """What is carried along the paths. A domain has one method for each primitive that it can bound.
 
@@ -113,12 +117,14 @@ class Program:
             if not hasattr(domain, step.primitive)
         ]
 
-    def run(self, domain: Domain[Value]) -> list[Value]:
+    def run(self, domain: Domain[Value], watch: Watcher | None = None) -> list[Value]:
         values: dict[Step, Value] = {}
         for step, finished in zip(self.steps, self._last_reads, strict=True):
             constants = domain.read(step) if step.constants else ()
             operands = [values[operand] for operand in step.operands]
             values[step] = getattr(domain, step.primitive)(*operands, *constants, **step.options)
+            if watch is not None:
+                watch(step, values[step], finished)
             for operand in finished:
                 del values[operand]
         return [values[step] for step in self.outputs]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import lightning
+import matplotlib
 import rich
 from jsonargparse import ArgumentParser
 from lightning.fabric.utilities.warnings import PossibleUserWarning
@@ -18,6 +19,8 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 from rich.text import Text
+
+from lightning_bounds.dashboard.drawing import COLOURS
 
 T = TypeVar("T")
 
@@ -86,6 +89,7 @@ def main(recipe: Callable[..., None], args: Sequence[str] | None = None) -> None
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", ".*LeafSpec.*|.*training_step. returned .None.*")
+    matplotlib.rc("axes", prop_cycle=f"cycler(color={list(COLOURS)})")
     lightning.seed_everything(run.seed, verbose=False)
     try:
         recipe(run, **options)

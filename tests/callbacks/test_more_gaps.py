@@ -152,13 +152,17 @@ def dice(logits, targets):
     return -(logits.softmax(1)[:, 1] * (targets == 1)).mean()
 
 
+def flattened_loss(logits, targets):
+    return functional.cross_entropy(logits.movedim(1, -1).flatten(0, 2), targets.flatten(), ignore_index=255)
+
+
 PIXELS = {
     "cross-entropy": (3, lambda z, y: functional.cross_entropy(z, y, ignore_index=255), {}),
-    "flattened": (3, lambda z, y: functional.cross_entropy(z.movedim(1, -1).flatten(0, 2), y.flatten(), None, None, 255), {}),
+    "flattened": (3, flattened_loss, {}),
     "declared": (3, dice, {"batch_fn": tuple, "ignore_index": 255}),
     "classes last": (3, dice, {"batch_fn": tuple, "ignore_index": 255, "output_fn": lambda z: z.movedim(1, -1)}),
     "mask": (1, lambda z, y: functional.binary_cross_entropy_with_logits(z[:, 0], y.float()), {}),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", PIXELS)

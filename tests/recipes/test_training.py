@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 def test_quickstart_prints_a_table_and_fills_tensorboard(tmp_path):
     command = [sys.executable, ROOT / "recipes/quickstart.py", "--epochs", "3"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert (tmp_path / "runs/quickstart/class_gap_bars.png").exists()
     assert re.search(r"lipschitz/log10_upper .* bound", printed)
     assert printed.rstrip().endswith("tensorboard.main --logdir runs/quickstart")
     events = EventAccumulator(str(tmp_path / "runs/quickstart/digits-mlp/version_0")).Reload()

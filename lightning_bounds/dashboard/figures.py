@@ -1,0 +1,139 @@
+"""The dashboard's figures. Each is a function of a monitor's `history`, and returns a matplotlib `Figure`."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lightning_bounds.dashboard import drawing
+from lightning_bounds.dashboard.keys import SHOWN_CLASSES
+from lightning_bounds.dashboard.records import (
+    History,
+    Record,
+    group_of,
+    interval,
+    lipschitz_bound,
+    with_group,
+    worst_first,
+)
+from lightning_bounds.dashboard.wording import power_of_ten
+from lightning_bounds.errors import CannotMeasureError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["alignment_by_epoch", "class_gap_bars", "class_gap_by_epoch", "lipschitz_growth"]
+
+_MAX_COLUMNS = 300
+
+
+def _records(history: History, group: str, monitor: str) -> list[Record]:
+    if not (records := with_group(history, group)):
+        raise CannotMeasureError(
+            f"The history has no `{group}/...` values. Pass the `history` of a {monitor} that ran."
+        )
+    kept = np.linspace(0, len(records) - 1, min(len(records), _MAX_COLUMNS)).round()
+    return [records[int(index)] for index in kept]
+
+
+def _table(records: list[Record], group: str, names: list[str]) -> Any:
+    return np.array([[record.get(key, np.nan) for record in records] for key in (f"{group}/{n}" for n in names)])
+
+
+def _gap_title(record: Record) -> str:
+    held_out = "Test" if record.get("stage") == "test" else "Validation"
+    caveat = "\nThe training side is augmented, so the gaps read low" * bool(record.get("class_gap_probe/augmented"))
+    return f"{held_out} minus training error by class (measurement){caveat}"
+
+
+def class_gap_by_epoch(history: History) -> "Figure":
+    """Each class's error gap over time, worst first. With more than 30 classes, the worst 30 beside all of them."""
+    records = _records(history, "class_gap_error", "ClassGapMonitor")
+    names = worst_first(records[-1])
+    gaps = 100 * _table(records, "class_gap_error", names)
+    figure, limit = drawing.new_figure(len(names), _gap_title(records[-1])), max(1.0, np.nanmax(np.abs(gaps)))
+    panels = figure.subplots(1, 1 + (len(names) > SHOWN_CLASSES), squeeze=False)[0]
+    image = drawing.heat_map(panels[0], gaps[:SHOWN_CLASSES], records, limit)
+    drawing.label_rows(panels[0], names[:SHOWN_CLASSES])
+    if len(names) > SHOWN_CLASSES:
+        drawing.heat_map(panels[1], gaps, records, limit)
+        panels[0].set_title(f"the worst {SHOWN_CLASSES}", fontsize=10)
+        panels[1].set_title(f"{len(names):,} classes, by their last gap", fontsize=10)
+    figure.colorbar(image, ax=panels, label="gap in points; red is overfitting")
+    return figure
+
+
+def class_gap_bars(history: History) -> "Figure":
+    """The last error gaps with their 95% intervals, and which classes differ from the overall gap beyond noise."""
+    record = _records(history, "class_gap_error", "ClassGapMonitor")[-1]
+    ranked, gaps, outliers = (
+        worst_first(record),
+        group_of(record, "class_gap_error"),
+        group_of(record, "class_gap_outlier"),
+    )
+    names, has_more = ranked[:SHOWN_CLASSES], len(ranked) > SHOWN_CLASSES
+    figure = drawing.new_figure(len(names) + 2, f"{_gap_title(record)}, epoch {record['epoch']}")
+    panels = figure.subplots(1, 1 + has_more, squeeze=False, width_ratios=[2, 1][: 1 + has_more])[0]
+    axes = panels[0]
+    for is_outlier, style in (
+        (True, {"color": drawing.VERMILLION, "hatch": "//", "label": "differs from overall beyond noise"}),
+        (
+            False,
+            {"color": drawing.COLOURS[5], "label": "within noise of overall" if "class_gap/outliers" in record else ""},
+        ),
+    ):
+        if rows := [row for row, name in enumerate(names) if (name in outliers) == is_outlier]:
+            axes.barh(rows, [100 * gaps[names[row]] for row in rows], 0.7, edgecolor="white", **style)
+    ends = {row: found for row, name in enumerate(names) if (found := interval(record, "class_gap_error", name))}
+    if ends:
+        axes.hlines(list(ends), *(100 * np.array(list(ends.values())).T), color="black", label="95% interval")
+    axes.axvline(0, color="black", linewidth=0.6)
+    overall = record["class_gap/overall"]
+    axes.axvline(100 * overall, color="0.3", linestyle="--", label=f"overall {100 * overall:+.1f}")
+    axes.use_sticky_edges = False
+    drawing.label_rows(axes, names)
+    axes.set_xlabel("gap in points; positive is overfitting")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, fontsize=8, frameon=False)
+    if has_more:
+        axes.set_title(f"the worst {SHOWN_CLASSES}", fontsize=10)
+        panels[1].hist(100 * np.array(list(gaps.values())), 25, color=drawing.COLOURS[5])
+        panels[1].axvline(100 * overall, color="0.3", linestyle="--")
+        panels[1].set(xlabel="gap in points", ylabel="classes")
+        panels[1].set_title(f"{len(ranked):,} classes", fontsize=10)
+    return figure
+
+
+def alignment_by_epoch(history: History) -> "Figure":
+    """The alignment of each pair of adjacent layers over time, from the input down."""
+    records = _records(history, "cross_layer_alignment", "CrossLayerCorrelationMonitor")
+    names = list({name: None for record in records[::-1] for name in group_of(record, "cross_layer_alignment")})
+    values = _table(records, "cross_layer_alignment", names)
+    figure = drawing.new_figure(len(names), "Alignment of adjacent layers (diagnostic)")
+    axes = figure.subplots()
+    image = drawing.heat_map(axes, values, records, max(0.1, np.nanmax(np.abs(values))))
+    drawing.label_rows(axes, drawing.without_common_module(names), np.nanmax(values, 1).tolist())
+    axes.set_ylabel("layer pair, from the input down")
+    figure.colorbar(image, ax=axes, label="0 is chance, 1 is aligned")
+    return figure
+
+
+def lipschitz_growth(history: History) -> "Figure":
+    """The factor by which each layer raises the Lipschitz bound. The factors multiply to the bound."""
+    records = _records(history, "lipschitz_log10_growth", "PathNormMonitor")
+    first, last = (group_of(records[index], "lipschitz_log10_growth") for index in (0, -1))
+    bound, measured = lipschitz_bound(records[-1]), records[-1].get("lipschitz/log10_measured")
+    totals = [
+        f"{name} {power_of_ten(v)}" for name, v in (("bound", bound), ("measured slope", measured)) if v is not None
+    ]
+    figure = drawing.new_figure(len(last) + 2, f"Where the Lipschitz bound grows (diagnostic)\n{', '.join(totals)}")
+    axes, rows = figure.subplots(), range(len(last))
+    axes.barh(rows, list(last.values()), 0.7, color=drawing.BLUE, label=f"epoch {records[-1]['epoch']}")
+    if len(records) > 1:
+        size, label = min(10, 400 / len(last)), f"epoch {records[0]['epoch']}"
+        axes.plot(
+            [first.get(name, np.nan) for name in last], rows, "|", color=drawing.COLOURS[3], ms=size, mew=2, label=label
+        )
+    axes.axvline(0, color="black", linewidth=0.6)
+    drawing.label_rows(axes, drawing.without_common_module(list(last)), list(last.values()))
+    axes.set(xlabel="log10 of the layer's factor: 1 means 10 times", ylabel="layer, from the input down")
+    figure.legend(loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+    return figure

@@ -1,0 +1,120 @@
+"""What a monitor's latest numbers say, in a few sentences for someone who has not read the papers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lightning_bounds.dashboard.records import History, Record, group_of, interval, lipschitz_bound, worst_first
+from lightning_bounds.dashboard.wording import AUGMENTED, listed, power_of_ten
+
+# A Lipschitz bound this many powers of ten above the measured slope rarely certifies a useful radius.
+_LOOSE = 2.0
+_FAILURES = ("Skipped", "Nothing is measured", "A measurement failed", "No class gap")
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    text: str
+    advice: str = ""
+
+
+def _rounded_up(share: float) -> str:
+    return f"{math.ceil(1000 * share) / 1000:.1%}"
+
+
+def _with_interval(record: Record, group: str, name: str) -> str:
+    ends = interval(record, group, name)
+    margin = "" if ends is None else f", 95% interval {ends[0]:+.1%} to {ends[1]:+.1%}"
+    return f"{name} ({record[f'{group}/{name}']:+.1%}{margin})"
+
+
+def _class_gaps(record: Record) -> Iterator[Finding]:
+    if not (ranked := worst_first(record)):
+        return
+    held_out = "Test" if record.get("stage") == "test" else "Validation"
+    overall = f"{held_out} error minus training error is {record['class_gap/overall']:+.1%} overall."
+    outliers = group_of(record, "class_gap_outlier")
+    if above := [name for name in ranked if outliers.get(name, 0) > 0]:
+        names = listed([_with_interval(record, "class_gap_error", name) for name in above])
+        yield Finding(
+            "Overfitting",
+            f"{overall} Beyond noise, the gap is larger for {names}.",
+            "Check the labels of these classes, then give them more data or augmentation.",
+        )
+    elif "class_gap/outliers" not in record:
+        worst = _with_interval(record, "class_gap_error", ranked[0])
+        yield Finding("Overfitting", f"{overall} The largest gap is that of {worst}. Pixels give no measure of noise.")
+    else:
+        worst = _with_interval(record, "class_gap_error", ranked[0])
+        is_real = (interval(record, "class_gap_error", ranked[0]) or (0, 0))[0] > 0
+        yield Finding(
+            "Overfitting",
+            f"{overall} The largest gap is that of {worst}. Allowing for the number of classes, no class is worse "
+            "than the overall gap beyond noise.",
+            "To tell the classes apart, use more validation examples and a larger `probe_size`." if is_real else "",
+        )
+    if record.get("class_gap_probe/augmented"):
+        yield Finding("Augmentation", AUGMENTED)
+    if groups := worst_first(record, "group_gap"):
+        yield Finding("Groups", f"The largest gap is that of {_with_interval(record, 'group_gap_error', groups[0])}.")
+
+
+def _lipschitz(record: Record) -> Iterator[Finding]:
+    bound, measured = lipschitz_bound(record), record.get("lipschitz/log10_measured")
+    if bound is not None and measured is not None:
+        text = f"No slope exceeds {power_of_ten(bound)}, and the steepest found is {power_of_ten(measured)}."
+        if bound - measured < _LOOSE:
+            yield Finding(
+                "Lipschitz bound", f"{text} The bound is at most {power_of_ten(bound - measured)} times too high."
+            )
+        else:
+            growth = group_of(record, "lipschitz_log10_growth")
+            layers = listed(sorted(growth, key=lambda name: -growth[name])[:3])
+            yield Finding(
+                "Lipschitz bound",
+                f"{text} The bound is true but {power_of_ten(bound - measured)} times higher, so likely vacuous."
+                + (f" It grows most in {layers}." if layers else ""),
+                "Follow the measured slope."
+                + " `path_norm_penalty` lowers the bound." * ("path_norm/log10_l1" in record),
+            )
+    if (certified := record.get("certified/accuracy")) is not None:
+        clean = record.get("certified/clean_accuracy")
+        text = f"{math.floor(1000 * certified) / 1000:.1%} of the examples are certified" + (
+            "." if clean is None else f", and {clean:.1%} correct."
+        )
+        is_vacuous = certified == 0
+        advice = "Lower `certified_radius`, or train with `path_norm_penalty`." * is_vacuous
+        yield Finding("Certified accuracy", text + " The certificate is vacuous." * is_vacuous, advice)
+
+
+def _certificate(record: Record) -> Iterator[Finding]:
+    if (bound := record.get("pac_bayes/error_upper")) is None:
+        return
+    text, prior = (
+        f"The certified network's true error is at most {_rounded_up(bound)}.",
+        record.get("pac_bayes/prior_error_upper"),
+    )
+    if prior is not None:
+        text += f" The prior alone gives {_rounded_up(prior)}."
+    if bound < 0.5:
+        yield Finding("PAC-Bayes certificate", text)
+    else:
+        verdict = "vacuous" if bound > 0.99 else "weak"
+        yield Finding("PAC-Bayes certificate", f"{text} That is {verdict}.", "Train the prior on a part of the data.")
+
+
+def _robustness(record: Record) -> Iterator[Finding]:
+    if (gap := record.get("robust/gap")) is not None:
+        yield Finding(
+            "Robustness",
+            f"Under attack the held-out error is at least {record['robust/validation_risk']:.1%}. The gap to the "
+            f"training error is {gap:+.1%} under attack and {record['robust/natural_gap']:+.1%} without.",
+        )
+
+
+def findings(history: History, notes: Sequence[str] = ()) -> list[Finding]:
+    """What the last record shows, and each measurement that `notes` say was skipped."""
+    readers = (_class_gaps, _lipschitz, _certificate, _robustness)
+    found = [finding for record in history[-1:] for read in readers for finding in read(record)]
+    return found + [Finding("Not measured", note) for note in dict.fromkeys(notes) if note.startswith(_FAILURES)]

@@ -1,0 +1,34 @@
+"""Reads a monitor's history: one dict per measurement, with `stage`, `epoch`, `step` and the values by key."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Record = Mapping[str, Any]
+History = Sequence[Record]
+
+
+def group_of(record: Record, group: str) -> dict[str, float]:
+    """The values under `<group>/<name>`, by name."""
+    start = f"{group}/"
+    return {key[len(start) :]: value for key, value in record.items() if key.startswith(start)}
+
+
+def with_group(history: History, group: str) -> list[Record]:
+    """The records that hold keys of `group`, from the same stage (fit, validate or test) as the last such one."""
+    found = [record for record in history if any(key.startswith(f"{group}/") for key in record)]
+    return [record for record in found if record.get("stage") == found[-1].get("stage")]
+
+
+def worst_first(record: Record, group: str = "class_gap") -> list[str]:
+    """The classes or groups that have a gap: those above the overall gap beyond chance, then by the size of the gap."""
+    gaps, outliers = group_of(record, f"{group}_error"), group_of(record, f"{group}_outlier")
+    return sorted(gaps, key=lambda name: (outliers.get(name, 0) <= 0, -gaps[name]))
+
+
+def interval(record: Record, group: str, name: str) -> tuple[float, float] | None:
+    low, high = record.get(f"{group}_low/{name}"), record.get(f"{group}_high/{name}")
+    return None if low is None or high is None else (low, high)
+
+
+def lipschitz_bound(record: Record) -> float | None:
+    return record.get("lipschitz/log10_upper", record.get("lipschitz/log10_upper_on_box"))  # type: ignore[no-any-return]

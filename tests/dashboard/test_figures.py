@@ -1,0 +1,75 @@
+import io
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from lightning_bounds import CannotMeasureError, figures
+from lightning_bounds.dashboard.drawing import without_common_module
+
+
+def history(classes, layers, epochs):
+    """Class 1 is memorised, and the middle layer raises the bound most."""
+    generator, records = np.random.default_rng(0), []
+    names = [r"$\broken{ " + "long name " * 9, *(f"class {index}" for index in range(1, classes))]
+    for epoch in range(epochs):
+        record = {"stage": "fit", "epoch": epoch, "step": 9 * epoch, "class_gap/overall": 0.02, "class_gap/outliers": 1}
+        record |= {"lipschitz/log10_upper": 400.0, "lipschitz/log10_measured": 2.0, "class_gap_outlier/class 1": 1}
+        for name in names:
+            gap = 0.4 if name == "class 1" else generator.normal(0.02, 0.03)
+            record |= {f"class_gap_error{end}/{name}": gap + d for end, d in (("", 0), ("_low", -0.1), ("_high", 0.05))}
+        for layer in range(layers):
+            record[f"lipschitz_log10_growth/block{layer}"] = 3.0 if layer == layers // 2 else generator.random()
+            record[f"cross_layer_alignment/block{layer}-block{layer + 1}"] = generator.random()
+        records.append(record)
+    return records
+
+
+def labels(axes):
+    return [label.get_text() for label in axes.get_yticklabels()]
+
+
+@pytest.mark.parametrize("name", figures.__all__)
+@pytest.mark.parametrize("sizes", [(2, 3, 1), (1000, 150, 12)])
+def test_labels_neither_overlap_nor_leave_the_figure(name, sizes):
+    figure = getattr(figures, name)(history(*sizes))
+    FigureCanvasAgg(figure).draw()
+    boxes = [label.get_window_extent() for label in figure.axes[0].get_yticklabels()]
+    assert len(boxes) >= 2
+    assert not any(a.overlaps(b) for a, b in pairwise(boxes))
+    assert min(box.x0 for box in boxes) >= 0
+    assert figure.axes[0].get_window_extent().width > 150
+    assert figure.bbox.height <= 1000
+
+
+def test_the_figures_show_the_historys_numbers():
+    records = history(1000, 150, 4)
+    top, every = figures.class_gap_by_epoch(records).axes[:2]
+    assert every.images[0].get_array().shape == (1000, 4)
+    for name, row in zip(labels(top), top.images[0].get_array(), strict=True):
+        assert "…" in name or row.tolist() == [100 * record[f"class_gap_error/{name}"] for record in records]
+    bars = figures.class_gap_bars(records).axes[0]
+    assert (labels(bars)[0], bars.patches[0].get_width(), bars.patches[0].get_hatch()) == ("class 1", 40, "//")
+    assert bars.collections[0].get_segments()[0][:, 0] == pytest.approx([30, 45])
+    growth = figures.lipschitz_growth(records).axes[0]
+    assert ("block75" in labels(growth), growth.patches[75].get_width()) == (True, 3.0)
+    pairs = figures.alignment_by_epoch(records).axes[0].images[0].get_array()
+    assert pairs[7, 2] == records[2]["cross_layer_alignment/block7-block8"]
+
+
+def test_a_test_run_and_missing_values_do_not_mix_into_the_epochs():
+    records = history(3, 3, 3)
+    del records[0]["class_gap_error/class 2"]
+    figure = figures.class_gap_by_epoch([{**records[1], "stage": "test"}, *records])
+    assert figure.axes[0].images[0].get_array().count() == 8
+    figure.savefig(io.BytesIO())
+
+
+def test_a_history_without_the_values_is_refused_by_name():
+    with pytest.raises(CannotMeasureError, match="PathNormMonitor"):
+        figures.lipschitz_growth([])
+
+
+def test_only_whole_module_names_are_dropped():
+    assert without_common_module(["net.layer1.conv-net.layer10.subnet.conv"]) == ["layer1.conv-layer10.subnet.conv"]
