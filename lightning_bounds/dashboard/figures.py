@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 __all__ = ["alignment_by_epoch", "class_gap_bars", "class_gap_by_epoch", "lipschitz_growth"]
 
 _MAX_COLUMNS = 300
+_BARS = {
+    1: (drawing.VERMILLION, "//", "worse than overall, beyond noise"),
+    0: ("0.7", None, "within noise of overall"),
+    -1: (drawing.SKY_BLUE, None, "better than overall, beyond noise"),
+}
 
 
 def _records(history: History, group: str, monitor: str) -> list[Record]:
@@ -74,14 +79,9 @@ def class_gap_bars(history: History) -> "Figure":
     figure = drawing.new_figure(len(names) + 2, f"{_gap_title(record)}, epoch {record['epoch']}")
     panels = figure.subplots(1, 1 + has_more, squeeze=False, width_ratios=[2, 1][: 1 + has_more])[0]
     axes = panels[0]
-    for is_outlier, style in (
-        (True, {"color": drawing.VERMILLION, "hatch": "//", "label": "differs from overall beyond noise"}),
-        (
-            False,
-            {"color": drawing.COLOURS[5], "label": "within noise of overall" if "class_gap/outliers" in record else ""},
-        ),
-    ):
-        if rows := [row for row, name in enumerate(names) if (name in outliers) == is_outlier]:
+    for sign, (colour, hatch, label) in _BARS.items():
+        if rows := [row for row, name in enumerate(names) if outliers.get(name, 0) == sign]:
+            style = {"color": colour, "hatch": hatch, "label": label if "class_gap/outliers" in record else ""}
             axes.barh(rows, [100 * gaps[names[row]] for row in rows], 0.7, edgecolor="white", **style)
     ends = {row: found for row, name in enumerate(names) if (found := interval(record, "class_gap_error", name))}
     if ends:
@@ -92,10 +92,10 @@ def class_gap_bars(history: History) -> "Figure":
     axes.use_sticky_edges = False
     drawing.label_rows(axes, names)
     axes.set_xlabel("gap in points; positive is overfitting")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, fontsize=8, frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=9, frameon=False)
     if has_more:
         axes.set_title(f"the worst {SHOWN_CLASSES}", fontsize=10)
-        panels[1].hist(100 * np.array(list(gaps.values())), 25, color=drawing.COLOURS[5])
+        panels[1].hist(100 * np.array(list(gaps.values())), 25, color="0.7")
         panels[1].axvline(100 * overall, color="0.3", linestyle="--")
         panels[1].set(xlabel="gap in points", ylabel="classes")
         panels[1].set_title(f"{len(ranked):,} classes", fontsize=10)
@@ -130,7 +130,7 @@ def lipschitz_growth(history: History) -> "Figure":
     if len(records) > 1:
         size, label = min(10, 400 / len(last)), f"epoch {records[0]['epoch']}"
         axes.plot(
-            [first.get(name, np.nan) for name in last], rows, "|", color=drawing.COLOURS[3], ms=size, mew=2, label=label
+            [first.get(name, np.nan) for name in last], rows, "|", color=drawing.ORANGE, ms=size, mew=2, label=label
         )
     axes.axvline(0, color="black", linewidth=0.6)
     drawing.label_rows(axes, drawing.without_common_module(list(last)), list(last.values()))

@@ -40,7 +40,7 @@ def _class_gaps(record: Record) -> Iterator[Finding]:
         yield Finding(
             "Overfitting",
             f"{overall} Beyond noise, the gap is larger for {names}.",
-            "Check the labels of these classes, then give them more data or augmentation.",
+            "Check the labels there, then add data or augmentation.",
         )
     elif "class_gap/outliers" not in record:
         worst = _with_interval(record, "class_gap_error", ranked[0])

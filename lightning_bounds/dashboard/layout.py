@@ -6,28 +6,26 @@ from collections.abc import Iterable
 
 Layout = dict[str, dict[str, list[object]]]
 
+# TensorBoard draws a run's lines in one colour and without a legend, so a title says which lies where.
 _TOGETHER = {
-    "Lipschitz bound and measured slope (log10)": (
+    "Lipschitz bound over measured slope (log10)": (
         "lipschitz/log10_upper",
         "lipschitz/log10_upper_on_box",
         "lipschitz/log10_measured",
-        "path_norm/log10_l1",
     ),
-    "Output change: bound and measured (log10)": ("output_change/log10_upper", "output_change/log10_measured"),
-    "Pruning: bound and measured (log10)": (
+    "Path-norm over measured slope (log10)": ("path_norm/log10_l1", "lipschitz/log10_measured"),
+    "Output change: bound over measured (log10)": ("output_change/log10_upper", "output_change/log10_measured"),
+    "Pruning: bound over measured (log10)": (
         "pruning/log10_output_change_upper",
         "pruning/log10_output_change_measured",
     ),
-    "Certified and clean accuracy": ("certified/accuracy", "certified/clean_accuracy"),
-    "PAC-Bayes bound and measured error": (
-        "pac_bayes/error_upper",
-        "pac_bayes/prior_error_upper",
-        "pac_bayes/error_measured",
-    ),
+    "Clean accuracy over certified accuracy": ("certified/accuracy", "certified/clean_accuracy"),
+    "PAC-Bayes bound over measured error": ("pac_bayes/error_upper", "pac_bayes/error_measured"),
+    "PAC-Bayes bound, and the prior's own": ("pac_bayes/error_upper", "pac_bayes/prior_error_upper"),
 }
 _GAPS = {
-    "Worst class, mean and overall": ("class_gap/worst", "class_gap/mean", "class_gap/overall"),
-    "With and without attack": ("robust/gap", "robust/natural_gap"),
+    "Worst class's gap over the overall gap": ("class_gap/worst", "class_gap/overall"),
+    "Gap with and without attack": ("robust/gap", "robust/natural_gap"),
 }
 _IN_INTERVALS = {
     "class_gap_error": "Error gap by class, with its 95% interval",
@@ -46,7 +44,7 @@ def layout(logged: Iterable[tuple[str, str]]) -> Layout:
         marker = f" [{prefix}]" if prefix else ""
         for category, charts in (("Bounds and measured values", _TOGETHER), ("Generalization gaps", _GAPS)):
             for title, members in charts.items():
-                if members[0] in keys or members[1] in keys:
+                if not keys.keys().isdisjoint(members[:-1]):
                     patterns = [f"^{re.escape(prefix + key)}$" for key in members if key in keys]
                     categories[category][title + marker] = ["Multiline", patterns]
         if "subtask_gap/error_low" in keys:

@@ -4,10 +4,10 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 from selenium import webdriver
-from selenium.webdriver.support.wait import WebDriverWait
 
 CHROMIUM, DRIVER = shutil.which("chromium"), shutil.which("chromedriver")
 
@@ -49,8 +49,8 @@ class Browser(webdriver.Chrome):
     def wait_for(self, expression, is_complete=bool):
         """The value of a JavaScript expression, which may use `find`, once it is complete."""
 
-        def complete_value(_):
-            value = self.execute_script(f"{_FIND} return {expression};")
-            return [value] if is_complete(value) else None
-
-        return WebDriverWait(self, 90, 0.5).until(complete_value, f"The page never completed {expression}")[0]
+        deadline = time.monotonic() + 40
+        while not is_complete(value := self.execute_script(f"{_FIND} return {expression};")):
+            assert time.monotonic() < deadline, f"The page stayed at {value}"
+            time.sleep(0.5)
+        return value

@@ -8,7 +8,8 @@ EPOCHS = 3
 NAMES = ["a (b)+ <i>*c*_d_", "café $x$"]
 # For each chart: its title, and the number of points of each line or band that is drawn in it.
 CHARTS = """find(document, "tf-custom-scalar-multi-line-chart-card, tf-custom-scalar-margin-chart-card").map(card => [
-    card.title, find(card, ".line-plot path[d], .area-plot path[d]").map(path => path.getAttribute("d").split("L").length)
+    card.title,
+    find(card, "path.line[d], path.area[d]").map(path => path.getAttribute("d").split("L").length)
 ])"""
 
 
@@ -22,9 +23,9 @@ def test_a_recipes_charts_figures_and_findings_show_in_tensorboard(run, tmp_path
 
     with tensorboard(tmp_path / "out") as address, Browser() as browser:
         browser.get(f"{address}#custom_scalars")
-        charts = dict(browser.wait_for(CHARTS, lambda found: len(found) == 5 and all(lines for _, lines in found)))
-        assert charts["Lipschitz bound and measured slope (log10)"].count(EPOCHS) >= 3
-        assert charts["Output change: bound and measured (log10)"].count(EPOCHS - 1) >= 2
+        charts = dict(browser.wait_for(CHARTS, lambda found: len(found) == 6 and all(lines for _, lines in found)))
+        assert charts["Lipschitz bound over measured slope (log10)"].count(EPOCHS) >= 2
+        assert charts["Output change: bound over measured (log10)"].count(EPOCHS - 1) >= 2
         for name in NAMES:
             assert {EPOCHS, 2 * EPOCHS} <= set(charts[name])  # A line, and a band that runs there and back.
 
