@@ -1,18 +1,54 @@
 import re
+from functools import partial
 from pathlib import Path
 
+import lightning
 import pytest
 
 import lightning_bounds
+from lightning_bounds.dashboard.keys import KEYS
+from tests.callbacks.harness import Classifier, loaders
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+PAGES = {page: page.read_text("utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+EXAMPLES = {
+    f"{page.name} {number}": example
+    for page, text in PAGES.items()
+    for number, example in enumerate(re.findall(r"```python\n(.*?)```", text, re.S))
+}
 
 
-@pytest.mark.parametrize("example", re.findall(r"```python\n(.*?)```", (DOCS / "paths.md").read_text("utf-8"), re.S))
-def test_the_examples_run(example):
-    exec(example, {"__name__": "example"})
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_examples_run(name, monkeypatch):
+    monkeypatch.setattr(lightning, "Trainer", partial(lightning.Trainer, devices=1))
+    readers_own = dict(
+        zip(("L", "model", "train_loader", "val_loader"), (lightning, Classifier(), *loaders()), strict=True)
+    )
+    exec(EXAMPLES[name], {"__name__": "example", **readers_own})
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text("utf-8") for page in DOCS.glob("*.md"))
-    assert [name for name in lightning_bounds.__all__ if name not in manual] == []
+    assert [name for name in lightning_bounds.__all__ if name not in "".join(PAGES.values())] == []
+
+
+def test_the_manual_lists_exactly_the_keys_that_exist():
+    rows = re.findall(r"^\| `(\S+)`( ±)? \| (\w+) \|", PAGES[ROOT / "docs/keys.md"], re.M)
+    documented = [
+        (name.replace("/", f"{end}/"), kind)
+        for name, has_interval, kind in rows
+        for end in (("", "_low", "_high") if has_interval else ("",))
+    ]
+    assert sorted(documented) == sorted((key.name, key.kind) for key in KEYS)
+
+
+def test_the_readme_lists_every_recipe():
+    assert [file.name for file in ROOT.glob("recipes/*.py") if file.name not in PAGES[ROOT / "README.md"]] == []
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            assert (target := (page.parent / path).resolve() if path else page).exists(), (page.name, path)
+            titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
+            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+            assert not anchor or anchor in anchors, (page.name, anchor)

@@ -15,7 +15,7 @@ from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.dashboard import figures
 from lightning_bounds.dashboard.findings import findings
 from lightning_bounds.dashboard.keys import KINDS, entry_of, without_loader
-from lightning_bounds.dashboard.layout import layout
+from lightning_bounds.dashboard.layout import charted_tag, is_charted, layout
 from lightning_bounds.dashboard.records import History
 from lightning_bounds.dashboard.wording import as_markdown_text
 from lightning_bounds.errors import CannotMeasureError
@@ -46,6 +46,9 @@ class Board:
         from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR, Summary, SummaryMetadata
 
         logged, own = _LOGGED.setdefault(self._logger, {}), trainer_access.logger_prefix(self._logger)
+        for tag, value in values.items():
+            if (copy := charted_tag(own + tag)) != own + tag and is_charted(without_loader(keys[tag])):
+                self._logger.experiment.add_scalar(copy, value, step)
         if not (new := [tag for tag in keys if tag not in logged]):
             return set()
         for tag in new:

@@ -4,27 +4,29 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from lightning_bounds.dashboard.keys import HEADLINES
+
 Layout = dict[str, dict[str, list[object]]]
 
 # TensorBoard draws a run's lines in one colour and without a legend, so a title says which lies where.
 _TOGETHER = {
-    "Lipschitz bound over measured slope (log10)": (
+    "Lipschitz bound above measured slope (log10)": (
         "lipschitz/log10_upper",
         "lipschitz/log10_upper_on_box",
         "lipschitz/log10_measured",
     ),
-    "Path-norm over measured slope (log10)": ("path_norm/log10_l1", "lipschitz/log10_measured"),
-    "Output change: bound over measured (log10)": ("output_change/log10_upper", "output_change/log10_measured"),
-    "Pruning: bound over measured (log10)": (
+    "Path-norm above measured slope (log10)": ("path_norm/log10_l1", "lipschitz/log10_measured"),
+    "Output change: bound above measured (log10)": ("output_change/log10_upper", "output_change/log10_measured"),
+    "Pruning: bound above measured (log10)": (
         "pruning/log10_output_change_upper",
         "pruning/log10_output_change_measured",
     ),
-    "Clean accuracy over certified accuracy": ("certified/accuracy", "certified/clean_accuracy"),
-    "PAC-Bayes bound over measured error": ("pac_bayes/error_upper", "pac_bayes/error_measured"),
+    "Clean accuracy above certified accuracy": ("certified/accuracy", "certified/clean_accuracy"),
+    "PAC-Bayes bound above measured error": ("pac_bayes/error_upper", "pac_bayes/error_measured"),
     "PAC-Bayes bound, and the prior's own": ("pac_bayes/error_upper", "pac_bayes/prior_error_upper"),
 }
 _GAPS = {
-    "Worst class's gap over the overall gap": ("class_gap/worst", "class_gap/overall"),
+    "Worst class's gap above the overall gap": ("class_gap/worst", "class_gap/overall"),
     "Gap with and without attack": ("robust/gap", "robust/natural_gap"),
 }
 _IN_INTERVALS = {
@@ -32,6 +34,27 @@ _IN_INTERVALS = {
     "group_gap_error": "Error gap by group, with its 95% interval",
     "robust_gap": "Error gap under attack by class, with its 95% interval",
 }
+
+
+def charted_tag(tag: str) -> str:
+    """A chart takes what follows a line's first parenthesis for the name of its run, and then draws nothing.
+
+    So the layout shows a copy of such a tag, with a full-width parenthesis.
+    """
+    return "custom_scalars_copy/" + tag.replace("(", "\N{FULLWIDTH LEFT PARENTHESIS}") if "(" in tag else tag
+
+
+def is_charted(key: str) -> bool:
+    group = key.partition("/")[0].removesuffix("_low").removesuffix("_high")
+    return key in HEADLINES or group in _IN_INTERVALS
+
+
+def _lines(tags: Iterable[str]) -> list[object]:
+    return ["Multiline", [f"^{re.escape(charted_tag(tag))}$" for tag in tags]]
+
+
+def _band(start: str, finish: str = "") -> list[object]:
+    return ["Margin", [charted_tag(start + end + finish) for end in ("", "_low", "_high")]]
 
 
 def layout(logged: Iterable[tuple[str, str]]) -> Layout:
@@ -45,17 +68,13 @@ def layout(logged: Iterable[tuple[str, str]]) -> Layout:
         for category, charts in (("Bounds and measured values", _TOGETHER), ("Generalization gaps", _GAPS)):
             for title, members in charts.items():
                 if not keys.keys().isdisjoint(members[:-1]):
-                    patterns = [f"^{re.escape(prefix + key)}$" for key in members if key in keys]
-                    categories[category][title + marker] = ["Multiline", patterns]
+                    categories[category][title + marker] = _lines(prefix + key for key in members if key in keys)
         if "subtask_gap/error_low" in keys:
-            tags = [f"{prefix}subtask_gap/error{end}" for end in ("", "_low", "_high")]
-            categories["Generalization gaps"][f"Sub-task, with its 95% interval{marker}"] = ["Margin", tags]
+            title = f"Sub-task, with its 95% interval{marker}"
+            categories["Generalization gaps"][title] = _band(f"{prefix}subtask_gap/error")
         for key in keys:
             group, _, name = key.partition("/")
             if group in _IN_INTERVALS:
-                tags = [f"{prefix}{group}{end}/{name}" for end in ("", "_low", "_high")]
-                chart = (
-                    ["Margin", tags] if f"{group}_low/{name}" in keys else ["Multiline", [f"^{re.escape(tags[0])}$"]]
-                )
-                categories[_IN_INTERVALS[group] + marker][name] = list(chart)
+                chart = _band(prefix + group, f"/{name}") if f"{group}_low/{name}" in keys else _lines([prefix + key])
+                categories[_IN_INTERVALS[group] + marker][name] = chart
     return dict(categories)

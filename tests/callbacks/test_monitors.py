@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import warnings
 from pathlib import Path
 
@@ -26,7 +25,7 @@ from lightning_bounds import (
     log10_lipschitz_bound,
     summary_table,
 )
-from lightning_bounds.dashboard.keys import KEYS
+from lightning_bounds.dashboard.keys import entry_of
 from tests.callbacks.harness import (
     Classifier,
     MemoryLogger,
@@ -60,16 +59,9 @@ def test_the_bundle_logs_the_right_values_and_so_do_the_three_monitors():
     assert "Skipped" not in said(bundle)
 
 
-def test_the_docs_list_exactly_the_keys_that_exist():
-    documented = re.findall(r"^\| `(\S+)` \| (\w+) \|", (Path(__file__).parents[2] / "docs/keys.md").read_text(), re.M)
-    assert sorted(documented) == sorted((key.name, key.kind) for key in KEYS)
-    fit(Classifier(), monitor := BoundsMonitor())
-    patterns = [re.sub("<.*>", ".+", key.name) for key in KEYS]
-    assert [key for key in monitor.history[-1] if not re.fullmatch("|".join(patterns), key)] == [
-        "stage",
-        "epoch",
-        "step",
-    ]
+def test_every_logged_key_is_in_the_table():
+    fit(Classifier(), monitor := BoundsMonitor(certified_radius=0.1, group_by=1, subtask_weights=[1, 2, 3]))
+    assert [key for key in monitor.history[-1] if entry_of(key) is None] == ["stage", "epoch", "step"]
 
 
 class LogsEpochLoss(Classifier):

@@ -51,7 +51,7 @@ def test_two_monitors_share_one_layout_and_every_tag_is_described(tmp_path, draw
     scalars = events.PluginTagToContent("scalars")
     stored = events.Tensors("custom_scalars__config__")[-1].tensor_proto.string_val[0]
     charts = {chart.title: chart for category in Layout.FromString(stored).category for chart in category.chart}
-    patterns = charts["Lipschitz bound over measured slope (log10) [run-a+]"].multiline.tag
+    patterns = charts["Lipschitz bound above measured slope (log10) [run-a+]"].multiline.tag
     assert [[tag for tag in scalars if re.match(pattern, tag)] for pattern in patterns] == [
         [f"run-a+{key}"] for key in ("lipschitz/log10_upper", "lipschitz/log10_measured")
     ]
