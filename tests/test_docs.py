@@ -48,7 +48,8 @@ def test_the_readme_lists_every_recipe():
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            assert (target := (page.parent / path).resolve() if path else page).exists(), (page.name, path)
+            target = (page.parent / path).resolve() if path else page
+            assert target.exists(), (page.name, path)
             titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
             anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
             assert not anchor or anchor in anchors, (page.name, anchor)
