@@ -1,5 +1,6 @@
 """How much of the test set can be certified against l-infinity attacks, with and without the path-norm penalty?"""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from common import data, models
-from common.attack import survives
 from common.options import Count, Run, main
 from lightning_bounds import PathNormMonitor, certified_radii, path_norm_penalty
+from lightning_bounds.robustness.attack import projected_gradient_attack
 
 
 class Penalised(models.Classifier):
@@ -62,9 +63,11 @@ def certify(
         )
 
         radii = certified_radii(net.eval(), images, labels)
+        # The certificate lets pixels leave [0, 1], so the attack may too.
+        attack = partial(projected_gradient_attack, net, images, labels, steps=20)
         shares = {
             "clean": net(images).argmax(1) == labels,
-            "under attack": survives(net, images, labels, torch.full_like(radii, radius)),
+            "under attack": attack(radius).is_robust,
             "certified": radii > radius,
         }
         rows.append(
@@ -72,7 +75,7 @@ def certify(
                 "penalty": strength,
                 **{f"{name} (%)": 100 * float(flags.double().mean()) for name, flags in shares.items()},
                 "validation certified (%)": 100 * monitor.history[-1]["certified/accuracy"],
-                "broken at own radius": int((~survives(net, images, labels, radii) & (radii > 0)).sum()),
+                "broken at own radius": int((~attack(radii).is_robust & (radii > 0)).sum()),
             }
         )
         axes.plot(255 * radii.sort().values, torch.linspace(100, 0, len(radii)), label=f"penalty {strength}")

@@ -5,20 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.graph.inputs import Arguments, tensors_in
+from lightning_bounds.graph.inputs import Arguments
+from lightning_bounds.graph.kept import kept_capture, uncompiled
 from lightning_bounds.paths.path_graph import PathGraph
-
-_ATTRIBUTE = "_path_norm_penalty"
-
-
-class _Capture:
-    """Kept on the model, so that it lives exactly as long. Copies and pickles of the model get None in its place."""
-
-    shapes: list[torch.Size] | None = None
-    graph: PathGraph
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()
 
 
 def path_norm_penalty(model: nn.Module, example_input: Any) -> Tensor:
@@ -31,12 +20,15 @@ def path_norm_penalty(model: nn.Module, example_input: Any) -> Tensor:
     >>> loss = model(x).square().mean() + 0.1 * path_norm_penalty(model, x)
     >>> loss.backward()
     """
-    capture = vars(model).get(_ATTRIBUTE) or _Capture()
-    vars(model)[_ATTRIBUTE] = capture
-    shapes = [tensor.shape[1:] for tensor in tensors_in(Arguments.of(example_input))]
-    if capture.shapes != shapes:
-        capture.graph, capture.shapes = PathGraph(model, example_input, to_logits=True), shapes
-    paths = capture.graph.current()
+    return uncompiled(_penalty)(model, example_input)
+
+
+def _capture(model: nn.Module, inputs: Arguments) -> PathGraph:
+    return PathGraph(model, inputs, to_logits=True)
+
+
+def _penalty(model: nn.Module, example_input: Any) -> Tensor:
+    paths = kept_capture(model, example_input, _capture).current()
     with paths.computing(with_gradients=torch.is_grad_enabled()):
         log_norm = paths.per_example(paths.log_output_sums(1.0))
         penalty = torch.nn.functional.softplus(log_norm, threshold=50)

@@ -1,1 +1,1 @@
-"""Measured counterparts of the bounds."""
+"""Measured counterparts of the bounds, and the error under attack."""

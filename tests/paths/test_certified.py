@@ -5,9 +5,9 @@ import torch
 import torchvision
 from torch import nn
 
-from common.attack import survives
 from lightning_bounds import PathGraph, certified_accuracy, certified_radii, generalization_bounds, log10_path_norm
 from lightning_bounds.paths.generalization import Architecture
+from lightning_bounds.robustness.attack import projected_gradient_attack
 from tests.models import Function, with_ones
 from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised
@@ -28,7 +28,7 @@ def test_radii_follow_the_formula_and_no_attack_breaks_them(seed):
     expected = model(points).diff().abs().flatten() / ((rows[0] - rows[1]).abs() @ before_last)
     radii = certified_radii(model, points, labels)
     torch.testing.assert_close(radii, expected, rtol=1e-6, atol=0)
-    assert survives(model, points, labels, radii.clamp(max=1e6)).all()
+    assert projected_gradient_attack(model, points, labels, radii.clamp(max=1e6), steps=20).is_robust.all()
     assert certified_radii(model, points, 1 - labels).tolist() == [0] * 20
 
 
@@ -36,7 +36,7 @@ def test_a_linear_classifiers_radius_is_exact(device):
     model, points = nn.Linear(5, 4).to(device), torch.randn(300, 5, device=device)
     labels = predictions(model, points)
     radii = certified_radii(nn.Sequential(model, nn.LogSoftmax(1)), points, labels)
-    assert survives(model, points, labels, radii).all()
+    assert projected_gradient_attack(model, points, labels, radii, restarts=3).is_robust.all()
     corners = torch.cartesian_prod(*[torch.tensor([-1.0, 1.0], device=device)] * 5)
     beyond = points[:, None] + (1.001 * radii + 1e-5).float()[:, None, None] * corners
     assert (model(beyond).argmax(2) != labels[:, None]).any(1).all()

@@ -1,0 +1,294 @@
+"""Natural and adversarial risk, and their generalization gaps, during training."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.callbacks import trainer_access
+from lightning_bounds.callbacks.base import MeasuringCallback
+from lightning_bounds.callbacks.classes import ClassTags, logged_classes, pooled
+from lightning_bounds.callbacks.options import Options
+from lightning_bounds.callbacks.quantity import HeldOutBatch, Moment, Quantity, Reading
+from lightning_bounds.callbacks.schedule import Schedule
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.graph.closeness import agree
+from lightning_bounds.graph.inputs import cloned, example_count, take_examples, tensors_in
+from lightning_bounds.probe.loaders import is_indexable
+from lightning_bounds.robustness.attack import RESTARTS, STEPS, Search
+from lightning_bounds.robustness.gaps import Risks, RobustGaps, attack_counts, robust_gaps
+from lightning_bounds.robustness.threat import Norm, PerChannel, Threat, checked_radii
+from lightning_bounds.robustness.victim import Victim, differentiating
+
+ATTACKED_EXAMPLES = 1000
+
+_AUGMENTED = (
+    "The attacked training examples are augmented, so the natural and the robust gap read low. Pass clean ones as "
+    "`train_loader=`."
+)
+_STALLED = (
+    "The gradient is exactly 0 at most of the examples that withstood the attack, so the adversarial risk may read "
+    "far too low. Look for rounding, thresholds or dead units in the model."
+)
+
+
+@dataclass
+class _Side:
+    """One rank's counts on one split."""
+
+    counts: Tensor | None = None
+    is_distinct_on_ranks: bool = False
+
+
+@dataclass
+class _Part:
+    threat: Threat
+    note: str
+    train: _Side = field(default_factory=_Side)
+    held_out: _Side = field(default_factory=_Side)
+    class_sizes: dict[int, float] | None = None
+    origin: str = ""
+    is_augmented: bool = False
+    wanted_from_stream: int = 0
+
+
+def _scored(moment: Moment, batch: Any, limit: int | None = None) -> tuple[Victim, Tensor]:
+    """Those of the batch's first `limit` examples that the loss does not ignore, and their labels."""
+    call, task = moment.call, moment.call.require_task()
+    inputs, labels = call.inputs_of(batch), call.labels_of(cloned(batch))
+    if len(labels) != example_count(inputs):
+        raise CannotMeasureError("The step scores only some rows of a batch. Use the loss's `ignore_index`.")
+    rows = [row for row, label in enumerate(labels[:limit].tolist()) if label != task.ignore_index]
+    are_probabilities = task.are_probabilities and call.has_fixed_inputs
+    return Victim(call.network.function, take_examples(inputs, rows), are_probabilities=are_probabilities), labels[rows]
+
+
+def _require_the_steps_classifier(moment: Moment) -> None:
+    """The attack runs the network alone, which has to predict what the step does."""
+    if moment.ranks.is_sharded:
+        raise CannotMeasureError("Under FSDP2 the attack's backward passes would disturb training. Use a checkpoint.")
+    call = moment.call
+    if call.inputs is None:
+        raise CannotMeasureError("The step's inputs cannot be made again from a batch. Pass `batch_fn=`.")
+    victim, labels = _scored(moment, call.first_batch)
+    if len(labels) == 0:
+        return
+    expected = call.classify(cloned(call.first_batch))[0]
+    logits = victim.logits(victim.source, torch.arange(len(labels)))
+    # The allowance is for near-ties, which another batch size may round the other way.
+    if logits.shape != expected.shape or not agree(
+        expected.softmax(1).amax(1), expected.softmax(1).gather(1, logits.argmax(1, keepdim=True))[:, 0], 0.05
+    ):
+        raise CannotMeasureError(
+            f"The outputs of {call.description} are not the scores that the step classifies by. Attack the whole "
+            "classifier: leave out `submodule=`, or say how to get the scores with `output_fn=`."
+        )
+
+
+def _values(risks: Risks) -> dict[str, Tensor]:
+    gap = {"gap": risks.gap.value, "gap_low": risks.gap.low, "gap_high": risks.gap.high}
+    return {**gap, "validation_risk": risks.validation, "train_risk": risks.train}
+
+
+def _named(adversarial: Risks, natural: Risks) -> dict[str, Tensor]:
+    return {**_values(adversarial), **{f"natural_{name}": value for name, value in _values(natural).items()}}
+
+
+def _class_sizes(parts: list[_Part], classes: int) -> Tensor:
+    sizes = Counter[int]()
+    for part in parts:
+        seen = [] if part.train.counts is None else part.train.counts[0].tolist()
+        sizes.update(part.class_sizes or dict(enumerate(seen)))
+    return torch.tensor([sizes[index] for index in range(classes)], dtype=torch.float64)
+
+
+class RobustGap(Quantity):
+    """Each rank attacks its share of a fixed sample of each split."""
+
+    title = "robust gap"
+    keys = ("robust/gap", "robust/natural_gap", "robust/validation_risk", "robust/train_risk")
+    uses_held_out = True
+    uses_training_data = True
+
+    def __init__(
+        self, epsilon: float, threats: Sequence[Threat], search: Search, size: int, class_names: Sequence[str] | None
+    ) -> None:
+        """Of several `threats`, the first whose range holds the training sample is taken."""
+        self._radius = checked_radii(epsilon)
+        if self._radius.ndim:
+            raise ConfigurationError(f"`epsilon` must be one number, got {epsilon!r}. Use a monitor for each radius.")
+        self._threats, self._search, self._size = threats, search, size
+        self._tags = ClassTags(class_names)
+        self.latest: RobustGaps | None = None
+
+    def check(self, moment: Moment) -> tuple[str, ...]:
+        self._tags.check(moment)
+        with moment.evaluating():
+            _require_the_steps_classifier(moment)
+            if not moment.splits.copies_training_batches:
+                moment.splits.for_class_gap(moment.call)
+            victim, labels = _scored(moment, moment.call.first_batch)
+            if len(labels):
+                self._threats[-1].require_admits(victim.source)
+                with differentiating(moment.call.network.root):
+                    # Aimed at the predictions, so that a gradient is taken even if all of them are wrong.
+                    predictions = victim.logits(victim.source, torch.arange(len(labels))).argmax(1)
+                    Search(1, 1).run(victim, predictions, self._radius, self._threats[-1])
+        return self.keys
+
+    def start(self, moment: Moment) -> _Part:
+        self._tags.check(moment)
+        with moment.evaluating():
+            _require_the_steps_classifier(moment)
+            probe = moment.splits.for_class_gap(moment.call)
+            part = self._new_part(moment, probe.visit)
+            part.class_sizes, part.origin, part.is_augmented = probe.class_sizes, probe.origin, probe.is_augmented
+            samples = [(probe, part.train)]
+            if any(map(is_indexable, trainer_access.held_out_loaders(moment.trainer)[:1])):
+                # The start of the user's own pass would not do: validation data are often sorted by class.
+                samples.append((moment.splits.held_out(), part.held_out))
+            else:
+                part.wanted_from_stream = self._size
+            for sample, side in samples:
+                sample.visit(partial(self._attack, moment, part.threat, side))
+                side.is_distinct_on_ranks = sample.is_distinct_on_ranks
+        return part
+
+    def add(self, part: _Part, held_out: HeldOutBatch, moment: Moment) -> None:
+        count = min(part.wanted_from_stream, example_count(held_out.batch))
+        if count > 0:
+            with moment.evaluating():
+                self._attack(moment, part.threat, part.held_out, held_out.batch, count)
+            part.wanted_from_stream -= count
+
+    def _new_part(self, moment: Moment, visit: Callable[[Callable[[Any], None]], None]) -> _Part:
+        """Settle the input range, and say what `epsilon` means on these inputs."""
+        threats, ends = list(self._threats), []
+
+        def include(batch: Any) -> None:
+            source = _scored(moment, batch)[0].source
+            if len(source):
+                threats[:-1] = [threat for threat in threats[:-1] if threat.admits(source)]
+                ends.extend(threats[-1].extent(source)[:2])
+
+        visit(include)
+        if not ends:  # This rank's share of a small sample may be empty.
+            include(moment.call.first_batch)
+        return _Part(threats[0], self._note(moment, threats[0], min(ends, default=0.0), max(ends, default=0.0)))
+
+    def _note(self, moment: Moment, threat: Threat, lowest: float, highest: float) -> str:
+        call = moment.call
+        norm = "l-infinity" if threat.norm == "linf" else "l2"
+        units = f"the first floating-point input of {call.description}"
+        if threat.is_normalised:
+            units += " with `mean` and `std` undone"
+        else:
+            units += ", after any normalisation by the data set, a transfer hook or the step"
+        is_limited = threat.lowest > -torch.inf or threat.highest < torch.inf
+        limit = f"keeps them in [{threat.lowest:g}, {threat.highest:g}]" if is_limited else "gives them no limit"
+        note = (
+            f"The {norm} radius {float(self._radius):.4g} is in the units of {units}. The training sample's values "
+            f"there run from {lowest:.3g} to {highest:.3g}, and the attack {limit}."
+        )
+        if not threat.is_normalised:
+            source = _scored(moment, call.first_batch)[0].source.flatten()
+            given = _as_in_batch(call.first_batch, len(source))
+            if given and not any(agree(source, tensor) for tensor in given):
+                note += " These are not the values in the batch."
+            note += " If they are normalised, pass `mean=` and `std=` for a radius in raw units."
+        return note
+
+    def _attack(self, moment: Moment, threat: Threat, side: _Side, batch: Any, limit: int | None = None) -> None:
+        victim, labels = _scored(moment, batch, limit)
+        if len(labels) == 0:
+            return
+        self._threats[-1].require_admits(victim.source)
+        with differentiating(moment.call.network.root):
+            counts = attack_counts(self._search.run(victim, labels, self._radius, threat), labels)
+        side.counts = counts if side.counts is None else side.counts + counts
+
+    def finish(self, parts: list[_Part], memory: dict[str, Any]) -> Reading:
+        first = parts[0]
+        if len({(part.threat.lowest, part.threat.highest) for part in parts}) > 1:
+            raise CannotMeasureError("Only some ranks' inputs lie in [0, 1]. Pass `input_range=`, or None for none.")
+        train = pooled([part.train.counts for part in parts], first.train.is_distinct_on_ranks, "training")
+        held_out = pooled([part.held_out.counts for part in parts], first.held_out.is_distinct_on_ranks, "held-out")
+        gaps = self.latest = robust_gaps(train, held_out, train_class_sizes=_class_sizes(parts, train.shape[1]))
+        values = {f"robust/{name}": float(value) for name, value in _named(gaps.adversarial, gaps.natural).items()}
+        by_class = _named(gaps.adversarial_by_class, gaps.natural_by_class)
+        for index in logged_classes(by_class["gap"], memory, "least_robust_classes"):
+            values.update({f"robust_{name}/{self._tags[index]}": float(v[index]) for name, v in by_class.items()})
+        is_augmented = any(part.is_augmented for part in parts)
+        values["robust_probe/train_examples"] = float(train[0].sum())
+        values["robust_probe/validation_examples"] = float(held_out[0].sum())
+        values["robust_probe/augmented"] = float(is_augmented)
+        cost = (
+            f"Attacking {held_out[0].sum():,.0f} held-out examples and {first.origin} ({train[0].sum():,.0f}), each "
+            f"with up to {self._search.restarts} x {self._search.steps} steps. A stronger attack may find more."
+        )
+        examples, _, broken, stalled = (train + held_out).sum(1).tolist()
+        warnings = [_AUGMENTED] * is_augmented + [_STALLED] * (stalled > (examples - broken) / 2)
+        return Reading(values, [first.note, cost], warnings)
+
+
+def _as_in_batch(batch: Any, entries: int) -> list[Tensor]:
+    return [tensor.flatten() for tensor in tensors_in(batch) if tensor.numel() == entries]
+
+
+class RobustGapMonitor(MeasuringCallback):
+    """Logs the error with and without attack on both splits, and the gaps with 95% intervals, overall and per class.
+
+    These are measurements, and a stronger attack may find more errors. The attack is `projected_gradient_attack`.
+    By default a measurement takes up to 20 forward and backward passes over 2,000 examples, whatever the size of the
+    data. The arguments that are not listed are those of `ClassGapMonitor`.
+
+    Args:
+        epsilon: The radius, in the units of the network's input: after any normalisation by the data set, a transfer
+            hook or the step, and before any inside the module that the step calls. With `std`, in raw units.
+        norm: "linf" or "l2".
+        input_range: The lowest and highest value that an input may take, in the same units, or None for no limit.
+            "auto" is (0, 1) if the training sample lies in that range, and no limit otherwise.
+        mean: With `std`, says that the network's input is `(raw - mean) / std`: a number, or one per channel.
+        std: See `mean`.
+        steps: Gradient steps in each restart.
+        restarts: How many searches, each against another wrong class.
+        probe_size: How many examples of each split are attacked. Both samples are fixed.
+    """
+
+    def __init__(
+        self,
+        epsilon: float,
+        *,
+        norm: Norm = "linf",
+        input_range: tuple[float, float] | Literal["auto"] | None = "auto",
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
+        steps: int = STEPS,
+        restarts: int = RESTARTS,
+        class_names: Sequence[str] | None = None,
+        train_loader: Any = None,
+        probe_size: int = ATTACKED_EXAMPLES,
+        submodule: str | None = None,
+        batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
+        output_fn: Callable[[Any], Tensor] | None = None,
+        every_n_epochs: int | None = None,
+        every_n_train_steps: int | None = None,
+        prefix: str = "",
+        on_unsupported: Literal["raise", "warn"] = "raise",
+    ) -> None:
+        schedule = Schedule(every_n_epochs, every_n_train_steps)
+        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, train_loader, probe_size)
+        is_inferred = isinstance(input_range, str) and input_range == "auto"
+        ranges: list[Any] = [(0, 1), None] if is_inferred else [input_range]
+        threats = [Threat(norm, ends, mean, std) for ends in ranges]
+        self._robust_gap = RobustGap(epsilon, threats, Search(steps, restarts), probe_size, class_names)
+        super().__init__(options, [self._robust_gap])
+
+    @property
+    def robust_gaps(self) -> RobustGaps | None:
+        """The last measurement in this process, for every class."""
+        return self._robust_gap.latest

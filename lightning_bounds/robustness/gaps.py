@@ -1,0 +1,69 @@
+"""Natural and adversarial risk on two splits, and their gaps."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.classwise.counts import ClassTotals
+from lightning_bounds.classwise.gaps import Estimate, class_gaps
+from lightning_bounds.robustness.attack import AttackResult
+
+
+@dataclass(frozen=True)
+class Risks:
+    """Error rates, and validation minus training with its 95% interval. Scalars, or indexed by class with NaN gaps."""
+
+    train: Tensor
+    validation: Tensor
+    gap: Estimate
+
+
+@dataclass(frozen=True)
+class RobustGaps:
+    """Measurements. Each adversarial risk is an underestimate; their gap may err either way."""
+
+    natural: Risks
+    adversarial: Risks
+    natural_by_class: Risks
+    adversarial_by_class: Risks
+
+
+def attack_counts(result: AttackResult, labels: Tensor) -> Tensor:
+    """Per class: the examples, the errors without attack, the errors under attack, and the stalled attacks."""
+    flags = torch.stack([torch.ones_like(result.is_correct), ~result.is_correct, ~result.is_robust, result.is_stalled])
+    return torch.zeros(4, result.classes, dtype=torch.float64).index_add_(1, labels.cpu(), flags.cpu().double())
+
+
+def _totals(examples: Tensor, errors: Tensor) -> ClassTotals:
+    return ClassTotals(examples, errors, torch.zeros_like(errors), torch.zeros_like(errors))
+
+
+def _as_one_class(totals: ClassTotals, class_sizes: Tensor) -> ClassTotals:
+    """The error rate reweighted to `class_sizes`, on Kish's effective number of examples."""
+    seen = totals.examples > 0
+    shares = class_sizes[seen] / class_sizes[seen].sum()
+    examples = 1 / (shares.square() / totals.examples[seen]).sum(0, keepdim=True)
+    return _totals(examples, examples * (shares @ totals.error_rate[seen]).clamp(max=1))
+
+
+def _risks(train: ClassTotals, validation: ClassTotals) -> Risks:
+    gap = class_gaps(train, validation).error
+    interval = Estimate(gap.value.squeeze(0), gap.low.squeeze(0), gap.high.squeeze(0))
+    return Risks(train.error_rate.squeeze(0), validation.error_rate.squeeze(0), interval)
+
+
+def robust_gaps(train: Tensor, validation: Tensor, *, train_class_sizes: Tensor | None = None) -> RobustGaps:
+    """From each split's `attack_counts`, with Newcombe's intervals.
+
+    An example counts towards the adversarial risk if it is misclassified with or without attack. If `train` is a
+    stratified sample, `train_class_sizes` gives the real size of each class, which weights the overall values.
+
+    >>> train, validation = torch.tensor([[4.0, 4], [0, 0], [1, 1]]), torch.tensor([[4.0, 4], [1, 0], [3, 1]])
+    >>> robust_gaps(train, validation).adversarial_by_class.gap.value.tolist()
+    [0.5, 0.0]
+    """
+    sizes = train[0] if train_class_sizes is None else train_class_sizes.to(train)
+    by_class = [(_totals(train[0], train[row]), _totals(validation[0], validation[row])) for row in (1, 2)]
+    overall = [(_as_one_class(first, sizes), _as_one_class(second, validation[0])) for first, second in by_class]
+    return RobustGaps(*(_risks(*sides) for sides in (*overall, *by_class)))

@@ -1,0 +1,98 @@
+"""A classifier's logits on one batch, as a differentiable function of its first floating-point input."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, tensors_in
+from lightning_bounds.probe.labels import class_logits
+
+
+@contextmanager
+def differentiating(model: nn.Module) -> Iterator[None]:
+    """Allow gradients with respect to the inputs of a model in eval mode."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        # A training step around the attack must not find, in autocast's cache, weights that the attack has cast.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
+            # cuDNN's recurrent layers have no backward pass in eval mode.
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        yield
+
+
+class _LastActivation(TorchFunctionMode):
+    """Remembers what went into the last softmax or sigmoid, and what came out, after any logarithm."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._logits: Tensor | None = None
+        self._result: Tensor | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Autograd refuses the tables that a model has cached during a validation in inference mode.
+        args = [a.clone() if isinstance(a, Tensor) and a.is_inference() else a for a in args]
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if args and name in ("softmax", "sigmoid"):
+            self._logits, self._result = args[0], result
+        elif args and name == "log" and args[0] is self._result:
+            self._result = result
+        return result
+
+    def logits_behind(self, scores: Tensor) -> Tensor | None:
+        if self._logits is None or self._result is None or self._result.numel() != scores.numel():
+            return None
+        is_final = torch.equal(self._result.to(scores).flatten(), scores.flatten())
+        return self._logits.reshape(scores.shape) if is_final else None
+
+
+class Victim:
+    """`are_probabilities` matters only for scores that do not come straight from a softmax or sigmoid."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Arguments, *, are_probabilities: bool = False) -> None:
+        self._function, self._are_probabilities = function, are_probabilities
+        self._inputs = cloned(inputs)
+        source = next((tensor for tensor in tensors_in(self._inputs) if tensor.is_floating_point()), None)
+        if source is None or source.ndim == 0 or len(source) != example_count(inputs):
+            raise CannotMeasureError(
+                "The attack needs a floating-point input with one row per example, and tokens or integer pixels "
+                "cannot move. Attack the part of the model behind the embedding or conversion; a monitor takes its "
+                "name as `submodule=`."
+            )
+        self.source = source
+
+    def logits(self, points: Tensor, rows: Tensor) -> Tensor:
+        """(examples, classes), for `points` in the place of these rows of the source."""
+        if len(rows) == 1:  # `squeeze()` drops the batch dimension of a single example, which breaks many models.
+            return self.logits(torch.cat([points, points]), rows.repeat(2))[:1]
+
+        def pick(tensor: Tensor) -> Tensor:
+            if tensor is self.source:
+                return points.clone()  # The model may write into its input.
+            return tensor[rows.to(tensor.device)] if tensor.shape[:1] == self.source.shape[:1] else tensor.clone()
+
+        arguments = map_leaves(pick, self._inputs)
+        with _LastActivation() as activation:
+            scores = arguments.passed_to(self._function)
+        if not isinstance(scores, Tensor):
+            raise CannotMeasureError(
+                f"The model returned a {type(scores).__name__}, not one tensor of scores. Pass a function that picks "
+                "them; a monitor takes it as `output_fn=`."
+            )
+        logits = activation.logits_behind(scores)
+        are_probabilities = self._are_probabilities and logits is None
+        scores = scores if logits is None else logits
+        class_logits(scores, len(rows), are_probabilities=are_probabilities)  # Refuses bad shapes and NaN.
+        scores = scores.reshape(len(rows), -1).to(torch.promote_types(scores.dtype, torch.float32))
+        if scores.shape[1] == 1:
+            scores = torch.cat([1 - scores if are_probabilities else torch.zeros_like(scores), scores], dim=1)
+        return scores.clamp(min=torch.finfo(scores.dtype).tiny).log() if are_probabilities else scores
