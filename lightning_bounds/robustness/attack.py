@@ -68,13 +68,22 @@ class Search:
                 break
             region = Region(threat, source[rows], radii[rows])
             start = region.random_offsets(generator) if restart else region.centre()
-            contest = torch.stack([labels, rivals[:, restart % rivals.shape[1]]], dim=1)
-            self._climb(victim, region, start, rows, contest, result)
+            visit, rank = divmod(restart, rivals.shape[1])
+            contest = torch.stack([labels, rivals[:, rank]], dim=1)
+            # A step of two radii crosses the whole region and forgets its start, so repeated searches take less.
+            self._climb(victim, region, start, 2 / 2 ** (visit % 3), rows, contest, result)
         result.is_stalled.logical_and_(result.is_robust)
         return result
 
     def _climb(
-        self, victim: Victim, region: Region, offsets: Tensor, rows: Tensor, contest: Tensor, result: AttackResult
+        self,
+        victim: Victim,
+        region: Region,
+        offsets: Tensor,
+        first_step: float,
+        rows: Tensor,
+        contest: Tensor,
+        result: AttackResult,
     ) -> None:
         """Raise the logit `contest[:, 1]` over `contest[:, 0]`, and enter each example that falls into `result`."""
         for step in range(self.steps + 1):
@@ -94,8 +103,7 @@ class Search:
             if not all_hold:
                 rows, offsets, gradient = rows[holds], offsets[holds], gradient[holds]
                 region.keep(holds)
-            # The first step can cross the whole region, and the last ones settle.
-            offsets = region.stepped(offsets, gradient, 2 * (1 - step / self.steps) ** 2)
+            offsets = region.stepped(offsets, gradient, first_step * (1 - step / self.steps) ** 2)
 
 
 def _gradient(lead: Tensor, points: Tensor) -> Tensor:
@@ -125,10 +133,10 @@ def projected_gradient_attack(
 ) -> AttackResult:
     """Look for a misclassified input within `epsilon` of each example. A measurement that underestimates the risk.
 
-    Restart k climbs `f_c - f_y`, where c is the k-th likeliest wrong class, with steps that shrink from twice the
-    radius. The first starts at the example, the others at random. The logits f are taken before any final softmax or
-    sigmoid, so saturation does not stall it. A linear classifier with at most `restarts + 1` classes gets its exact
-    l-infinity risk.
+    Restart k climbs `f_c - f_y`, where c is the k-th likeliest wrong class, with shrinking steps. The first starts
+    at the example, the others at random, and once every class has had its turn they begin again. The logits f are
+    taken before any final softmax or sigmoid, so saturation does not stall it. A linear classifier with at most
+    `restarts + 1` classes gets its exact l-infinity risk.
 
     The model runs in eval mode, under the caller's autocast, on the whole batch at once. It is left as it was, without
     `.grad`, and no global generator moves.
