@@ -167,7 +167,7 @@ class RobustGap(Quantity):
 
     def _new_part(self, moment: Moment, visit: Callable[[Callable[[Any], None]], None]) -> _Part:
         """Settle the input range, and say what `epsilon` means on these inputs."""
-        threats, ends = list(self._threats), []
+        threats, ends = list(self._threats), list[float]()
 
         def include(batch: Any) -> None:
             source = _scored(moment, batch)[0].source

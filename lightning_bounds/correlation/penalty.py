@@ -148,7 +148,7 @@ def _alignment(incoming: Tensor, outgoing: Tensor) -> tuple[Tensor, Tensor]:
 
 def _compared_vectors(weight: Tensor, groups: int) -> Tensor:
     """(sets, units, length): a group's units or, with several kernel positions, their filters for one input channel."""
-    grouped = weight.unflatten(0, (groups, -1))
+    grouped: Tensor = weight.unflatten(0, (groups, -1))
     grouped = grouped[:, sample_units(grouped.shape[1])]
     return grouped.squeeze(3) if weight.shape[2] == 1 else grouped.transpose(1, 2).flatten(0, 1)
 

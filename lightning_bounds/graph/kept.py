@@ -50,9 +50,9 @@ def kept_capture(
     kept = captures.by_kind.get(capture)
     if kept is None or kept[0] != shapes or is_stale(kept[1]):
         kept = captures.by_kind[capture] = shapes, capture(model, _in_weights_precision(model, inputs))
-    return kept[1]  # type: ignore[no-any-return]
+    return kept[1]
 
 
 def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, kept out of `torch.compile`. As a decorator, torch's own switch would import the compiler."""
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function  # type: ignore[no-any-return]
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function

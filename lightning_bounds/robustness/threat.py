@@ -123,7 +123,8 @@ class Region:
         is_blocked = torch.where(gradient > 0, offsets >= self._high, offsets <= self._low)
         direction = _unit_rows(_unit_rows(gradient.masked_fill(is_blocked, 0)) / self._std)
         offsets = offsets.addcmul(direction, size * self._radii).clamp(self._low, self._high)
-        return offsets * (self._radii / offsets.norm(dim=1, keepdim=True)).nan_to_num(1.0).clamp(max=1)
+        shrink: Tensor = (self._radii / offsets.norm(dim=1, keepdim=True)).nan_to_num(1.0).clamp(max=1)
+        return offsets * shrink
 
     def points(self, offsets: Tensor) -> Tensor:
         """The model's inputs. Rounding goes towards the example, or in half precision it would leave the region."""

@@ -92,7 +92,7 @@ class Victim:
         are_probabilities = self._are_probabilities and logits is None
         scores = scores if logits is None else logits
         class_logits(scores, len(rows), are_probabilities=are_probabilities)  # Refuses bad shapes and NaN.
-        scores = scores.reshape(len(rows), -1).to(torch.promote_types(scores.dtype, torch.float32))
-        if scores.shape[1] == 1:
-            scores = torch.cat([1 - scores if are_probabilities else torch.zeros_like(scores), scores], dim=1)
-        return scores.clamp(min=torch.finfo(scores.dtype).tiny).log() if are_probabilities else scores
+        table: Tensor = scores.reshape(len(rows), -1).to(torch.promote_types(scores.dtype, torch.float32))
+        if table.shape[1] == 1:
+            table = torch.cat([1 - table if are_probabilities else torch.zeros_like(table), table], dim=1)
+        return table.clamp(min=torch.finfo(table.dtype).tiny).log() if are_probabilities else table
