@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -24,6 +25,9 @@ class MeasuringCallback(Callback):
         self._quantities = quantities
         self._history = History()
         self._run: Run | None = None
+        self._stage: str | None = None
+        # Lightning forgets the loaders that were passed to `fit`, and a later `test` compares with them.
+        self._trained_on: WeakKeyDictionary[LightningModule, list[Any]] | None = None
 
     @property
     def history(self) -> list[Record]:
@@ -45,11 +49,13 @@ class MeasuringCallback(Callback):
         return self._history.state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._history.load(state_dict)
+        # `test(ckpt_path="best")` must not cut the history back to that epoch.
+        if self._stage in (None, "fit") or not self._history.records:
+            self._history.load(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
         self._history.collect()
-        return {**vars(self), "_run": None}
+        return {**vars(self), "_run": None, "_trained_on": None}
 
     def _pass_on(self, event: Callable[..., None], *args: Any) -> None:
         if (run := self._run) is None:
@@ -65,7 +71,8 @@ class MeasuringCallback(Callback):
         writer = Writer(trainer, type(self).__name__, self._options.prefix, self._history)
         if (refusal := unsupported_strategy(trainer)) is None:
             quantities = [q for q in self._quantities if trainer.state.fn == "fit" or not q.in_training_only]
-            self._run = Run(trainer, self._options, quantities, self._history, writer)
+            trained_on = (self._trained_on or {}).get(trainer.lightning_module, [])
+            self._run = Run(trainer, self._options, quantities, self._history, writer, trained_on)
         elif self._options.on_unsupported == "raise":
             raise CannotMeasureError(refusal)
         else:
@@ -73,10 +80,11 @@ class MeasuringCallback(Callback):
 
     def _end(self) -> None:
         self._pass_on(Run.close)
-        self._run = None
+        self._run = self._stage = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end()
+        self._stage = stage
         if trainer.is_global_zero:
             self._history.collect()
 
@@ -111,6 +119,7 @@ class MeasuringCallback(Callback):
         self._pass_on(Run.end_training_epoch)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._trained_on = WeakKeyDictionary({pl_module: trainer_access.training_loaders(trainer)})
         self._pass_on(lambda run: run.writer.draw_figures())
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

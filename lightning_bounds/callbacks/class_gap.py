@@ -25,8 +25,14 @@ from lightning_bounds.dashboard.wording import AUGMENTED
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import cloned
 from lightning_bounds.probe.call import ModelCall
+from lightning_bounds.probe.points import differs_in_scale
 
 SubtaskWeights = Sequence[float] | Mapping[str | int, float]
+
+_OTHER_SCALE = (
+    "Prepared as validation prepares its batches, the training examples reach the model on another scale, so the "
+    "class gaps may be wrong. Pass training examples in the form of the first validation loader's as `train_loader=`."
+)
 
 
 @dataclass
@@ -45,6 +51,7 @@ class _Part:
     class_sizes: dict[int, float] | None = None
     origin: str = ""
     is_augmented: bool = False
+    is_on_another_scale: bool = False
 
 
 def _pooled(sides: list[_Side], split: str) -> OutcomeCounts:
@@ -80,7 +87,13 @@ class ClassGap(Quantity):
         self._grouping = grouping
         self._subtask = subtask
         self.latest: ClassGaps | None = None
-        self.keys = ("class_gap/worst", "class_gap/mean", "class_gap/overall", "class_gap/outliers")
+        self.keys = (
+            "class_gap/worst",
+            "class_gap/mean",
+            "class_gap/overall",
+            "class_gap/reweighted",
+            "class_gap/outliers",
+        )
         self.keys += ("group_gap/worst",) * grouping.is_wanted
         if subtask is not None:
             self.keys += tuple(f"subtask_gap/{end}" for end in ("error", "error_low", "error_high", "to_training"))
@@ -117,6 +130,7 @@ class ClassGap(Quantity):
         with moment.evaluating():
             probe = moment.splits.for_class_gap(moment.call)
             probe.visit(partial(self._count, part.train.counts, moment.call))
+            part.is_on_another_scale = attempt(partial(differs_in_scale, moment.call, probe.first_batch)) is True
         part.train.is_distinct_on_ranks = probe.is_distinct_on_ranks
         part.class_sizes, part.origin, part.is_augmented = probe.class_sizes, probe.origin, probe.is_augmented
         return part
@@ -158,6 +172,8 @@ class ClassGap(Quantity):
         reading.notes.insert(0, f"The training side of the class gap is {parts[0].origin} ({examples:,.0f}{unit}).")
         if not train.are_independent:
             reading.notes.append("Pixels or tokens of one example are not independent, so the gaps have no intervals.")
+        if any(part.is_on_another_scale for part in parts):
+            reading.warnings.append(_OTHER_SCALE)
         if is_augmented:
             reading.warnings.append(AUGMENTED)
         return reading

@@ -27,7 +27,8 @@ def _per_class(gaps: ClassGaps, tags: ClassTags, memory: dict[str, Any], loader:
     for name in ("error", "loss", "recall", "specificity"):
         reading.values.update(interval_values(f"class_gap_{name}", getattr(gaps, name), logged))
     ranked = badness.nan_to_num(-2.0).argsort(descending=True, stable=True)
-    for index in ranked[gaps.outliers[ranked] != 0][:MAX_LOGGED_CLASSES].tolist():
+    named = ranked[gaps.outliers[ranked] != 0][:MAX_LOGGED_CLASSES].tolist()
+    for index in named + [index for index, _ in logged if gaps.error.low[index].isfinite()]:
         reading.values[f"class_gap_outlier/{tags[index]}"] = float(gaps.outliers[index])
     if classes > MAX_LOGGED_CLASSES:
         worst = ranked.tolist()
@@ -51,6 +52,7 @@ def gap_reading(
 ) -> Reading:
     reading = _per_class(gaps, tags, memory, loader)
     values = {"class_gap/worst": gaps.worst, "class_gap/mean": gaps.mean, "class_gap/overall": gaps.overall}
+    values["class_gap/reweighted"] = gaps.reweighted
     if has_intervals:
         values["class_gap/outliers"] = float(gaps.outliers.count_nonzero())
     if gaps.groups is not None:

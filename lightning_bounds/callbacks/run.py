@@ -33,7 +33,13 @@ class Run:
     """Errors leave this object only while `may_raise`, which ends with the first optimizer step."""
 
     def __init__(
-        self, trainer: Trainer, options: Options, quantities: Sequence[Quantity], history: History, writer: Writer
+        self,
+        trainer: Trainer,
+        options: Options,
+        quantities: Sequence[Quantity],
+        history: History,
+        writer: Writer,
+        trained_on: list[Any],
     ) -> None:
         self.trainer = trainer
         self.writer = writer
@@ -44,7 +50,7 @@ class Run:
         self._ranks = Ranks(trainer)
         self._discovery = Discovery(trainer, options)
         self._discoveries = {0: self._discovery}
-        self._splits = Splits(trainer, options, self._ranks)
+        self._splits = Splits(trainer, options, self._ranks, trained_on)
         self._measurement: Measurement | None = None
         self._watchers: list[Any] = []
         self._validates = True
@@ -166,8 +172,8 @@ class Run:
 
     def _call_for(self, loader: int) -> ModelCall:
         call = self._discoveries[loader].call
-        if loader and isinstance(call.task, Task) and call.modules != self._discovery.call.modules:
-            raise CannotMeasureError("The step scores it with other modules than the first loader.")
+        if loader and isinstance(call.task, Task) and not call.runs_like(self._discovery.call):
+            raise CannotMeasureError("The step scores it with other modules or arguments than the first loader.")
         return call
 
     def end_held_out_pass(self) -> None:

@@ -16,7 +16,7 @@ from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.ranks import Ranks, is_spread_over_ranks
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import map_leaves, tensors_in
+from lightning_bounds.graph.inputs import cloned, map_leaves, tensors_in
 from lightning_bounds.probe import loaders, samples
 from lightning_bounds.probe.call import ModelCall, Task
 from lightning_bounds.probe.outcomes import Form
@@ -36,18 +36,26 @@ class Probe:
     class_sizes: dict[int, float] | None = None
     is_augmented: bool = False
     hook_owner: object = None
+    first_batch: Any = None
 
     def visit(self, visitor: Visitor) -> None:
         # Seeded, so that a resumed run sees what an unbroken one does, also through a hook that draws numbers.
         with preserved(reachable([self.hook_owner]), seed=0):
             for part in self.parts:
-                part.visit(lambda batch: visitor(self.prepare(batch)))
+                part.visit(lambda batch: visitor(self._prepared(batch)))
+
+    def _prepared(self, batch: Any) -> Any:
+        batch = self.prepare(batch)
+        if self.first_batch is None:
+            self.first_batch = cloned(batch)
+        return batch
 
 
 class Splits:
     """Samples are drawn when first needed, and again whenever the Trainer reloads its training data."""
 
-    def __init__(self, trainer: Trainer, options: Options, ranks: Ranks) -> None:
+    def __init__(self, trainer: Trainer, options: Options, ranks: Ranks, trained_on: list[Any]) -> None:
+        self._trained_on = trained_on
         self._trainer = trainer
         self._transfer: Callable[..., Any] = partial(trainer_access.transferred, trainer)
         self._options = options
@@ -115,7 +123,7 @@ class Splits:
                     self._before_training = trainer_access.training_loaders(self._trainer)
             except Exception:
                 self._before_training = []  # Most DataModules load their training data only for `fit`.
-        return self._before_training
+        return self._before_training or self._trained_on
 
     def _cached(self, name: str, build: Callable[[], Probe]) -> Probe:
         self._forget_if_reloaded()

@@ -130,10 +130,9 @@ class Writer:
         if self._last_step is not None:
             from rich.console import Console
 
-            records = [record for record in self._records if record["stage"] == "fit"]
             with suppress(OSError, ValueError):
                 Console().print(f"\n{self._name} {self._prefix}", style="bold", markup=False, highlight=False, end="")
-                Console().print("", summary_table(records, max_classes=5, notes=list(self._notes.values())))
+                Console().print("", summary_table(self._records, max_classes=5, notes=list(self._notes.values())))
 
     def _to_each_logger(self, write: Callable[[Any], None]) -> None:
         for logger in self._trainer.loggers:

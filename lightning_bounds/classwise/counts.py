@@ -20,9 +20,32 @@ class ClassTotals:
     squared_loss: Tensor
 
     @classmethod
-    def effective(cls, weighted_sums: Tensor, squared_weights: Tensor) -> "ClassTotals":
-        """The same rates, on as many unweighted examples as would be equally informative (Kish)."""
-        return cls(*(weighted_sums * (weighted_sums[0] / squared_weights).nan_to_num(0.0, 0.0, 0.0)))
+    def effective(cls, weighted: Tensor, squared: Tensor) -> "ClassTotals":
+        """The same rates, on as many unweighted examples as would be equally informative.
+
+        Each argument has this class's four rows: summed with the examples' weights, and with their squares. The
+        size is Kish's, or less where the errors or losses vary most among the heavy examples.
+        """
+        total, rate, loss, square = weighted[0], *(weighted[1:] / weighted[0])
+        mean_squared_weights = (
+            squared[0] / total,
+            (squared[1] * (1 - 2 * rate) + squared[0] * rate**2) / (total * rate * (1 - rate)).clamp(min=1e-9),
+            (squared[3] - 2 * loss * squared[2] + squared[0] * loss**2) / (total * (square - loss**2)).clamp(min=1e-9),
+        )
+        largest = torch.stack(mean_squared_weights).nan_to_num(0.0).amax(0)
+        return cls(*(weighted * (1 / largest).nan_to_num(0.0, 0.0)))
+
+    def pooled(self, sizes: Tensor, *, leave_out_each: bool = False) -> "ClassTotals":
+        """All classes together, as if they had these sizes; or, for each class, all the others."""
+        rows = torch.stack([self.examples, self.errors, self.loss, self.squared_loss])
+        weights = sizes.to(rows) / self.examples.clamp(min=1)
+        parts = (torch.where(weights > 0, rows * factor, 0.0) for factor in (weights, weights.square()))
+        return self.effective(*(part.sum(1, keepdim=True) - part if leave_out_each else part.sum(1) for part in parts))
+
+    def at_most(self, examples: Tensor) -> "ClassTotals":
+        """The same rates on no more examples than this, for observations that are not independent."""
+        factor = (examples / self.examples).clamp(max=1)
+        return ClassTotals(*(row * factor for row in (self.examples, self.errors, self.loss, self.squared_loss)))
 
     @property
     def error_rate(self) -> Tensor:

@@ -38,7 +38,8 @@ class ClassGaps:
     """The generalization gap of each class. Measurements; an interval holds for its class, not for all at once.
 
     Every gap is positive where validation is worse, so `recall` and `specificity` are training minus validation.
-    `outliers` is 1 or -1 where a class's error gap is above or below the overall one, corrected for the number of
+    `reweighted` is the overall gap with the class frequencies of validation on both splits.
+    `outliers` is 1 or -1 where a class's error gap is above or below that, corrected for the number of
     classes, and 0 elsewhere. `specificity` and `groups` need `OutcomeCounts`.
     """
 
@@ -51,6 +52,7 @@ class ClassGaps:
     validation: ClassTotals
     recall: Estimate
     outliers: Tensor
+    reweighted: float
     specificity: Estimate | None = None
     groups: GroupGaps | None = None
     subtask: SubtaskGap | None = None
@@ -67,6 +69,14 @@ def normalised_weights(weights: Sequence[float] | Tensor, classes: int) -> Tenso
             f"got {weights!r:.80}."
         )
     return given / given.sum()
+
+
+def _under(weights: Tensor, totals: ClassTotals, is_multilabel: bool) -> ClassTotals:
+    """The classes pooled with these weights. It has no examples if one of them has none."""
+    pooled = totals.pooled(weights)
+    if bool((totals.examples[weights > 0] == 0).any()):
+        return pooled.at_most(weights.new_zeros(()))
+    return pooled.at_most(totals.examples.max()) if is_multilabel else pooled
 
 
 def class_gaps(
@@ -109,12 +119,13 @@ def class_gaps(
     sizes = (seen.examples if train_class_sizes is None else train_class_sizes.to(seen.examples)) * (seen.examples > 0)
     train_error = (seen.error_rate.nan_to_num(0.0) * sizes).sum() / sizes.sum()
     overall = float(unseen.errors.sum() / unseen.examples.sum() - train_error)
-    outliers = outlying_classes(seen, unseen, sizes, confidence, share_examples=is_multilabel) * are_independent
+    outliers = outlying_classes(seen, unseen, confidence, share_examples=is_multilabel) * are_independent
     loss, worst, mean = compared(seen, unseen, by_loss=True), float(defined.max()), float(defined.mean())
-    gaps = ClassGaps(error, loss, worst, mean, overall, seen, unseen, error, outliers)
+    reweighted = float((error.value * unseen.examples).nansum() / unseen.examples[~error.value.isnan()].sum())
+    gaps = ClassGaps(error, loss, worst, mean, overall, seen, unseen, error, outliers, reweighted)
     if subtask_weights is not None:
         weights = normalised_weights(subtask_weights, len(sizes)).to(sizes)
-        subtask = error.weighted_sum(weights, is_independent=not is_multilabel)
+        subtask = compared(*(_under(weights, side, is_multilabel) for side in (seen, unseen)))
         to_training = (unseen.error_rate * weights)[weights > 0].sum() - train_error
         gaps = replace(gaps, subtask=SubtaskGap(subtask, float(to_training)))
     if isinstance(train, OutcomeCounts) and isinstance(validation, OutcomeCounts):

@@ -31,12 +31,6 @@ class Estimate:
         below = add(self.value - self.low, other.high - other.value)
         return Estimate(value, value - below, value + add(self.high - self.value, other.value - other.low))
 
-    def weighted_sum(self, weights: Tensor, *, is_independent: bool = True) -> "Estimate":
-        used = weights > 0
-        value, low, high = (part[used] * weights[used] for part in (self.value, self.low, self.high))
-        below, above = (torch.linalg.vector_norm(m, 2 if is_independent else 1) for m in (value - low, high - value))
-        return Estimate(value.sum(), value.sum() - below, value.sum() + above)
-
 
 def wilson(totals: ClassTotals, confidence: float) -> Estimate:
     from scipy.special import ndtri

@@ -145,18 +145,24 @@ class OutcomeCounts:
             return self._by_class(0)
         _, subjects, _, predictions, sums = self._table()
         weights, own = self._weights(class_sizes), self.totals().examples
-        mistaken_for = torch.zeros_like(own).index_add_(0, predictions, weights[subjects] * sums[1])
-        size, squares = ((part.sum() - part) for part in (weights * own, weights.square() * own))
-        return ClassTotals.effective(torch.stack([size, mistaken_for, *torch.full((2, len(own)), torch.nan)]), squares)
+
+        def summed(factors: Tensor) -> Tensor:
+            mistaken_for = torch.zeros_like(own).index_add_(0, predictions, factors[subjects] * sums[1])
+            return torch.stack(
+                [(factors * own).sum() - factors * own, mistaken_for, *torch.full((2, len(own)), torch.nan)]
+            )
+
+        return ClassTotals.effective(summed(weights), summed(weights.square()))
 
     def by_group(self, names: Sequence[Group], class_sizes: Tensor | None = None) -> ClassTotals:
-        """The totals of the groups `names`. A group's labels per example count as one observation, the safe side."""
+        """The totals of the groups `names`. The labels of one example count as one observation, to be safe."""
         groups, subjects, _, _, sums = self._table()
-        weights = self._weights(class_sizes)[subjects]
-        rows = torch.cat([sums * weights, sums[:1] * weights.square() * (self.classes if self.is_multilabel else 1)])
-        summed = rows.new_zeros(5, len(self.groups) + 1).index_add_(1, groups, rows)
-        summed = summed[:, [self.groups.get(name, -1) for name in names]]
-        return ClassTotals.effective(summed[:4], summed[4])
+        weights, columns = self._weights(class_sizes)[subjects], [self.groups.get(name, -1) for name in names]
+        weighted, squared = (
+            sums.new_zeros(4, len(self.groups) + 1).index_add_(1, groups, sums * factors)[:, columns]
+            for factors in (weights, weights.square())
+        )
+        return ClassTotals.effective(weighted, squared * (self.classes if self.is_multilabel else 1))
 
     def _weights(self, class_sizes: Tensor | None) -> Tensor:
         """How many real examples each counted one stands for, where the counts are of a stratified sample."""

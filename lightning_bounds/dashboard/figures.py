@@ -87,7 +87,7 @@ def class_gap_bars(history: History) -> "Figure":
     if ends:
         axes.hlines(list(ends), *(100 * np.array(list(ends.values())).T), color="black", label="95% interval")
     axes.axvline(0, color="black", linewidth=0.6)
-    overall = record["class_gap/overall"]
+    overall = record.get("class_gap/reweighted", record["class_gap/overall"])
     axes.axvline(100 * overall, color="0.3", linestyle="--", label=f"overall {100 * overall:+.1f}")
     axes.use_sticky_edges = False
     drawing.label_rows(axes, names)
@@ -122,7 +122,12 @@ def lipschitz_growth(history: History) -> "Figure":
     first, last = (group_of(records[index], "lipschitz_log10_growth") for index in (0, -1))
     bound, measured = lipschitz_bound(records[-1]), records[-1].get("lipschitz/log10_measured")
     totals = [
-        f"{name} {power_of_ten(v)}" for name, v in (("bound", bound), ("measured slope", measured)) if v is not None
+        f"{name} {power_of_ten(v)}"
+        for name, v in (
+            ("bound" if "lipschitz/log10_upper" in records[-1] else "bound on the data's box", bound),
+            ("measured slope", measured),
+        )
+        if v is not None
     ]
     figure = drawing.new_figure(len(last) + 2, f"Where the Lipschitz bound grows (diagnostic)\n{', '.join(totals)}")
     axes, rows = figure.subplots(), range(len(last))

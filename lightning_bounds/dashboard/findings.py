@@ -9,7 +9,8 @@ from lightning_bounds.dashboard.wording import AUGMENTED, listed, power_of_ten
 
 # A Lipschitz bound this many powers of ten above the measured slope rarely certifies a useful radius.
 _LOOSE = 2.0
-_FAILURES = ("Skipped", "Nothing is measured", "A measurement failed", "No class gap")
+_SLIGHT = 0.02
+_FAILURES = ("Skipped", "Nothing is measured", "A measurement failed", "No class gap", "Prepared as validation")
 
 
 @dataclass(frozen=True)
@@ -34,26 +35,21 @@ def _class_gaps(record: Record) -> Iterator[Finding]:
         return
     held_out = "Test" if record.get("stage") == "test" else "Validation"
     overall = f"{held_out} error minus training error is {record['class_gap/overall']:+.1%} overall."
-    outliers = group_of(record, "class_gap_outlier")
+    reweighted = record.get("class_gap/reweighted", record["class_gap/overall"])
+    if abs(reweighted - record["class_gap/overall"]) > _SLIGHT / 2:
+        overall += f" The splits have different class frequencies; with equal ones it would be {reweighted:+.1%}."
+    outliers, worst = group_of(record, "class_gap_outlier"), _with_interval(record, "class_gap_error", ranked[0])
     if above := [name for name in ranked if outliers.get(name, 0) > 0]:
         names = listed([_with_interval(record, "class_gap_error", name) for name in above])
-        yield Finding(
-            "Overfitting",
-            f"{overall} Beyond noise, the gap is larger for {names}.",
-            "Check the labels there, then add data or augmentation.",
-        )
-    elif "class_gap/outliers" not in record:
-        worst = _with_interval(record, "class_gap_error", ranked[0])
-        yield Finding("Overfitting", f"{overall} The largest gap is that of {worst}. Pixels give no measure of noise.")
+        advice = "Check the labels there, then add data or augmentation."
+        yield Finding("Class gaps", f"{overall} Beyond noise, the gap is larger for {names}.", advice)
     else:
-        worst = _with_interval(record, "class_gap_error", ranked[0])
-        is_real = (interval(record, "class_gap_error", ranked[0]) or (0, 0))[0] > 0
-        yield Finding(
-            "Overfitting",
-            f"{overall} The largest gap is that of {worst}. Allowing for the number of classes, no class is worse "
-            "than the overall gap beyond noise.",
-            "To tell the classes apart, use more validation examples and a larger `probe_size`." if is_real else "",
-        )
+        verdict = "Allowing for the number of classes, no class is worse than the overall gap beyond noise."
+        if "class_gap/outliers" not in record:
+            verdict = "Pixels or tokens give no measure of noise."
+        is_real = (interval(record, "class_gap_error", ranked[0]) or (1, 1))[0] > 0 and reweighted > _SLIGHT
+        advice = "Regularise the whole model, or add data." * is_real
+        yield Finding("Class gaps", f"{overall} The largest gap is that of {worst}. {verdict}", advice)
     if record.get("class_gap_probe/augmented"):
         yield Finding("Augmentation", AUGMENTED)
     if groups := worst_first(record, "group_gap"):
@@ -63,7 +59,8 @@ def _class_gaps(record: Record) -> Iterator[Finding]:
 def _lipschitz(record: Record) -> Iterator[Finding]:
     bound, measured = lipschitz_bound(record), record.get("lipschitz/log10_measured")
     if bound is not None and measured is not None:
-        text = f"No slope exceeds {power_of_ten(bound)}, and the steepest found is {power_of_ten(measured)}."
+        where = "No" if "lipschitz/log10_upper" in record else "For inputs no larger than the data's, no"
+        text = f"{where} slope exceeds {power_of_ten(bound)}, and the steepest found is {power_of_ten(measured)}."
         if bound - measured < _LOOSE:
             yield Finding(
                 "Lipschitz bound", f"{text} The bound is at most {power_of_ten(bound - measured)} times too high."

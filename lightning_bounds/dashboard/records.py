@@ -13,10 +13,15 @@ def group_of(record: Record, group: str) -> dict[str, float]:
     return {key[len(start) :]: value for key, value in record.items() if key.startswith(start)}
 
 
+def of_one_stage(history: History) -> list[Record]:
+    """The records of training or, without any, those of the last stage. A test must not continue validation's curve."""
+    stages = [record.get("stage") for record in history]
+    wanted = ["fit"] if "fit" in stages else stages[-1:]
+    return [record for record, stage in zip(history, stages, strict=True) if stage in wanted]
+
+
 def with_group(history: History, group: str) -> list[Record]:
-    """The records that hold keys of `group`, from the same stage (fit, validate or test) as the last such one."""
-    found = [record for record in history if any(key.startswith(f"{group}/") for key in record)]
-    return [record for record in found if record.get("stage") == found[-1].get("stage")]
+    return of_one_stage([record for record in history if any(key.startswith(f"{group}/") for key in record)])
 
 
 def worst_first(record: Record, group: str = "class_gap") -> list[str]:

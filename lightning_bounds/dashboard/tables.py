@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_bounds.dashboard.findings import findings
 from lightning_bounds.dashboard.keys import HEADLINES, is_headline, is_upper_bound, without_loader
-from lightning_bounds.dashboard.records import History, interval, with_group, worst_first
+from lightning_bounds.dashboard.records import History, interval, of_one_stage, with_group, worst_first
 
 if TYPE_CHECKING:
     from rich.console import Group
@@ -32,13 +32,15 @@ def summary_table(history: History, *, max_classes: int = 10, notes: Sequence[st
     from rich.table import Column, Table
     from rich.text import Text
 
-    numbers = (Column(title, justify="right") for title in ("first", "last"))
+    history = of_one_stage(history)
+    numbers = (Column(title, justify="right") for title in ("first", "last", "in epoch"))
     headlines = Table(Column("key", no_wrap=True), *numbers, "kind", box=box.SIMPLE_HEAD)
     found = set(filter(is_headline, {key for record in history for key in record}))
     for name in sorted(found, key=lambda key: (key not in HEADLINES, list(HEADLINES).index(without_loader(key)), key)):
-        values = [record[name] for record in history if name in record]
+        records = [record for record in history if name in record]
         kind = HEADLINES[without_loader(name)].kind
-        headlines.add_row(name, _number(name, values[0]), _number(name, values[-1]), kind)
+        first, last = records[0], records[-1]
+        headlines.add_row(name, _number(name, first[name]), _number(name, last[name]), str(last.get("epoch", "")), kind)
     parts: list[Any] = [headlines]
     for last in with_group(history, "class_gap_error")[-1:] if max_classes else ():
         numbers = (Column(title, justify="right") for title in ("error gap", "95% interval", "loss gap"))

@@ -84,6 +84,14 @@ class ModelCall:
         """The modules whose outputs the scores are made of."""
         return list(dict.fromkeys(n.function.module for n in self._nodes if isinstance(n.function, ModuleCall)))
 
+    def runs_like(self, other: "ModelCall") -> bool:
+        """Whether both call the same modules with the same Python values, which might choose a head."""
+        mine, theirs = (
+            [(n.function.module, settings_in(n.args)) for n in call._nodes if isinstance(n.function, ModuleCall)]
+            for call in (self, other)
+        )
+        return mine == theirs
+
     @property
     def may_drift(self) -> bool:
         """Whether the step computes with Python values that were recorded as they stood, such as a temperature."""
@@ -143,11 +151,18 @@ class ModelCall:
 
     def as_outcomes(self, scores: Tensor, targets: Tensor, examples: int) -> Outcomes:
         task = self.require_task()
+        if (
+            task.form is not Form.CLASSES
+            and examples == 1
+            and len(scores) > 1
+            and scores.shape == targets.squeeze().shape
+        ):
+            scores, targets = scores[None], targets.reshape(1, *scores.shape)  # `squeeze()` took the batch dimension.
         found = outcomes_of(
             scores, targets, task.form, are_probabilities=task.are_probabilities, ignore_index=task.ignore_index
         )
         rows = len(torch.atleast_1d(targets))
-        are_flattened = rows > examples > 0 and self.is_inferred
+        are_flattened = rows > examples > 0
         is_aligned = rows == examples and not task.row_selectors
         return replace(
             found, are_independent=found.are_independent and not are_flattened, rows=found.rows if is_aligned else None

@@ -32,6 +32,8 @@ class Sighting:
     are_probabilities: bool | None = None
     ignore_index: int | None = None
     is_binary: bool = False
+    loss: Tensor | None = None
+    weight: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ _REGRESSION_LOSSES = {
 }
 
 
-def loss_sighting(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sighting | None:
+def loss_sighting(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], loss: Any = None) -> Sighting | None:
     if function not in _CLASSIFICATION_LOSSES and function not in _REGRESSION_LOSSES:
         return None
     given = inspect.signature(function).bind(*args, **kwargs).arguments
@@ -76,8 +78,8 @@ def loss_sighting(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if function in _REGRESSION_LOSSES:
         return Sighting(Witness.REGRESSION, function.__name__, scores, targets)
     are_probabilities, is_binary = _CLASSIFICATION_LOSSES[function]
-    ignore_index = given.get("ignore_index")
-    return Sighting(Witness.LOSS, function.__name__, scores, targets, are_probabilities, ignore_index, is_binary)
+    options = are_probabilities, given.get("ignore_index"), is_binary, loss, given.get("weight")
+    return Sighting(Witness.LOSS, function.__name__, scores, targets, *options)
 
 
 def metric_sighting(metric: Metric, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sighting | None:

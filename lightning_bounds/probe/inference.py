@@ -15,6 +15,7 @@ from lightning_bounds.graph.nodes import Kind, Node, ancestors, evaluate
 from lightning_bounds.probe.call import ModelCall, Task, replay
 from lightning_bounds.probe.evidence import Evidence, Witness
 from lightning_bounds.probe.labels import class_logits
+from lightning_bounds.probe.masking import IGNORED, loss_mask, masked_targets
 from lightning_bounds.probe.observer import CONVERSIONS, ModuleCall, StepObserver
 from lightning_bounds.probe.outcomes import Form
 from lightning_bounds.probe.recording import Recording
@@ -167,8 +168,16 @@ def _task(observer: StepObserver, evidence: Evidence | None, scores: Node, evalu
         > 1
     ):
         found_in += ", one of several losses on different scores (`submodule=` chooses another)"
+    ignore_index = sighting.ignore_index
+    if (masking := loss_mask(observer, sighting)) is not None:
+        ignore_index = IGNORED if ignore_index is None else ignore_index
+        targets = Node(masked_targets, (targets, *masking, ignore_index), name="masked")
+        is_one_hot = form.class_axis is not None and values.numel() == sighting.targets.numel() > len(values)
+        if is_one_hot or not _reproduces(observer, [masking[0], targets], [observer.values[masking[0]]], None):
+            return f"The step masks `{sighting.name}` in a way that cannot be repeated on its labels."
+        found_in += ", without the entries that the step masks"
     shapes = _fixed_shapes(observer, [scores, targets])
-    return Task(scores, targets, probabilities, sighting.ignore_index, found_in, form, shapes)
+    return Task(scores, targets, probabilities, ignore_index, found_in, form, shapes)
 
 
 def _fixed_shapes(observer: StepObserver, ends: list[Node]) -> tuple[tuple[int | None, ...], ...] | None:

@@ -149,7 +149,7 @@ class StepObserver(TorchFunctionMode):
             self._weigh(sighting, [*call.operands, *outputs])
 
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        self._sight(loss_sighting(func, args, kwargs))
+        self._sight(loss_sighting(func, args, kwargs, result))
         if self.recording.depth:
             return
         name = getattr(func, "__name__", "")

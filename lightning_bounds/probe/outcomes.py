@@ -17,7 +17,7 @@ class Form(Enum):
     PIXELS = "one class per pixel or token"
     TOKENS = "one class per token, scored along the last dimension"
     LABELS = "several labels per example, each with its own score"
-    MASK = "one binary label per pixel or token"
+    MASK = "two classes, with every score one pixel or token"
 
     @classmethod
     def of(cls, scores: Tensor, targets: Tensor, is_binary: bool | None) -> "Form":

@@ -9,6 +9,7 @@ from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, take_examples, tensors_in
 from lightning_bounds.graph.nodes import ancestors, evaluate
 from lightning_bounds.graph.operators import named_arguments
+from lightning_bounds.probe.call import ModelCall
 
 POINTS = 16
 
@@ -44,3 +45,13 @@ class ProbePoints:
 
 def _is_numeric(source: Any) -> bool:
     return all(operand.dtype != torch.bool for operand in source.operands)
+
+
+def differs_in_scale(call: ModelCall, batch: Any) -> bool:
+    """Whether `batch` gives inputs of a wholly other size or offset than the batch that the call was found on."""
+    pairs = zip(tensors_in(call.example), tensors_in(call.inputs_of(batch)), strict=True)
+    known, other = next((a.float(), b.float()) for a, b in pairs if a.is_floating_point())
+    (spread, mean), (other_spread, other_mean) = torch.std_mean(known), torch.std_mean(other)
+    smaller, larger = sorted([float(spread), float(other_spread)])
+    has_enough = min(known.numel(), other.numel()) >= 64
+    return has_enough and (larger > 8 * smaller or abs(float(mean - other_mean)) > 3 * larger)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.classwise.counts import ClassTotals
-from lightning_bounds.classwise.gaps import Estimate, class_gaps
+from lightning_bounds.classwise.gaps import CONFIDENCE
+from lightning_bounds.classwise.intervals import Estimate, newcombe
 from lightning_bounds.robustness.attack import AttackResult
 
 
@@ -39,18 +40,8 @@ def _totals(examples: Tensor, errors: Tensor) -> ClassTotals:
     return ClassTotals(examples, errors, torch.zeros_like(errors), torch.zeros_like(errors))
 
 
-def _as_one_class(totals: ClassTotals, class_sizes: Tensor) -> ClassTotals:
-    """The error rate reweighted to `class_sizes`, on Kish's effective number of examples."""
-    seen = totals.examples > 0
-    shares = class_sizes[seen] / class_sizes[seen].sum()
-    examples = 1 / (shares.square() / totals.examples[seen]).sum(0, keepdim=True)
-    return _totals(examples, examples * (shares @ totals.error_rate[seen]).clamp(max=1))
-
-
 def _risks(train: ClassTotals, validation: ClassTotals) -> Risks:
-    gap = class_gaps(train, validation).error
-    interval = Estimate(gap.value.squeeze(0), gap.low.squeeze(0), gap.high.squeeze(0))
-    return Risks(train.error_rate.squeeze(0), validation.error_rate.squeeze(0), interval)
+    return Risks(train.error_rate, validation.error_rate, newcombe(train, validation, CONFIDENCE))
 
 
 def robust_gaps(train: Tensor, validation: Tensor, *, train_class_sizes: Tensor | None = None) -> RobustGaps:
@@ -65,5 +56,5 @@ def robust_gaps(train: Tensor, validation: Tensor, *, train_class_sizes: Tensor 
     """
     sizes = train[0] if train_class_sizes is None else train_class_sizes.to(train)
     by_class = [(_totals(train[0], train[row]), _totals(validation[0], validation[row])) for row in (1, 2)]
-    overall = [(_as_one_class(first, sizes), _as_one_class(second, validation[0])) for first, second in by_class]
+    overall = [(first.pooled(sizes), second.pooled(validation[0])) for first, second in by_class]
     return RobustGaps(*(_risks(*sides) for sides in (*overall, *by_class)))

@@ -205,7 +205,7 @@ def test_each_validation_loader_gets_its_own_gaps(schedule, options):
     module, monitor, logger = SeveralLoaders(), ClassGapMonitor(prefix="a/", **schedule), MemoryLogger()
     held_out = [DataLoader(data, 16) for data in (VAL, SHIFTED, SHIFTED)]
     stopper = EarlyStopping("a/loader1_class_gap/overall", patience=9)
-    with pytest.warns(MonitorWarning, match="No class gap for held-out loader #2. The step scores it with other"):
+    with pytest.warns(MonitorWarning, match="No class gap for held-out loader #2. The step scores it with"):
         fit(module, monitor, stopper, data=(loaders()[0], held_out), logger=logger, **options)
     net, record = module.net.eval(), monitor.history[-1]
     flipped = gaps_of(net, val=TensorDataset(-SHIFTED[:][0], SHIFTED[:][1]))
@@ -222,3 +222,81 @@ def test_with_many_classes_the_history_has_all_and_the_loggers_the_worst():
     expected = gaps_of(module.net.eval(), train, val)
     assert_has(monitor.history[-1], {key: value for key, value in expected.items() if "loss" not in key})
     assert len({key for _, row in logger.rows for key in row if key.startswith("class_gap_error/")}) == 10
+
+
+def entrywise(logits, labels):
+    return functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+
+
+MASKED = {
+    "weight": lambda z, y, mask: functional.binary_cross_entropy_with_logits(z, y, weight=mask.float()),
+    "product": lambda z, y, mask: (mask.flatten() * entrywise(z, y).view(-1)).sum() / mask.sum(),
+    "index": lambda z, y, mask: entrywise(z, y)[mask].mean(),
+    "fill": lambda z, y, mask: entrywise(z, y).masked_fill(~mask, 0).mean(),
+    "where": lambda z, y, mask: torch.where(~mask, 0, entrywise(z, y)).mean(),
+    "only a curve": lambda z, y, mask: (loss := entrywise(z, y)).mean() + 0 * loss[mask].mean(),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_entries_that_the_step_masks_are_left_out(name):
+    train, val = (TensorDataset(*several_labels(data)[:], torch.rand(len(data), 3) < 0.6) for data in (TRAIN, VAL))
+    module = Classifier(loss=lambda self, batch: MASKED[name](self.net(batch[0]), *batch[1:]))
+    fit(module, monitor := ClassGapMonitor(), data=loaders(train, val), max_epochs=1)
+    seen, unseen = (
+        ((module.net.eval()(x) > 0) != y)[mask | (name == "only a curve")].double().mean()
+        for x, y, mask in (train[:], val[:])
+    )
+    assert monitor.history[-1]["class_gap/overall"] == pytest.approx(unseen - seen)
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_padded_tokens(is_declared):
+    def sentences(count):
+        return TensorDataset(torch.randn(count, 5, 6), torch.randint(3, (count, 5)), torch.rand(count, 5) < 0.7)
+
+    def loss(self, batch):
+        losses = self.criterion(self.net(batch[0]).flatten(0, 1), batch[1].flatten())
+        return (losses * batch[2].flatten()).mean()
+
+    train, val, module = sentences(30), sentences(20), Classifier(mlp(noisy=False), loss)
+    module.criterion = nn.CrossEntropyLoss(reduction="none")
+    declared = {"batch_fn": lambda b: (b[0].flatten(0, 1), b[1].masked_fill(~b[2], -100).flatten()), "submodule": "net"}
+    fit(module, monitor := ClassGapMonitor(**declared if is_declared else {}), data=loaders(train, val), max_epochs=1)
+    flat = [part for x, y, mask in (train[:], val[:]) for part in (module.net(x)[mask], y[mask])]
+    assert_has(monitor.history[-1], expected_gaps(*flat))
+    assert "class_gap_error_low/0" not in monitor.history[-1]
+
+
+def test_a_squeezed_last_batch_of_one_example_with_several_labels():
+    module = Classifier(loss=lambda self, b: entrywise(self.net(b[0]).squeeze(), b[1].squeeze()).mean())
+    val = TensorDataset(*several_labels(VAL)[:17])
+    fit(module, monitor := ClassGapMonitor(), data=loaders(several_labels(TRAIN), val), max_epochs=1)
+    assert monitor.class_gaps.validation.examples.tolist() == [17] * 3
+
+
+def test_a_head_that_an_argument_chooses_is_not_compared_with_another():
+    class TwoHeads(SeveralLoaders):
+        def forward(self, x, task):
+            return (self.other if task else self.net)(x)
+
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            functional.cross_entropy(self(batch[0], dataloader_idx), batch[1])
+
+    with pytest.warns(MonitorWarning, match="other modules or arguments"):
+        fit(TwoHeads(), monitor := ClassGapMonitor(), data=(loaders()[0], [DataLoader(VAL, 16)] * 2), max_epochs=1)
+    assert "loader1_class_gap/worst" not in monitor.history[-1]
+
+
+def test_a_preparation_that_only_validation_needs_is_noticed():
+    module = Classifier(val_loss=lambda self, batch: self.loss(((batch[0] - 128) / 50, batch[1])))
+    with pytest.warns(MonitorWarning, match="on another scale"):
+        fit(module, ClassGapMonitor(), data=loaders(val=TensorDataset(50 * VAL[:][0] + 128, VAL[:][1])), max_epochs=1)
+
+
+def test_testing_the_best_checkpoint_keeps_the_history_and_the_training_data():
+    module, monitor = Classifier(), ClassGapMonitor()
+    trainer = fit(module, monitor, ModelCheckpoint(monitor="val_loss", mode="max"), max_epochs=3)
+    trainer.test(module, DataLoader(SHIFTED, 16), ckpt_path="best", verbose=False)
+    assert [record["stage"] for record in monitor.history] == ["fit"] * 3 + ["test"]
+    assert_has(monitor.history[-1], gaps_of(module.net.eval(), val=SHIFTED))

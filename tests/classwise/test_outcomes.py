@@ -164,3 +164,35 @@ def test_a_memorised_class_is_named_among_hundreds():
 def test_bad_groups_are_named(groups, message):
     with pytest.raises(CannotMeasureError, match=message):
         OutcomeCounts().update(*split(200)[:2], groups=groups)
+
+
+def test_other_class_frequencies_in_training_make_no_outlier():
+    generator, rates = np.random.default_rng(0), np.array([0.02, 0.1, 0.4])
+    train, val = (totals(sizes, generator.binomial(sizes, rates)) for sizes in ([500, 500, 9000], [9000, 500, 500]))
+    gaps = class_gaps(train, val)
+    assert gaps.overall < -0.3
+    assert gaps.reweighted == pytest.approx(np.average(gaps.error.value, weights=[9000, 500, 500]))
+    assert not gaps.outliers.any()
+
+
+def test_the_effective_size_gives_the_variance_of_a_weighted_rate():
+    # All errors lie in the heavy class, where Kish's size alone would claim half the real variance.
+    sizes, generator = torch.tensor([100.0, 10.0] + [10.0] * 8), np.random.default_rng(0)
+    pooled = [totals([200] * 10, generator.binomial(200, [0.2] + [0.0] * 9)).pooled(sizes) for _ in range(400)]
+    claimed = np.mean([side.error_rate * (1 - side.error_rate) / side.examples for side in pooled])
+    assert claimed == pytest.approx((100 / 190) ** 2 * 0.2 * 0.8 / 200, rel=0.1)
+
+
+def test_a_subtask_of_many_small_classes_is_covered():
+    generator, covered = np.random.default_rng(0), 0
+    for _ in range(300):
+        train, val = (totals([size] * 50, generator.binomial(size, rate, 50)) for size, rate in ((50, 0), (5, 0.05)))
+        error = class_gaps(train, val, subtask_weights=[1] * 50).subtask.error
+        covered += bool(error.low <= 0.05 <= error.high)
+    assert covered / 300 > 0.95 - 3 * (0.95 * 0.05 / 300) ** 0.5
+
+
+def test_a_subtask_with_a_missing_class_has_no_gap():
+    assert class_gaps(
+        totals([5, 5], [1, 1]), totals([5, 0], [1, 0]), subtask_weights=[1, 1]
+    ).subtask.error.value.isnan()

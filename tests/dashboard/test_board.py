@@ -61,7 +61,7 @@ def test_two_monitors_share_one_layout_and_every_tag_is_described(tmp_path, draw
         for key in monitor.history[-1].keys() & HEADLINES.keys():
             assert HEADLINES[key].kind in events.SummaryMetadata(prefix + key).summary_description.lower()
             assert len(events.Tensors(prefix + key)) == sum(key in record for record in monitor.history)
-    assert "**Overfitting.**" in last_text(events, "run-findings/ClassGapMonitor")
+    assert "**Class gaps.**" in last_text(events, "run-findings/ClassGapMonitor")
 
 
 def test_figures_leave_training_as_it_is(tmp_path):

@@ -35,5 +35,5 @@ def test_a_recipes_charts_figures_and_findings_show_in_tensorboard(run, tmp_path
 
         browser.get(f"{address}#text")
         texts = 'find(document, "#markdown").map(element => element.textContent).join()'
-        text = browser.wait_for(texts, lambda found: "Overfitting" in found)
+        text = browser.wait_for(texts, lambda found: "Class gaps" in found)
         assert any(f"The largest gap is that of {name} (" in text for name in NAMES)

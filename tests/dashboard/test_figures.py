@@ -61,7 +61,7 @@ def test_the_figures_show_the_historys_numbers():
 def test_a_test_run_and_missing_values_do_not_mix_into_the_epochs():
     records = history(3, 3, 3)
     del records[0]["class_gap_error/class 2"]
-    figure = figures.class_gap_by_epoch([{**records[1], "stage": "test"}, *records])
+    figure = figures.class_gap_by_epoch([*records, {**records[1], "stage": "test"}])
     assert figure.axes[0].images[0].get_array().count() == 8
     figure.savefig(io.BytesIO())
 

@@ -29,6 +29,12 @@ def gaps(**classes):
             "likely vacuous. It grows most in b, a",
             "path_norm_penalty",
         ),
+        (
+            {"lipschitz/log10_upper_on_box": 2.0, "lipschitz/log10_measured": 1.0},
+            "no larger than the data's",
+            "No slope",
+        ),
+        (gaps(cat=0.0) | {"class_gap/reweighted": 0.0}, "different class frequencies", "Regularise"),
         ({"certified/accuracy": 0.0}, "is vacuous", "correct"),
         ({"certified/accuracy": 0.66666}, "66.6%", "vacuous"),
         ({"pac_bayes/error_upper": 1.0}, "vacuous", "weak"),
