@@ -1,5 +1,6 @@
 """Cross-layer and within-layer correlation during training."""
 
+import math
 from collections.abc import Callable
 from itertools import islice
 from statistics import fmean
@@ -20,14 +21,20 @@ MAX_LOGGED_LAYERS = 256
 
 class Correlation(Quantity):
     title = "layer correlations"
-    keys = ("cross_layer/alignment", "cross_layer/pearson", "within_layer/correlation")
+    keys = (
+        "cross_layer/alignment",
+        "cross_layer/pearson",
+        "cross_layer/kl",
+        "within_layer/correlation",
+        "within_layer/kl",
+    )
 
     def check(self, moment: Moment) -> tuple[str, ...]:
         if moment.ranks.rank:
             return self.keys
         require_layers(moment.graph)
         has_pair = any(pair.first.groups == pair.second.groups == 1 for pair in find_pairs(moment.graph))
-        return self.keys if has_pair else self.keys[2:]
+        return self.keys if has_pair else self.keys[3:]
 
     def measure(self, moment: Moment) -> Reading:
         whole = None
@@ -36,15 +43,18 @@ class Correlation(Quantity):
             whole = moment.ranks.weights.whole([node for node in behind if isinstance(node.function, Stored)])
         found = graph_correlations(moment.graph, whole)
         reading = Reading()
-        for key, values in zip(self.keys, (found.alignment, found.pearson, found.within_layer), strict=True):
+        by_key = found.alignment, found.pearson, found.cross_layer_kl, found.within_layer, found.within_layer_kl
+        for key, values in zip(self.keys, by_key, strict=True):
             if values:
-                reading.values[key] = fmean(values.values())
+                reading.values[key] = (math.fsum if key.endswith("/kl") else fmean)(values.values())
             for name, value in islice(values.items(), MAX_LOGGED_LAYERS):
                 reading.values[f"{key.replace('/', '_')}/{name}"] = value
         if not found.pearson and not any("-" in name for name in found.skipped):
             reading.notes.append("No layer feeds another, so there is no cross-layer correlation.")
         if len(found.within_layer) > MAX_LOGGED_LAYERS:
-            reading.notes.append(f"Only the first {MAX_LOGGED_LAYERS} layers get their own keys. The means cover all.")
+            reading.notes.append(
+                f"Only the first {MAX_LOGGED_LAYERS} layers get their own keys. The headlines cover all."
+            )
         for reason in dict.fromkeys(found.skipped.values()):
             names = ", ".join(name for name, why in found.skipped.items() if why == reason)
             reading.notes.append(f"Left out of a correlation ({reason}): {names}")
@@ -54,7 +64,8 @@ class Correlation(Quantity):
 class CrossLayerCorrelationMonitor(MeasuringCallback):
     """Logs the alignment and Pearson correlation of adjacent layers' weights, and the correlation within each layer.
 
-    These are diagnostics: they guarantee nothing, and are weak predictors of the generalization gap. Layers are
+    It also logs what these correlations would add to the KL of a PAC-Bayes bound, summed over the layers or pairs.
+    All are diagnostics: they guarantee nothing, and are weak predictors of the generalization gap. Layers are
     paired by the data flow. The arguments are those of `ClassGapMonitor`.
     """
 

@@ -5,13 +5,15 @@ outgoing ones. A statistic that is undefined is None, never 0.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 MAX_UNITS = 2048
-_BLOCK_ENTRIES = 1 << 21
+_BLOCK_ENTRIES = 1 << 20
+_STRIP_ROWS = 128
 
 
 def sample_units(count: int) -> Tensor | slice:
@@ -21,27 +23,67 @@ def sample_units(count: int) -> Tensor | slice:
     return torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")[:MAX_UNITS]
 
 
-def _column_blocks(matrix: Tensor) -> Iterator[Tensor]:
-    for block in matrix.split(max(1, _BLOCK_ENTRIES // len(matrix)), dim=1):
-        yield block.double()
+@dataclass(frozen=True)
+class Rows:
+    """A matrix that is read in blocks and never copied whole. Row i joins the slices `source[index[i]]`."""
+
+    source: Tensor
+    index: Tensor
+
+    def whole(self) -> Tensor:
+        return self.source[self.index].flatten(1)
 
 
-def _centred_cosines(rows: Tensor) -> Tensor | None:
-    """The cosines between distinct rows, centred so that an inner product of two such matrices is the unbiased HSIC."""
-    count = len(rows)
-    gram = rows.new_zeros(count, count, dtype=torch.float64)
-    for block in _column_blocks(rows):
-        gram.addmm_(block, block.T)
+Matrix = Tensor | Rows
+
+
+def _column_blocks(matrix: Matrix) -> Iterator[Tensor]:
+    if isinstance(matrix, Tensor):
+        matrix = Rows(matrix, torch.arange(len(matrix), device=matrix.device))
+    entries = matrix.index.numel() * matrix.source.shape[2:].numel()
+    for part in matrix.source.split(max(1, _BLOCK_ENTRIES // max(1, entries)), dim=1):
+        yield part[matrix.index].flatten(1)
+
+
+def _upper_products(blocks: Iterable[Tensor]) -> list[Tensor]:
+    """The rows' inner products over (sets, rows, columns) blocks, as strips that start on the diagonal.
+
+    Leaving out what lies below it saves almost half of the work.
+    """
+    strips: list[Tensor] = []
+    for block in blocks:
+        for number, start in enumerate(range(0, block.shape[1], _STRIP_ROWS)):
+            factors = block[:, start : start + _STRIP_ROWS], block[:, start:].mT
+            if number < len(strips):
+                strips[number].baddbmm_(*factors)
+            else:
+                strips.append(torch.bmm(*factors))
+    return strips
+
+
+def _gram(rows: Matrix) -> tuple[Tensor, float]:
+    """The rows' inner products, and what rounding the weights leaves of the cosines between orthogonal rows."""
+    strips = _upper_products(block.double()[None] for block in _column_blocks(rows))
+    count = strips[0].shape[2]
+    gram = strips[0].new_empty(count, count)
+    for start, (strip,) in zip(range(0, count, _STRIP_ROWS), strips, strict=True):
+        gram[start:, start : start + _STRIP_ROWS] = strip.T
+        gram[start : start + _STRIP_ROWS, start:] = strip
+    weights, slices = (rows, 1) if isinstance(rows, Tensor) else (rows.source, rows.index[0].numel())
+    return gram, max(1e-6, torch.finfo(weights.dtype).eps / math.sqrt(slices * weights[0].numel()))
+
+
+def _centred_cosines(gram: Tensor, rounding: float) -> Tensor | None:
+    """In place, the cosines between distinct rows, centred so that an inner product of two is the unbiased HSIC."""
+    count = len(gram)
     lengths = gram.diagonal().sqrt()
     gram.div_(lengths).div_(lengths[:, None]).fill_diagonal_(0)
     margins = gram.sum(0) / (count - 2)
     gram.sub_(margins).sub_(margins[:, None]).add_(margins.sum() / (count - 1)).fill_diagonal_(0)
-    # What rounding the weights leaves of the cosines between orthogonal rows.
-    rounding = max(1e-6, torch.finfo(rows.dtype).eps / math.sqrt(rows.shape[1]))
     return gram if gram.norm() > rounding * count else None
 
 
-def alignment(incoming: Tensor, outgoing: Tensor) -> float | None:
+def alignment(incoming: Matrix, outgoing: Matrix) -> float | None:
     """Linear CKA, with the unbiased HSIC estimator, between the units' incoming and outgoing directions.
 
     It is near 0 for independent weights (spread about 1.5 / h), 1 when the two are equal, and unchanged by permuting
@@ -52,28 +94,44 @@ def alignment(incoming: Tensor, outgoing: Tensor) -> float | None:
     >>> round(alignment(weights, 3 * weights), 6)
     1.0
     """
-    alive = incoming.any(1) & outgoing.any(1)
+    (first_gram, first_rounding), (second_gram, second_rounding) = _gram(incoming), _gram(outgoing)
+    alive = (first_gram.diagonal() > 0) & (second_gram.diagonal() > 0)
     if int(alive.sum()) < 4:
         return None
     if not bool(alive.all()):
-        incoming, outgoing = incoming[alive], outgoing[alive]
-    first, second = _centred_cosines(incoming), _centred_cosines(outgoing)
+        kept = alive.nonzero()
+        first_gram = first_gram[kept, kept.T]
+        second_gram = second_gram[kept, kept.T]
+    first, second = _centred_cosines(first_gram, first_rounding), _centred_cosines(second_gram, second_rounding)
     if first is None or second is None:
         return None
     return float(first.flatten().dot(second.flatten()) / (first.norm() * second.norm()))
 
 
-def _mean_standardised_column(matrix: Tensor) -> Tensor | None:
-    total, count = matrix.new_zeros(len(matrix), dtype=torch.float64), 0
+def _mean_standardised_column(matrix: Matrix) -> Tensor | None:
+    total, count = None, 0
     for block in _column_blocks(matrix):
-        varies = (block != block[:1]).any(0)
-        centred = block - block.mean(0)
-        total += centred @ torch.where(varies, 1 / centred.square().sum(0).sqrt(), 0.0)
-        count += int(varies.sum())
-    return total / count if count else None
+        centred = (block.double() - block[:1]).contiguous()  # A constant column becomes exactly 0.
+        lengths = centred.sub_(centred.mean(0)).square().sum(0).sqrt()
+        part = centred @ torch.where(lengths > 0, 1 / lengths, 0.0)
+        total, count = part if total is None else total + part, count + int(lengths.count_nonzero())
+    return total / count if total is not None and count else None
 
 
-def pearson(incoming: Tensor, outgoing: Tensor) -> float | None:
+def pearson_and_cosine(incoming: Matrix, outgoing: Matrix) -> tuple[float | None, float | None]:
+    """The inner product of the two sides' mean standardised columns, which is `pearson`, and their cosine.
+
+    The cosine is a correlation across the units that a Gaussian can have. It is undefined where a side's columns
+    cancel, as those of two opposite outputs do.
+    """
+    first, second = _mean_standardised_column(incoming), _mean_standardised_column(outgoing)
+    if first is None or second is None:
+        return None, None
+    product, lengths = float(first.dot(second)), (float(first.norm()), float(second.norm()))
+    return product, product / math.prod(lengths) if min(lengths) > 1e-6 else None
+
+
+def pearson(incoming: Matrix, outgoing: Matrix) -> float | None:
     """The signed mean, over all pairs of one incoming and one outgoing column, of their correlation across the units.
 
     Constant columns have no correlation and are left out.
@@ -82,8 +140,21 @@ def pearson(incoming: Tensor, outgoing: Tensor) -> float | None:
     >>> round(pearson(units, -units), 6)
     -1.0
     """
-    first, second = _mean_standardised_column(incoming), _mean_standardised_column(outgoing)
-    return None if first is None or second is None else float(first.dot(second))
+    return pearson_and_cosine(incoming, outgoing)[0]
+
+
+def _mean_absolute_cosines(vectors: Tensor) -> Tensor:
+    """The mean for each set of (sets, units, length) that has two sampled vectors other than 0."""
+    chosen, units = sample_units(vectors.shape[1]), min(vectors.shape[1], MAX_UNITS)
+    parts = vectors.split(max(1, _BLOCK_ENTRIES // units), dim=2)
+    lengths = torch.stack([part[:, chosen].double().norm(dim=2, keepdim=True) for part in parts]).norm(dim=0)
+    divisor = lengths.masked_fill(lengths == 0, 1).to(torch.promote_types(vectors.dtype, torch.float32))
+    total = lengths.new_zeros(len(vectors))
+    for strip in _upper_products((part[:, chosen] / divisor).float().contiguous() for part in parts):
+        strip[:, :, :_STRIP_ROWS].triu_(1)
+        total += strip.abs_().sum((1, 2))
+    alive = lengths.count_nonzero((1, 2))
+    return (2 * total / (alive * (alive - 1)))[alive > 1]
 
 
 def within_layer_correlation(weight: Tensor, groups: int = 1) -> float | None:
@@ -97,21 +168,11 @@ def within_layer_correlation(weight: Tensor, groups: int = 1) -> float | None:
     0.7071
     """
     grouped = weight.unflatten(0, (groups, -1))
-    grouped = grouped[:, sample_units(grouped.shape[1])]
     # (sets, units, length): the vectors within one set are compared.
     vectors = grouped.squeeze(3) if weight.shape[2] == 1 else grouped.transpose(1, 2).flatten(0, 1)
     _, units, length = vectors.shape
     if units < 2 or length < 2:
         return None
-    means = []
-    for block in vectors.split(max(1, _BLOCK_ENTRIES // (8 * units * max(units, length)))):
-        block = block.to(torch.promote_types(block.dtype, torch.float32))
-        largest = block.abs().amax(2, keepdim=True)
-        alive = (largest > 0).sum((1, 2))
-        scaled = (block / largest.masked_fill(largest == 0, 1)).float()
-        directions = torch.nn.functional.normalize(scaled, dim=2)
-        cosines = directions @ directions.mT
-        cosines.diagonal(dim1=1, dim2=2).zero_()
-        means.append((cosines.abs_().sum((1, 2)).double() / (alive * (alive - 1)))[alive > 1])
-    defined = torch.cat(means)
+    blocks = vectors.split(max(1, 2 * _BLOCK_ENTRIES // (units * max(units, length))))
+    defined = torch.cat(list(map(_mean_absolute_cosines, blocks)))
     return float(defined.mean()) if len(defined) else None

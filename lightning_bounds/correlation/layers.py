@@ -1,13 +1,14 @@
 """The correlation statistics of every layer and adjacent pair of a model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.correlation import estimators
+from lightning_bounds.correlation import estimators, kl
+from lightning_bounds.correlation.estimators import Rows
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.adjacency import Pair, find_layers, find_pairs
 from lightning_bounds.graph.capture import Graph, Network
@@ -23,19 +24,22 @@ _PRODUCTS = aten_names("mm addmm bmm baddbmm _trilinear lstm gru rnn_tanh rnn_re
 class LayerCorrelations:
     """Diagnostics by `<layer>-<next layer>` or by `<layer>`, in the order of the data flow.
 
-    `skipped` gives the reason for each pair or layer that lacks a value.
+    `skipped` gives the reason for each pair or layer that lacks a value. The two KL terms are in nats.
     """
 
     alignment: dict[str, float]
     pearson: dict[str, float]
     within_layer: dict[str, float]
     skipped: dict[str, str]
+    cross_layer_kl: dict[str, float] = field(default_factory=dict)
+    within_layer_kl: dict[str, float] = field(default_factory=dict)
 
 
 def layer_correlations(model: nn.Module, example_input: Any) -> LayerCorrelations:
     """Alignment and Pearson correlation of each layer with the one that feeds it, and correlation within each layer.
 
-    All are diagnostics. Layers are paired by the data flow of `example_input`, a batch.
+    Beside them are the terms that such correlations add to a PAC-Bayes KL. All are diagnostics. Layers are paired
+    by the data flow of `example_input`, a batch.
 
     >>> model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 6))
     >>> model[2].weight.data = model[0].weight.data.T
@@ -54,10 +58,13 @@ def require_layers(graph: Graph) -> list[Layer]:
 def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None) -> LayerCorrelations:
     """`stored` replaces parameters that cannot be read in place, such as sharded ones."""
 
+    is_finite: set[Node] = set()
+
     def weight_of(layer: Layer) -> Tensor:
         weight: Tensor = evaluate([layer.weight], dict(stored or {}))[0].detach()
-        if not all(end.isfinite() for end in torch.aminmax(weight)):
+        if layer.weight not in is_finite and not (weight.amin().isfinite() and weight.amax().isfinite()):
             raise CannotMeasureError(f"The weight of `{layer.name}` contains NaN or infinity.")
+        is_finite.add(layer.weight)
         return layer.by_unit(weight.cpu() if weight.is_mps else weight)
 
     result = LayerCorrelations({}, {}, {}, {})
@@ -79,17 +86,24 @@ def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None
             ):
                 result.skipped[f"{node.name} in {node.module}"] = "weights that are not applied as a linear layer's are"
         for name, layer in {name: layer for layer, name in names.items()}.items():
-            within = estimators.within_layer_correlation(weight_of(layer), layer.groups)
+            weight = weight_of(layer)
+            within = estimators.within_layer_correlation(weight, layer.groups)
             record(result.within_layer, name, within, "no two units with more than one shared input")
+            if within is not None:
+                term = kl.within_layer_kl(within, len(weight) // layer.groups, layer.groups * weight[0].numel())
+                record(result.within_layer_kl, name, term, "parallel units, whose KL is infinite")
         for name, pair in {f"{names[p.first]}-{names[p.second]}": p for p in find_pairs(graph)}.items():
             if pair.first.groups > 1 or pair.second.groups > 1:
                 result.skipped[name] = "grouped convolution"
-            elif (sides := _shared_units(pair, weight_of(pair.first), weight_of(pair.second))) is None:
+            elif (sides := _shared_rows(pair, weight_of(pair.first), weight_of(pair.second))) is None:
                 result.skipped[name] = "some shared units are read more often than others"
             else:
                 why_not = "fewer than 4 live units, or all at one angle to each other"
                 record(result.alignment, name, estimators.alignment(*sides), why_not)
-                record(result.pearson, name, estimators.pearson(*sides), "the weights do not vary across the units")
+                pearson, cosine = estimators.pearson_and_cosine(*sides)
+                record(result.pearson, name, pearson, "the weights do not vary across the units")
+                term = None if cosine is None else kl.cross_layer_kl(cosine, len(pair.units[pair.units >= 0].unique()))
+                record(result.cross_layer_kl, name, term, "a correlation of 1 or none, which has no KL")
     return result
 
 
@@ -114,12 +128,15 @@ def _distinct_names(layers: list[Layer]) -> dict[Layer, str]:
 
 def _shared_units(pair: Pair, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor] | None:
     """Each shared unit's incoming weights, and all the weights that read it."""
+    sides = _shared_rows(pair, first, second)
+    return None if sides is None else (sides[0].whole(), sides[1].whole())
+
+
+def _shared_rows(pair: Pair, first: Tensor, second: Tensor) -> tuple[Rows, Rows] | None:
     sorted_units, columns = pair.units.sort(stable=True)
     units, readers = sorted_units[sorted_units >= 0].unique_consecutive(return_counts=True)
     if bool((readers != readers[0]).any()):
         return None
     columns = columns[sorted_units >= 0].view(len(units), -1)
     chosen = estimators.sample_units(len(units))
-    incoming = first.index_select(0, units[chosen].to(first.device)).flatten(1)
-    outgoing = second.transpose(0, 1).index_select(0, columns[chosen].flatten().to(second.device))
-    return incoming, outgoing.view(len(incoming), -1)
+    return Rows(first, units[chosen].to(first.device)), Rows(second.transpose(0, 1), columns[chosen].to(second.device))

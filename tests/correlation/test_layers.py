@@ -158,3 +158,27 @@ def test_no_layers_and_nan_weights_are_refused():
     model[1].weight.data[0, 0] = math.nan
     with pytest.raises(CannotMeasureError, match="`1` contains NaN"):
         layer_correlations(model, torch.zeros(1, 3))
+
+
+def test_the_size_of_the_blocks_changes_nothing(monkeypatch):
+    model = nn.Sequential(nn.Conv1d(3, 6, 3), nn.Flatten(), nn.Linear(12, 7), nn.Linear(7, 9))
+    model[2].weight.data[1] = 0
+    whole = layer_correlations(model, torch.zeros(1, 3, 4))
+    monkeypatch.setattr(estimators, "_BLOCK_ENTRIES", 16)
+    monkeypatch.setattr(estimators, "_STRIP_ROWS", 4)
+    for name, values in vars(layer_correlations(model, torch.zeros(1, 3, 4))).items():
+        assert values == pytest.approx(getattr(whole, name), rel=1e-5)
+
+
+def test_a_wide_layer_is_read_on_a_fixed_sample_of_its_units(monkeypatch):
+    monkeypatch.setattr(estimators, "MAX_UNITS", 6)
+    model = nn.Sequential(nn.Linear(4, 20), nn.Linear(20, 3))
+    state = torch.get_rng_state()
+    result = layer_correlations(model, torch.zeros(1, 4))
+    assert torch.equal(state, torch.get_rng_state())
+    torch.manual_seed(1)
+    incoming, outgoing = (side.detach()[estimators.sample_units(20)] for side in (model[0].weight, model[1].weight.T))
+    assert_pair(result, "0-1", incoming, outgoing)
+    assert result.within_layer["0"] == pytest.approx(oracle.mean_absolute_cosine(incoming), abs=1e-6)
+    cosine = oracle.mean_column_cosine(incoming, outgoing)
+    assert result.cross_layer_kl["0-1"] == pytest.approx(-20 / 2 * math.log(1 - cosine**2))

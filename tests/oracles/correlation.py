@@ -3,6 +3,8 @@
 from itertools import combinations, permutations
 
 import numpy as np
+import torch
+from torch.distributions import MultivariateNormal, kl_divergence
 
 
 def hsic(first, second):
@@ -29,3 +31,33 @@ def pearson(incoming, outgoing):
 def mean_absolute_cosine(rows):
     pairs = combinations(rows.double().numpy(), 2)
     return np.mean([abs(a @ b) / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs])
+
+
+def mean_column_cosine(incoming, outgoing):
+    first, second = (
+        ((side - side.mean(0)) / side.std(0)).mean(1) for side in (incoming.double().numpy(), outgoing.double().numpy())
+    )
+    return first @ second / np.linalg.norm(first) / np.linalg.norm(second)
+
+
+def kl_from_independence(correlations):
+    """Between dense Gaussians with the same mean and the same, unequal variances."""
+    count = len(correlations)
+    mean, spread = torch.zeros(count).double(), torch.linspace(0.5, 2, count).double()
+    posterior = MultivariateNormal(mean, spread[:, None] * correlations * spread)
+    return float(kl_divergence(posterior, MultivariateNormal(mean, spread.square().diag())))
+
+
+def within_layer_kl(correlation, units, inputs):
+    between_units = torch.full((units, units), correlation, dtype=torch.float64).fill_diagonal_(1)
+    return kl_from_independence(torch.kron(between_units, torch.eye(inputs).double()))
+
+
+def cross_layer_kl(correlation, incoming, outgoing):
+    """Over all weights of both layers. Each unit's mean incoming weight correlates with its mean outgoing one."""
+    (units, inputs), outputs = incoming.shape, outgoing.shape[1]
+    one_unit = torch.full((inputs, outputs), correlation / np.sqrt(inputs * outputs), dtype=torch.float64)
+    cross = torch.kron(torch.eye(units).double(), one_unit)
+    joint = torch.eye(sum(cross.shape)).double()
+    joint[: len(cross), len(cross) :], joint[len(cross) :, : len(cross)] = cross, cross.T
+    return kl_from_independence(joint)
