@@ -1,0 +1,74 @@
+"""From the errors of a drawn network to a limit on its true error."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+_ROUNDING = 1e-12
+
+
+def inverse_kl(error: ArrayLike, limit: ArrayLike) -> NDArray[np.float64]:
+    """The largest p with kl(error || p) <= limit, rounded up. kl is the divergence between two coins.
+
+    >>> round(float(inverse_kl(0.0, np.log(2))), 9)
+    0.5
+    """
+    from scipy.special import rel_entr
+
+    error, limit = np.broadcast_arrays(np.asarray(error, np.float64), np.asarray(limit, np.float64))
+    low, high = error, np.ones_like(error)
+    for _ in range(50):
+        middle = (low + high) / 2
+        # A limit that is NaN excludes nothing.
+        is_excluded = rel_entr(error, middle) + rel_entr(1 - error, 1 - middle) > limit + _ROUNDING
+        low, high = np.where(is_excluded, low, middle), np.where(is_excluded, middle, high)
+    return high
+
+
+def error_upper(
+    errors: ArrayLike, examples: ArrayLike, log_ratio: float, delta: float, *, dropped: ArrayLike = 0
+) -> NDArray[np.float64]:
+    """A bound on the true error of one drawn network w, which fails with probability at most `delta`:
+
+        kl(errors / n || true error) <= max(0, log_ratio + ln(2 sqrt(n) / delta)) / n
+
+    `log_ratio` is ln(posterior density / prior density) at w. The n examples are independent draws, and the prior
+    does not depend on them. The bound also holds if any of `dropped` further, rightly classified examples were such
+    draws too. Without examples it is 1.
+
+    >>> round(float(error_upper(100, 1000, 0.0, 0.05)), 4)
+    0.1396
+    """
+    count = np.maximum(np.asarray(examples, np.float64), 1)
+    nats = np.maximum(log_ratio + np.log(2 * np.sqrt(count + np.asarray(dropped)) / delta), 0)
+    return np.where(np.asarray(examples) > 0, inverse_kl(np.asarray(errors) / count, nats / count), 1.0)
+
+
+@dataclass(frozen=True)
+class ErrorCounts:
+    """Per class: the errors, the examples that count, and the repeats that do not."""
+
+    errors: Tensor
+    examples: Tensor
+    dropped: Tensor
+
+    @classmethod
+    def of(cls, is_wrong: Tensor, labels: Tensor, classes: int, *, is_repeat: Tensor | None = None) -> "ErrorCounts":
+        """A repeat is a copy, which must not count, or a coincidence, which must. It counts only as an error."""
+        is_dropped = torch.zeros_like(is_wrong) if is_repeat is None else is_repeat & ~is_wrong
+        return cls(*(labels[chosen].bincount(minlength=classes) for chosen in (is_wrong, ~is_dropped, is_dropped)))
+
+    @property
+    def total(self) -> int:
+        return int(self.examples.sum())
+
+    def overall_upper(self, log_ratio: float, delta: float) -> float:
+        return float(error_upper(int(self.errors.sum()), self.total, log_ratio, delta, dropped=int(self.dropped.sum())))
+
+    def class_upper(self, log_ratio: float, delta: float) -> Tensor:
+        """All classes' bounds hold together with probability 1 - delta."""
+        errors, examples, dropped = self.errors.numpy(), self.examples.numpy(), self.dropped.numpy()
+        return torch.from_numpy(error_upper(errors, examples, log_ratio, delta / len(errors), dropped=dropped))

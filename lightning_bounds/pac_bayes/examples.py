@@ -1,0 +1,132 @@
+"""Splitting a data set for the prior, and recognising an example that comes twice."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.graph.inputs import tensors_in
+from lightning_bounds.probe import loaders
+
+_CHUNK = 256
+
+
+def split_for_prior(
+    dataset: data.Dataset[Any], *, prior_share: float = 0.5, seed: int = 0
+) -> tuple[data.Subset[Any], data.Subset[Any]]:
+    """Two disjoint random parts: one to train the prior on, and one to certify on.
+
+    They depend on the length and `seed` alone. So they are the same on every rank and after a resume, and an
+    augmented data set and its clean twin are split alike.
+
+    >>> [len(part) for part in split_for_prior(data.TensorDataset(torch.arange(10)), prior_share=0.7)]
+    [7, 3]
+    """
+    if isinstance(dataset, data.DataLoader | data.IterableDataset) or not hasattr(dataset, "__len__"):
+        raise ConfigurationError(f"`dataset` must be a data set with a length, got {type(dataset).__name__}.")
+    count = len(dataset)
+    if not 0 < prior_share < 1 or not 0 < round(prior_share * count) < count:
+        raise ConfigurationError(
+            f"`prior_share={prior_share}` of {count:,} examples leaves one part empty. Give a share between 0 and 1."
+        )
+    order = np.random.default_rng(seed).permutation(count).tolist()
+    size = round(prior_share * count)
+    return data.Subset(dataset, order[:size]), data.Subset(dataset, order[size:])
+
+
+def _leaves(item: Any) -> Iterator[np.ndarray[Any, Any]]:
+    if isinstance(item, Tensor):
+        dense = item.detach().cpu().to_dense()
+        yield (dense.float() if dense.is_floating_point() else dense).numpy()
+    elif isinstance(item, str | bytes):
+        yield np.frombuffer(item.encode(errors="replace") if isinstance(item, str) else item, np.uint8)
+    elif isinstance(item, Mapping | list | tuple):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            yield from _leaves(part)
+    elif (array := np.asarray(item)).dtype != object:
+        yield array
+    else:
+        yield from _leaves(tensors_in(item) or getattr(item, "__dict__", ()))
+
+
+def _fingerprint(item: Any) -> int:
+    """Labels, ids and file names are left out where there are arrays, since a copy may carry other ones."""
+    parts = list(item.values()) if isinstance(item, Mapping) else item if isinstance(item, list | tuple) else [item]
+    arrays = [part for part in parts if not isinstance(part, str | int | float) and getattr(part, "ndim", 1)]
+    digest = hashlib.blake2b(digest_size=8)
+    for leaf in _leaves(arrays or parts):
+        digest.update(leaf.tobytes())
+    return int.from_bytes(digest.digest(), "little", signed=True)
+
+
+def _fingerprint_each(items: list[Any]) -> list[int]:
+    return list(map(_fingerprint, items))
+
+
+def _fingerprints(loader: data.DataLoader[Any], keys: Sequence[int], seed: int) -> Tensor:
+    hashing = data.DataLoader(
+        loader.dataset,
+        collate_fn=_fingerprint_each,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+    )
+    chunks = [list(keys[start : start + _CHUNK]) for start in range(0, len(keys), _CHUNK)]
+    with loaders.reading(hashing, chunks, seed=seed) as batches:
+        return torch.tensor([value for batch in batches for value in batch], dtype=torch.int64, device="cpu")
+
+
+@dataclass(frozen=True)
+class Identities:
+    """What tells examples apart: a hash of each one's content, and its position in the data set below any `Subset`."""
+
+    contents: Tensor
+    positions: Tensor
+    source_length: int
+    is_random: bool
+
+    @classmethod
+    def of(cls, loader: data.DataLoader[Any], keys: Sequence[int]) -> "Identities":
+        source: Any = loader.dataset
+        positions = torch.tensor(list(keys), dtype=torch.int64, device="cpu")
+        while isinstance(source, data.Subset):
+            positions, source = torch.as_tensor(source.indices, dtype=torch.int64).cpu()[positions], source.dataset
+        contents = _fingerprints(loader, keys, 0)
+        is_random = not torch.equal(contents[:_CHUNK], _fingerprints(loader, keys[:_CHUNK], 1))
+        return cls(contents, positions % max(1, len(source)), len(source), is_random)
+
+    @property
+    def is_part(self) -> bool:
+        return len(self.positions.unique()) < self.source_length
+
+
+def find_repeats(examples: Identities, seen: Sequence[Identities]) -> Tensor:
+    """Which examples equal an earlier one, or one that the prior saw. Refuses an overlap that is no coincidence."""
+    is_seen = torch.zeros(len(examples.contents), dtype=torch.bool, device="cpu")
+    shared = 0
+    for other in seen:
+        is_seen |= torch.isin(examples.contents, other.contents)
+        has_same_source = other.source_length == examples.source_length
+        if other.is_random and not has_same_source:
+            raise CannotMeasureError(
+                "The prior's examples are augmented and come from another data set than the certifying ones, so an "
+                "overlap cannot be ruled out. Split the augmented data set and its clean twin with `split_for_prior`, "
+                "or pass the prior's clean examples as `trained_on=`."
+            )
+        if has_same_source and (other.is_random or other.is_part):
+            shared += int(torch.isin(examples.positions, other.positions).sum())
+    if shared or is_seen.double().mean() > 0.05:
+        raise CannotMeasureError(
+            f"The prior saw {max(shared, int(is_seen.sum())):,} of the {len(is_seen):,} certifying examples, in "
+            "training or validation. Split the data with `split_for_prior`, train the prior on the first part, and "
+            "pass the second as `certify_on=`."
+        )
+    is_repeat = torch.ones_like(is_seen)
+    is_repeat[np.unique(examples.contents.numpy(), return_index=True)[1]] = False
+    return is_repeat | is_seen

@@ -1,0 +1,79 @@
+"""The network that a certificate measures its distance from."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.pac_bayes.examples import Identities
+from lightning_bounds.pac_bayes.weights import Weights, attributes_of, host_copy, weights_of
+
+FORMAT_VERSION = 1
+
+
+def require_format(state: Any, what: str) -> None:
+    found = state.get("format_version") if isinstance(state, dict) else None
+    if found != FORMAT_VERSION:
+        raise ConfigurationError(
+            f"The stored {what} has format {found!r}, and this release reads format {FORMAT_VERSION}. If a newer "
+            "lightning_bounds wrote it, upgrade. Plain weights must go through `snapshot_prior` first."
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prior:
+    """Copies of all that a model held at one time, and the examples that it had seen by then.
+
+    The parameters named in `drawn` get noise. Everything else goes into the certified network as it is here.
+    """
+
+    weights: Weights
+    drawn: tuple[str, ...]
+    attributes: dict[str, Any]
+    seen: tuple[Identities, ...]
+
+    @classmethod
+    def of(cls, model: nn.Module, *, seen: Sequence[Identities] = ()) -> "Prior":
+        weights = weights_of(model)
+        if any(map(nn.parameter.is_lazy, weights.values())):
+            raise CannotMeasureError("The model has uninitialised lazy parameters. Run one batch through it first.")
+        drawn = tuple(
+            name
+            for name, t in weights.items()
+            if isinstance(t, nn.Parameter) and t.requires_grad and not t.is_complex()
+        )
+        return cls({name: host_copy(t) for name, t in weights.items()}, drawn, attributes_of(model), tuple(seen))
+
+    def has_weights(self, weights: Weights) -> bool:
+        return weights.keys() == self.weights.keys() and all(
+            torch.equal(own.to(weights[name]), weights[name]) for name, own in self.weights.items()
+        )
+
+    def state(self) -> dict[str, Any]:
+        """Tensors and builtins only."""
+        return {**vars(self), "format_version": FORMAT_VERSION, "seen": [dict(vars(part)) for part in self.seen]}
+
+    @classmethod
+    def from_state(cls, state: Any) -> "Prior":
+        require_format(state, "prior")
+        seen = tuple(Identities(**part) for part in state["seen"])
+        return cls(state["weights"], tuple(state["drawn"]), state["attributes"], seen)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file that `PacBayesMonitor(prior=path)` reads."""
+        torch.save(self.state(), path)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Prior":
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise ConfigurationError(
+                f"No prior could be read from {os.fspath(path)!r} ({type(error).__name__}). Write one with "
+                "`snapshot_prior(model).save(path)`."
+            ) from error
+        return cls.from_state(state)
