@@ -255,8 +255,8 @@ def _require_function_of_weights(moment: Moment, prior: Prior, examples: Certify
         ]
         raise CannotMeasureError(
             "With the prior's parameters and buffers the model no longer gives the scores that it gave at first, so "
-            f"something else has changed ({', '.join(changed[:6]) or 'the preprocessing, or the step'}). What is learnt "
-            "outside the parameters cannot be certified. Make it a parameter, or a buffer to keep the prior's value."
+            f"something else has changed ({', '.join(changed[:6]) or 'the preprocessing, or the step'}). What is "
+            "learnt outside the parameters cannot be certified. Make it a parameter or a buffer."
         )
 
 

@@ -55,10 +55,10 @@ def _resolve(trainer: Trainer, given: Any) -> data.DataLoader[Any]:
 
 def _population(loader: data.DataLoader[Any]) -> Sequence[int]:
     """Each example once, however often a sampler draws it or a rank's padding repeats it."""
-    keys = loaders.examples_of(loader)[0]
-    if not isinstance(own_sampler(loader), data.SubsetRandomSampler) and len(keys) != len(loader.dataset):  # type: ignore[arg-type]
+    keys, sampler = loaders.examples_of(loader)[0], own_sampler(loader)
+    if not isinstance(sampler, data.SubsetRandomSampler) and len(keys) != len(loader.dataset):  # type: ignore[arg-type]
         raise CannotMeasureError(
-            f"{type(own_sampler(loader)).__name__} leaves examples out, so the others may be no uniform sample. {_ADVICE}"
+            f"{type(sampler).__name__} leaves examples out, so the others may be no uniform sample. {_ADVICE}"
         )
     if not keys:
         raise CannotMeasureError(f"There are no examples to certify on. {_ADVICE}")

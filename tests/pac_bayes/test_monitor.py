@@ -1,6 +1,7 @@
 """PacBayesMonitor keeps the contract of all monitors, and hands back what it certified."""
 
 import copy
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -221,6 +222,13 @@ def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     state["memory"]["certificate"][0]["format_version"] = 2
     with pytest.raises(ConfigurationError, match="format 2"):
         small_monitor().load_state_dict(state)
+
+
+def test_the_manuals_example(monkeypatch):
+    for public in (PacBayesMonitor, snapshot_prior, split_for_prior):
+        monkeypatch.setattr(f"lightning_bounds.{public.__name__}", public, raising=False)
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/certificate.md").read_text("utf-8"), re.S)
+    exec(example, {"__name__": "example"})
 
 
 def in_two_processes():
