@@ -27,7 +27,10 @@ def speed(name: str, batch_size: int, image_size: int, repeats: int) -> dict[str
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
 
-    steps = ratio(lambda: pairs.append(len(layer_correlations(model, images).pearson)), step, repeats)
+    def correlate() -> None:
+        pairs.append(len(layer_correlations(model, images).pearson))
+
+    steps = ratio(correlate, step, repeats)
     return {"model": name, "pairs": pairs[0], "training steps": steps, "target": TARGET_STEPS}
 
 

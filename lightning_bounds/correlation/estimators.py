@@ -14,6 +14,7 @@ from torch import Tensor
 MAX_UNITS = 2048
 _BLOCK_ENTRIES = 1 << 20
 _STRIP_ROWS = 128
+_EXACT_UNITS = 128
 
 
 def sample_units(count: int) -> Tensor | slice:
@@ -37,12 +38,15 @@ class Rows:
 Matrix = Tensor | Rows
 
 
-def _column_blocks(matrix: Matrix) -> Iterator[Tensor]:
+def _column_blocks(matrix: Matrix, dtype: torch.dtype = torch.float64) -> Iterator[Tensor]:
+    """Blocks of whole columns. They are new tensors, free to be overwritten."""
     if isinstance(matrix, Tensor):
         matrix = Rows(matrix, torch.arange(len(matrix), device=matrix.device))
-    entries = matrix.index.numel() * matrix.source.shape[2:].numel()
-    for part in matrix.source.split(max(1, _BLOCK_ENTRIES // max(1, entries)), dim=1):
-        yield part[matrix.index].flatten(1)
+    source, index = matrix.source, matrix.index.flatten()
+    is_all = torch.equal(index, torch.arange(len(source), device=index.device))
+    for part in source.split(max(1, _BLOCK_ENTRIES // max(1, len(index) * source.shape[2:].numel())), dim=1):
+        # The copy keeps the source's layout, since transposing is slow and matrix products do not need it.
+        yield (part if is_all else part[index]).to(dtype, copy=True).reshape(len(matrix.index), -1)
 
 
 def _upper_products(blocks: Iterable[Tensor]) -> list[Tensor]:
@@ -61,26 +65,49 @@ def _upper_products(blocks: Iterable[Tensor]) -> list[Tensor]:
     return strips
 
 
-def _gram(rows: Matrix) -> tuple[Tensor, float]:
-    """The rows' inner products, and what rounding the weights leaves of the cosines between orthogonal rows."""
-    strips = _upper_products(block.double()[None] for block in _column_blocks(rows))
-    count = strips[0].shape[2]
-    gram = strips[0].new_empty(count, count)
-    for start, (strip,) in zip(range(0, count, _STRIP_ROWS), strips, strict=True):
-        gram[start:, start : start + _STRIP_ROWS] = strip.T
-        gram[start : start + _STRIP_ROWS, start:] = strip
+def _gram(rows: Matrix) -> list[Tensor]:
+    """The rows' inner products. Many rows are multiplied in float32, at half the cost, unless they leave its range."""
+
+    def strips(dtype: torch.dtype) -> list[Tensor]:
+        return [strip[0].double() for strip in _upper_products(b[None] for b in _column_blocks(rows, dtype))]
+
+    weights, count = (rows, len(rows)) if isinstance(rows, Tensor) else (rows.source, len(rows.index))
+    if count > _EXACT_UNITS and weights.dtype != torch.float64:
+        narrow = strips(torch.float32)
+        if all(bool((strip.diagonal().log10().abs() < 20).all()) for strip in narrow):
+            return narrow
+        del narrow
+    return strips(torch.float64)
+
+
+def _inner_product(first: list[Tensor], second: list[Tensor]) -> float:
+    """Of two symmetric matrices with a zero diagonal, from strips that hold only what lies above it."""
+    return 2 * float(sum(one.flatten().dot(other.flatten()) for one, other in zip(first, second, strict=True)))
+
+
+def _centre_cosines(gram: list[Tensor], weights: Tensor, count: int) -> None:
+    """In place, from inner products to the cosines between distinct rows, centred as the unbiased HSIC needs.
+
+    `weights` is 1 / length for the `count` rows that take part, and 0 for the others.
+    """
+    starts = range(0, len(weights), _STRIP_ROWS)
+    margins = torch.zeros_like(weights)
+    for start, strip in zip(starts, gram, strict=True):
+        strip.mul_(weights[start:]).mul_(weights[start : start + _STRIP_ROWS, None])[:, :_STRIP_ROWS].triu_(1)
+        margins[start:] += strip.sum(0)
+        margins[start : start + _STRIP_ROWS] += strip.sum(1)
+    margins /= count - 2
+    takes_part = weights.sign()
+    margins -= takes_part * margins.sum() / (2 * (count - 1))
+    factors, partners = torch.stack([margins, takes_part], 1), torch.stack([takes_part, margins])
+    for start, strip in zip(starts, gram, strict=True):
+        strip.addmm_(factors[start : start + _STRIP_ROWS], partners[:, start:], alpha=-1)[:, :_STRIP_ROWS].triu_(1)
+
+
+def _rounding(rows: Matrix) -> float:
+    """What rounding the weights leaves of the cosines between orthogonal rows."""
     weights, slices = (rows, 1) if isinstance(rows, Tensor) else (rows.source, rows.index[0].numel())
-    return gram, max(1e-6, torch.finfo(weights.dtype).eps / math.sqrt(slices * weights[0].numel()))
-
-
-def _centred_cosines(gram: Tensor, rounding: float) -> Tensor | None:
-    """In place, the cosines between distinct rows, centred so that an inner product of two is the unbiased HSIC."""
-    count = len(gram)
-    lengths = gram.diagonal().sqrt()
-    gram.div_(lengths).div_(lengths[:, None]).fill_diagonal_(0)
-    margins = gram.sum(0) / (count - 2)
-    gram.sub_(margins).sub_(margins[:, None]).add_(margins.sum() / (count - 1)).fill_diagonal_(0)
-    return gram if gram.norm() > rounding * count else None
+    return max(1e-6, torch.finfo(weights.dtype).eps / math.sqrt(slices * weights[0].numel()))
 
 
 def alignment(incoming: Matrix, outgoing: Matrix) -> float | None:
@@ -94,24 +121,24 @@ def alignment(incoming: Matrix, outgoing: Matrix) -> float | None:
     >>> round(alignment(weights, 3 * weights), 6)
     1.0
     """
-    (first_gram, first_rounding), (second_gram, second_rounding) = _gram(incoming), _gram(outgoing)
-    alive = (first_gram.diagonal() > 0) & (second_gram.diagonal() > 0)
-    if int(alive.sum()) < 4:
+    grams = _gram(incoming), _gram(outgoing)
+    lengths = torch.stack([torch.cat([strip.diagonal() for strip in gram]) for gram in grams]).sqrt()
+    alive = (lengths > 0).all(0)
+    if (count := int(alive.sum())) < 4:
         return None
-    if not bool(alive.all()):
-        kept = alive.nonzero()
-        first_gram = first_gram[kept, kept.T]
-        second_gram = second_gram[kept, kept.T]
-    first, second = _centred_cosines(first_gram, first_rounding), _centred_cosines(second_gram, second_rounding)
-    if first is None or second is None:
-        return None
-    return float(first.flatten().dot(second.flatten()) / (first.norm() * second.norm()))
+    norms = []
+    for side, gram, own in zip((incoming, outgoing), grams, lengths, strict=True):
+        _centre_cosines(gram, torch.where(alive, 1 / own, 0.0), count)
+        norms.append(math.sqrt(_inner_product(gram, gram)))
+        if norms[-1] <= _rounding(side) * count:
+            return None
+    return _inner_product(*grams) / math.prod(norms)
 
 
 def _mean_standardised_column(matrix: Matrix) -> Tensor | None:
     total, count = None, 0
     for block in _column_blocks(matrix):
-        centred = (block.double() - block[:1]).contiguous()  # A constant column becomes exactly 0.
+        centred = block.sub_(block[:1].clone())  # A constant column becomes exactly 0.
         lengths = centred.sub_(centred.mean(0)).square().sum(0).sqrt()
         part = centred @ torch.where(lengths > 0, 1 / lengths, 0.0)
         total, count = part if total is None else total + part, count + int(lengths.count_nonzero())

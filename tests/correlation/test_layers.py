@@ -182,3 +182,13 @@ def test_a_wide_layer_is_read_on_a_fixed_sample_of_its_units(monkeypatch):
     assert result.within_layer["0"] == pytest.approx(oracle.mean_absolute_cosine(incoming), abs=1e-6)
     cosine = oracle.mean_column_cosine(incoming, outgoing)
     assert result.cross_layer_kl["0-1"] == pytest.approx(-20 / 2 * math.log(1 - cosine**2))
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-30, 1e30, 0.0])
+def test_many_units_read_the_same_in_float32(scale):
+    incoming = torch.randn(300, 400)
+    outgoing = incoming + torch.randn(300, 400)
+    incoming[7] *= scale
+    exact = estimators.alignment(incoming.double(), outgoing.double())
+    assert estimators.alignment(incoming, outgoing) == pytest.approx(exact, abs=1e-6)
+    assert estimators.alignment(nn.init.orthogonal_(incoming), outgoing) is None
