@@ -29,7 +29,7 @@ def plain_cnn(shape: torch.Size, classes: int) -> nn.Module:
         *(nn.Flatten(), nn.Linear(32 * (height // 4) * (width // 4), 128), nn.ReLU(), nn.Dropout(0.2)),
         nn.Linear(128, classes),
     )
-    return net.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return net.to(memory_format=torch.channels_last)
 
 
 class OneCycle(models.Classifier):

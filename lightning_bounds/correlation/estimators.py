@@ -176,11 +176,11 @@ def _mean_absolute_cosines(vectors: Tensor) -> Tensor:
     parts = vectors.split(max(1, _BLOCK_ENTRIES // units), dim=2)
     lengths = torch.stack([part[:, chosen].double().norm(dim=2, keepdim=True) for part in parts]).norm(dim=0)
     divisor = lengths.masked_fill(lengths == 0, 1).to(torch.promote_types(vectors.dtype, torch.float32))
-    total = lengths.new_zeros(len(vectors))
+    total: Tensor = lengths.new_zeros(len(vectors))
     for strip in _upper_products((part[:, chosen] / divisor).float().contiguous() for part in parts):
         strip[:, :, :_STRIP_ROWS].triu_(1)
         total += strip.abs_().sum((1, 2))
-    alive = lengths.count_nonzero((1, 2))
+    alive: Tensor = lengths.count_nonzero((1, 2))
     return (2 * total / (alive * (alive - 1)))[alive > 1]
 
 

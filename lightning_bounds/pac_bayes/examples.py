@@ -58,7 +58,7 @@ def _leaves(item: Any) -> Iterator[np.ndarray[Any, Any]]:
 def _fingerprint(item: Any) -> int:
     """Labels, ids and file names are left out where there are arrays, since a copy may carry other ones."""
     parts = list(item.values()) if isinstance(item, Mapping) else item if isinstance(item, list | tuple) else [item]
-    arrays = [part for part in parts if not isinstance(part, str | int | float) and getattr(part, "ndim", 1)]
+    arrays = [part for part in parts if not isinstance(part, str | int | float) and getattr(part, "ndim", 1) > 0]
     digest = hashlib.blake2b(digest_size=8)
     for leaf in _leaves(arrays or parts):
         digest.update(leaf.tobytes())
