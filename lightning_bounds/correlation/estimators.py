@@ -32,7 +32,7 @@ class Rows:
     index: Tensor
 
     def whole(self) -> Tensor:
-        return self.source[self.index].flatten(1)
+        return self.source.index_select(0, self.index.flatten()).reshape(len(self.index), -1)
 
 
 Matrix = Tensor | Rows

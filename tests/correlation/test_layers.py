@@ -192,3 +192,10 @@ def test_many_units_read_the_same_in_float32(scale):
     exact = estimators.alignment(incoming.double(), outgoing.double())
     assert estimators.alignment(incoming, outgoing) == pytest.approx(exact, abs=1e-6)
     assert estimators.alignment(nn.init.orthogonal_(incoming), outgoing) is None
+
+
+def test_rows_read_whole_keep_their_gradient():
+    source = torch.randn(4, 3, 2, requires_grad=True)
+    whole = estimators.Rows(source, torch.tensor([[3, 0], [1, 2]])).whole()
+    assert torch.equal(whole, torch.stack([source[[3, 0]].flatten(), source[[1, 2]].flatten()]))
+    assert whole.requires_grad
