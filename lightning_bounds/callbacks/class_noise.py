@@ -1,0 +1,247 @@
+"""Gradient noise on the examples of chosen classes."""
+
+import hashlib
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor, distributed
+from torch.optim import LBFGS, Optimizer
+
+from lightning_bounds.callbacks import trainer_access
+from lightning_bounds.callbacks.discovery import Discovery, around_next_step, evaluating
+from lightning_bounds.callbacks.loss_reduction import ReductionWatch
+from lightning_bounds.callbacks.measurement import attempt, first_failure
+from lightning_bounds.callbacks.namespaces import Callback
+from lightning_bounds.callbacks.options import Options
+from lightning_bounds.callbacks.ranks import Ranks
+from lightning_bounds.callbacks.schedule import Schedule
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.graph.inputs import cloned
+from lightning_bounds.probe.call import ModelCall
+from lightning_bounds.probe.recording import replaced
+
+FORMAT_VERSION = 1
+
+
+def _class_indices(classes: Any) -> list[int]:
+    listed = classes.tolist() if hasattr(classes, "tolist") else classes
+    listed = list(listed) if isinstance(listed, Sequence | set) else [listed]
+    if not listed or not all(
+        isinstance(c, numbers.Integral) and not isinstance(c, bool) and int(c) >= 0 for c in listed
+    ):
+        raise ConfigurationError(f"`classes` must be a class index or a list of them, such as [3, 5]; got {classes!r}.")
+    return sorted(set(map(int, listed)))
+
+
+def _require_supported(trainer: Trainer) -> None:
+    strategy = trainer.strategy
+    is_plain = trainer_access.is_a(strategy, "SingleDeviceStrategy", "DDPStrategy")
+    if not is_plain or trainer_access.is_a(strategy, "DeepSpeedStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"):
+        raise ConfigurationError(
+            f"ClassGradientNoise does not support {type(strategy).__name__}. Use one device or DDP."
+        )
+    if not trainer.lightning_module.automatic_optimization:
+        raise ConfigurationError(
+            "ClassGradientNoise needs automatic optimization: under manual optimization it cannot know which "
+            "examples a gradient comes from, nor with which weight."
+        )
+    if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
+        raise ConfigurationError("ClassGradientNoise does not support LBFGS, whose line search needs exact gradients.")
+
+
+def _hardware(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
+
+
+def _remaining_loss_scale(trainer: Trainer, optimizer: Optimizer) -> float:
+    """Lightning unscales the gradients before `on_before_optimizer_step`, except for a fused optimizer."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return float(scaler.get_scale()) if scaler is not None and is_fused else 1.0
+
+
+class _Fit:
+    """What is known during one `fit`. The first training step is watched to learn where its labels are."""
+
+    def __init__(self, trainer: Trainer, options: Options, classes: list[int], reduction: str | None) -> None:
+        self._trainer, self._classes, self._reduction = trainer, classes, reduction
+        self._ranks = Ranks(trainer)
+        self._discovery = Discovery(trainer, options)
+        self._watch, self._patch = ReductionWatch(), ExitStack()
+        self._call: ModelCall | None = None
+        self._batch_variance = 0.0
+        self.variance = 0.0
+        # One seed gives the same numbers only on the same kind of processor.
+        self.has_mixed_hardware = len(set(self._ranks.gather(_hardware(trainer.strategy.root_device)))) > 1
+
+    def before_step(self, batch: Any) -> None:
+        if self._call is not None:
+            self._batch_variance = self._variance_of(self._call, batch)  # The step may edit the batch in place.
+            return
+        self.close()
+        self._discovery.before_training_step(batch)
+        if self._reduction is None and not trainer_access.is_compiled(self._trainer):
+            self._patch = around_next_step(self._trainer, "training_step", lambda: self._watch)
+
+    def before_backward(self) -> None:
+        if self._call is None:
+            with replaced(self._trainer.lightning_module, "log", lambda *_, **__: None):
+                outcome = attempt(self._learn_call)
+            if failure := first_failure(self._ranks.gather(outcome)):
+                raise type(failure.error)(f"ClassGradientNoise cannot follow the training step. {failure.error}")
+        # Lightning divides every loss by the full count, also in an epoch's last, shorter window.
+        self.variance += self._batch_variance / self._trainer.accumulate_grad_batches**2
+
+    def _learn_call(self) -> None:
+        self._discovery.after_step()
+        call = self._discovery.call
+        with evaluating(self._trainer):
+            count = call.classify(cloned(call.first_batch))[0].shape[1]
+        if self._classes[-1] >= count:
+            raise ConfigurationError(f"`classes` has {self._classes[-1]}, but the model scores 0 to {count - 1}.")
+        if self._watch.doubt is not None:
+            raise CannotMeasureError(
+                f"It calls {self._watch.doubt}, so an example's share of the loss is not known. Pass "
+                '`reduction="mean"` to give each example the share 1 / batch size, or `reduction="sum"` to give it 1.'
+            )
+        self._batch_variance, self._call = self._variance_of(call, call.first_batch), call
+
+    def _variance_of(self, call: ModelCall, batch: Any) -> float:
+        """Of one batch's gradient, if each chosen example's has unit variance."""
+        labels = call.labels_of(batch).cpu()
+        if (ignored := call.require_task().ignore_index) is not None:
+            labels = labels[labels != ignored]
+        chosen = int(torch.isin(labels, labels.new_tensor(self._classes)).sum())
+        return chosen if self._reduction == "sum" else chosen / max(1, len(labels)) ** 2
+
+    def take_variance(self) -> float:
+        """Of the gradient that the optimizer gets, which DDP has averaged over the ranks."""
+        variance, self.variance = self.variance, 0.0
+        if self._ranks.count == 1:
+            return variance
+        total = torch.tensor(variance, dtype=torch.float64, device=self._trainer.strategy.root_device)
+        distributed.all_reduce(total)
+        return float(total) / self._ranks.count**2
+
+    def close(self) -> None:
+        self._patch.close()
+        self._discovery.cancel()
+
+
+class ClassGradientNoise(Callback):
+    """Adds independent N(0, std^2) noise to every entry of the gradient of each example of the chosen classes.
+
+    This callback changes training. It needs no per-example gradients: with b_y chosen examples in a batch of b, the
+    noise on the mean is one draw of deviation std * sqrt(b_y) / b. The variances of accumulated batches and of all
+    ranks add up likewise. The noise is added after unscaling and before clipping, and no global generator is used.
+    The idea is from Laakom, Gabbouj, Schmidhuber and Bu (arXiv 2401.02904).
+
+    Args:
+        classes: The index of a class, or several.
+        std: The noise's standard deviation on one example's gradient.
+        seed: By default, the first rank's `torch.initial_seed()`. A checkpoint's seed takes its place.
+        reduction: Whether the step's loss is the "mean" or the "sum" over its examples. By default the mean, and a
+            loss that is seen to be anything else is refused.
+        submodule, batch_fn, output_fn: As for `ClassGapMonitor`, but for the training step.
+    """
+
+    def __init__(
+        self,
+        classes: int | Sequence[int],
+        std: float,
+        *,
+        seed: int | None = None,
+        reduction: Literal["mean", "sum"] | None = None,
+        submodule: str | None = None,
+        batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
+        output_fn: Callable[[Any], Tensor] | None = None,
+    ) -> None:
+        self._classes = _class_indices(classes)
+        if isinstance(std, bool) or not isinstance(std, numbers.Real) or not 0 <= std < math.inf:
+            raise ConfigurationError(f"`std` must be a finite number of at least 0, got {std!r}.")
+        if not isinstance(seed, int | None):
+            raise ConfigurationError(f"`seed` must be an integer or None, got {seed!r}.")
+        if reduction not in (None, "mean", "sum"):
+            raise ConfigurationError(f'`reduction` must be "mean", "sum" or None, got {reduction!r}.')
+        self._std, self._seed, self._reduction = float(std), seed, reduction
+        self._options = Options(submodule, batch_fn, output_fn, Schedule(None, None), "", "raise")
+        self._draws = 0
+        self._last_std = 0.0
+        self._fit: _Fit | None = None
+
+    @property
+    def last_std(self) -> float:
+        """The standard deviation of the noise in the last optimizer step's gradient."""
+        return self._last_std
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(classes=self._classes)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "seed": self._seed, "draws": self._draws}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict.get("format_version") != FORMAT_VERSION:
+            raise ConfigurationError(
+                f"The checkpoint's noise state has format {state_dict.get('format_version')!r}, and this release reads "
+                f"format {FORMAT_VERSION}. Upgrade lightning_bounds, or resume without ClassGradientNoise."
+            )
+        self._seed, self._draws = state_dict["seed"], state_dict["draws"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_fit": None}
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _require_supported(trainer)
+        self._seed = Ranks(trainer).gather(torch.initial_seed() if self._seed is None else self._seed)[0]
+        self._fit = _Fit(trainer, self._options, self._classes, self._reduction)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        assert self._fit is not None
+        self._fit.before_step(batch)
+
+    def on_before_zero_grad(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        assert self._fit is not None
+        self._fit.variance = 0.0
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        assert self._fit is not None
+        self._fit.before_backward()
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        assert self._fit is not None
+        gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if any(gradient.is_sparse for gradient in gradients):
+            raise ConfigurationError("ClassGradientNoise adds dense noise. Build the embeddings with `sparse=False`.")
+        self._last_std = self._std * math.sqrt(self._fit.take_variance())
+        if self._last_std == 0:
+            return
+        generator = self._next_generator(trainer.strategy.root_device)
+        scale = self._last_std * _remaining_loss_scale(trainer, optimizer)
+        for gradient in gradients:
+            dtype = torch.promote_types(gradient.dtype, torch.float32)
+            noise = torch.randn(gradient.shape, generator=generator, dtype=dtype, device=generator.device)
+            if self._fit.has_mixed_hardware:
+                distributed.broadcast(noise, src=0)
+            gradient.detach().add_(noise.to(gradient.device), alpha=scale)
+
+    def _next_generator(self, device: torch.device) -> torch.Generator:
+        """Seeded for each draw, so that the state is two integers, which hold on any device and number of ranks."""
+        # Hashed, so that neither the global generator nor the callback of another class draws the same numbers.
+        start = int.from_bytes(hashlib.sha256(f"{self._seed} {self._classes}".encode()).digest()[:7], "big")
+        self._draws += 1
+        return torch.Generator(device).manual_seed(start + self._draws)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._fit is not None:
+            self._fit.close()
+        self._fit = None
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")

@@ -1,0 +1,196 @@
+"""Bounds on the gap of each class or group, from runs on the halves of one supersample.
+
+The idea is from Laakom, Gabbouj, Schmidhuber and Bu (arXiv 2401.02904). A pair bears on two groups at most, so the
+work does not grow with their number.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_bounds.classwise.cmi_inputs import checked_supersample, count_of, indices
+from lightning_bounds.classwise.cmi_results import CmiBounds, PermutedBounds
+from lightning_bounds.classwise.information import Array, count_tables, mutual_information, permuted_masks, renumbered
+
+_BLOCK_ENTRIES = 1 << 15  # Runs times pairs at once: small enough to stay in the processor's cache.
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some pairs, with the runs last: `predictions` is (side, pair, run), and `masks` is (real or permuted, ...)."""
+
+    pairs: slice
+    predictions: Array
+    masks: Array
+
+    @property
+    def rows(self) -> Array:
+        return np.arange(self.predictions.shape[1])[:, None]
+
+    def tables(self, states: Array, count: int) -> list[Array]:
+        return [count_tables(self.rows, states, masks, (count, len(states))) for masks in self.masks]
+
+    def prediction_terms(self) -> Array:
+        """sqrt(2 I(both predictions; U)), as (real or permuted, pair)."""
+        first, second = self.predictions
+        states = renumbered(first * (second.max() + 1) + second)
+        return np.stack([_term(tables) for tables in self.tables(states, int(states.max()) + 1)])
+
+
+def _blocks(predictions: Array, masks: Array, seed: int) -> Iterator[_Block]:
+    both = np.stack([masks, permuted_masks(masks, seed)])
+    step = max(1, _BLOCK_ENTRIES // len(masks))
+    for start in range(0, masks.shape[1], step):
+        pairs = slice(start, start + step)
+        yield _Block(
+            pairs,
+            predictions[:, pairs].T.astype(np.int64, order="C"),
+            both[:, :, pairs].transpose(0, 2, 1).astype(np.int64, order="C"),
+        )
+
+
+def _term(tables: Array) -> Array:
+    return np.sqrt(2 * mutual_information(tables))
+
+
+def _loss_terms(tables: Array, first: Array, second: Array) -> Array:
+    """Each row's held-out loss, training loss, delta-CMI term and e-CMI term.
+
+    The tables' states are 2 L0 + L1. `first` and `second` say whether a row's two examples belong to the group.
+    """
+    neither, only_second, only_first, both = tables.transpose(1, 0, 2)
+    runs = tables.sum((0, 1))
+    first_loss, second_loss = first * (only_first + both), second * (only_second + both)
+    above, below = first * (only_first + both * ~second), second * (only_second + both * ~first)
+    level = neither + only_second + only_first + both - above - below
+    return np.stack(
+        [
+            (first_loss[1] + second_loss[0]) / runs,
+            (first_loss[0] + second_loss[1]) / runs,
+            _term(np.stack([above, level, below], 1)),
+            _term(tables) * (first | second),
+        ]
+    )
+
+
+def _result(sums: Array, examples: Array, like: Any) -> CmiBounds:
+    """`sums` is (real or permuted, the four loss terms and the f-CMI term, group)."""
+    device = like.device if isinstance(like, Tensor) and like.device.type != "mps" else "cpu"
+    size = torch.from_numpy(examples / 2).to(device)
+    real, permuted = (torch.from_numpy(sums).to(device) / size).masked_fill(size == 0, torch.nan)
+    held_out, train, delta, e, f = real
+    return CmiBounds(held_out - train, delta, e, f, PermutedBounds(*permuted[2:]), train, size)
+
+
+def _of_complement(bounds: CmiBounds) -> CmiBounds:
+    return replace(bounds, gap=-bounds.gap, train=1 - bounds.train)
+
+
+def group_cmi_bounds(
+    predictions: Any, labels: Any, masks: Any, groups: Any, *, num_groups: int | None = None, seed: int = 0
+) -> CmiBounds:
+    """`class_cmi_bounds` with `groups` (pairs, 2), such as a sensitive attribute, in the place of the classes.
+
+    The loss is still the error against `labels`. An example of the group -1 belongs to none.
+
+    >>> masks = torch.tensor([[0], [1]])
+    >>> predictions = torch.tensor([[[0, 1]], [[1, 0]]])  # Right only on what it was trained on.
+    >>> group_cmi_bounds(predictions, [[0, 0]], masks, [[-1, 1]]).gap.tolist()
+    [nan, 1.0]
+    """
+    like = predictions
+    predictions, labels, masks = checked_supersample(predictions, labels, masks)
+    groups = indices("groups", groups, labels.shape, low=-1).astype(np.int64)
+    count = count_of("num_groups", num_groups, groups)
+    # The last column takes what belongs to no group, and the second example of a pair that lies within one group.
+    sums = np.zeros((2, 5, count + 1))
+    for block in _blocks(predictions, masks, seed):
+        wrong = block.predictions != labels[block.pairs].T[:, :, None]
+        left, right = groups[block.pairs].T
+        kinds = zip(sums, block.tables(2 * wrong[0] + wrong[1], 4), block.prediction_terms(), strict=True)
+        for total, tables, f_terms in kinds:
+            for group in (left, np.where(left == right, -1, right)):
+                terms = (*_loss_terms(tables, left == group, right == group), f_terms)
+                for row, values in zip(total, terms, strict=True):
+                    np.add.at(row, group, values)
+    return _result(sums[..., :-1], np.bincount(groups[groups >= 0], minlength=count), like)
+
+
+def class_cmi_bounds(
+    predictions: Any, labels: Any, masks: Any, *, num_classes: int | None = None, seed: int = 0
+) -> CmiBounds:
+    """Each class's held-out error minus its training error, with its delta-CMI, e-CMI and f-CMI bounds.
+
+    With the 0-1 loss L, D_i = 1{Y_i0 = y} L_i0 - 1{Y_i1 = y} L_i1, and n_y half the count of y among all labels,
+
+        gap_y = sum_i E[(2 U_i - 1) D_i] / n_y,        |gap_y| <= sum_i sqrt(2 J_i) / n_y
+
+    over the pairs that hold y. J_i is the information between U_i and D_i, both losses, or both predictions, which
+    orders the three bounds. The inequality assumes fair, independent masks. J_i is a plug-in estimate over the runs,
+    so these are measurements of bounds, and `permuted` shows what they read without any signal.
+
+    Args:
+        predictions: Predicted classes, (runs, pairs, 2).
+        labels: True classes, (pairs, 2).
+        masks: (runs, pairs); `masks[r, i]` is the example of pair i, 0 or 1, that run r trained on.
+        num_classes: The length of the results. By default, up to the largest label.
+        seed: Seeds the permutation of the masks.
+
+    >>> masks = torch.tensor([[0], [1]])
+    >>> predictions = torch.tensor([[[0, 1]], [[1, 0]]])  # Right only on what it was trained on.
+    >>> bounds = class_cmi_bounds(predictions, torch.tensor([[0, 0]]), masks)
+    >>> bounds.gap.tolist(), round(bounds.delta_cmi_bound.item(), 3)
+    ([1.0], 1.177)
+    """
+    count = count_of("num_classes", num_classes, indices("labels", labels, ("pairs", 2)))
+    return group_cmi_bounds(predictions, labels, masks, labels, num_groups=count, seed=seed)
+
+
+def recall_cmi_bounds(
+    predictions: Any, labels: Any, masks: Any, *, num_classes: int | None = None, seed: int = 0
+) -> CmiBounds:
+    """Held-out recall minus training recall. Recall is 1 minus the class's error, and so has the same bounds.
+
+    >>> recall_cmi_bounds([[[0, 1]], [[1, 0]]], [[0, 0]], [[0], [1]]).gap.tolist()
+    [-1.0]
+    """
+    return _of_complement(class_cmi_bounds(predictions, labels, masks, num_classes=num_classes, seed=seed))
+
+
+def specificity_cmi_bounds(
+    predictions: Any, labels: Any, masks: Any, *, num_classes: int | None = None, seed: int = 0
+) -> CmiBounds:
+    """Held-out specificity minus training specificity of each class c, with its bounds.
+
+    This is `class_cmi_bounds` for the group Y != c and the loss 1{prediction = c}, with the gap's sign turned.
+
+    >>> specificity_cmi_bounds([[[0, 1]], [[1, 0]]], [[0, 0]], [[0], [1]], num_classes=2).gap.tolist()
+    [nan, -1.0]
+    """
+    like = predictions
+    predictions, labels, masks = checked_supersample(predictions, labels, masks)
+    count = count_of("num_classes", num_classes, labels)
+    sums, f_total = np.zeros((2, 5, count + 1)), np.zeros(2)
+    for block in _blocks(predictions, masks, seed):
+        # Only a class that some run predicted on a pair has a loss there. The last column takes unlabelled classes.
+        predicted = np.minimum(block.predictions, count)
+        keys, rows = np.unique(block.rows * (count + 1) + predicted, return_inverse=True)
+        pair, group = np.divmod(keys, count + 1)
+        rows, agree = rows.reshape(predicted.shape), predicted[0] == predicted[1]
+        states = np.stack([2 + agree, 1 - agree])  # A class that is predicted on both examples counts once.
+        left, right = labels[block.pairs].T
+        f_terms = block.prediction_terms()
+        f_total += f_terms.sum(1)
+        for total, bits, f_row in zip(sums, block.masks, f_terms, strict=True):
+            tables = count_tables(rows, states, bits, (4, len(keys)))
+            tables[:, 0] = np.stack([(1 - bits).sum(1), bits.sum(1)])[:, pair] - tables[:, 1:].sum(1)
+            for row, values in zip(total, _loss_terms(tables, left[pair] != group, right[pair] != group), strict=False):
+                np.add.at(row, group, values)
+            np.subtract.at(total[4], left[left == right], f_row[left == right])
+    sums[:, 4] = np.maximum(sums[:, 4] + f_total[:, None], 0)
+    others = labels.size - np.bincount(labels.ravel(), minlength=count)
+    return _of_complement(_result(sums[..., :-1], others, like))

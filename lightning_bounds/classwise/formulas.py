@@ -1,0 +1,50 @@
+"""Class-wise bounds whose information term has no usable estimate for a network, and so is an argument."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_bounds.classwise.cmi_inputs import count_of, indices
+
+
+def _nats(name: str, given: Any) -> Tensor:
+    values = torch.as_tensor(given, dtype=torch.float64, device="cpu")
+    if not bool((values >= 0).all()):
+        raise ValueError(f"`{name}` is in nats and cannot be negative or NaN, got {float(values.min())}.")
+    return values
+
+
+def class_weight_cmi_bound(information: Any, labels: Any, *, num_classes: int | None = None) -> Tensor:
+    """|gap_y| <= sum_i sqrt(2 I(W; U_i)) / n_y, over the pairs that hold y. A bound, for any loss in [0, 1].
+
+    `information` is at least I(W; U_i) in nats, given the supersample: one number, or one per pair. `labels` is
+    (pairs, 2), and the gap and n_y are those of `class_cmi_bounds`. A class without examples has NaN.
+
+    >>> class_weight_cmi_bound([0.02, 0.0], [[0, 1], [1, 1]]).round(decimals=3).tolist()
+    [0.4, 0.133]
+    """
+    labels = indices("labels", labels, ("pairs", 2)).astype(np.int64)
+    count, nats = count_of("num_classes", num_classes, labels), _nats("information", information)
+    if nats.shape not in ((), (len(labels),)):
+        raise ValueError(f"`information` must be one number or {len(labels)}, one per pair; got {tuple(nats.shape)}.")
+    terms = (2 * nats).sqrt().expand(len(labels))
+    left, right = torch.from_numpy(labels).T
+    sums = terms.new_zeros(count).index_add(0, left, terms).index_add(0, right[left != right], terms[left != right])
+    return 2 * sums / torch.cat([left, right]).bincount(minlength=count)
+
+
+def class_kl_bound(kl: Any, *, sigma: float = 0.5) -> Tensor:
+    """|expected gap_y| <= sqrt(2 sigma^2 KL). A bound, if the loss is sigma-sub-Gaussian on fresh examples of y.
+
+    `kl` is at least KL(P(W, X | Y = y) || P(W) P(X | Y = y)) in nats, for the weights W and a training example (X, Y):
+    one number, or one per class. A loss in [a, b] has sigma = (b - a) / 2.
+
+    >>> class_kl_bound([0.0, 0.5]).tolist()
+    [0.0, 0.5]
+    """
+    if not 0 < sigma < math.inf:
+        raise ValueError(f"`sigma` must be positive and finite, such as 0.5 for the 0-1 loss; got {sigma!r}.")
+    return sigma * (2 * _nats("kl", kl)).sqrt()

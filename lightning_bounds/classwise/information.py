@@ -1,0 +1,43 @@
+"""Plug-in mutual information with a run's choice within a pair, for many pairs at once."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def count_tables(rows: Array, states: Array, masks: Array, shape: tuple[int, int]) -> Array:
+    """How often each state came with each bit, as (bit, state, row), where `shape` is (states, rows)."""
+    cells = (masks * shape[0] + states) * shape[1] + rows
+    return np.bincount(cells.ravel(), minlength=2 * shape[0] * shape[1]).reshape(2, *shape)
+
+
+def mutual_information(tables: Array) -> Array:
+    """In nats, for each row of counts (bit, state, row). Independent counts give exactly 0.
+
+    >>> mutual_information(np.array([[[2, 1], [0, 1]], [[0, 1], [2, 1]]])).round(4).tolist()
+    [0.6931, 0.0]
+    """
+    by_bit = tables.sum(1, keepdims=True)
+    runs = by_bit.sum(0)[0]
+    ratios = np.divide(tables * runs, by_bit * tables.sum(0), out=np.ones(tables.shape), where=tables > 0)
+    information: Array = np.maximum((tables * np.log(ratios)).sum((0, 1)) / runs, 0)
+    return information
+
+
+def renumbered(values: Array) -> Array:
+    """Each row's values as 0, 1, ..., so that a table needs no more states than there are runs."""
+    order = values.argsort(1)
+    ordered = np.take_along_axis(values, order, 1)
+    ranks = np.zeros(values.shape, np.int64)
+    np.cumsum(ordered[:, 1:] != ordered[:, :-1], axis=1, out=ranks[:, 1:])
+    states = np.empty_like(ranks)
+    np.put_along_axis(states, order, ranks, 1)
+    return states
+
+
+def permuted_masks(masks: Array, seed: int) -> Array:
+    """Masks (runs, pairs) with each pair's bits shuffled over the runs, which cuts their tie to the predictions."""
+    return np.random.default_rng(seed).permuted(masks, axis=0)

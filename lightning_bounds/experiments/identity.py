@@ -1,0 +1,76 @@
+"""Digests of an experiment's data and model, by which the records of another are told apart."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_bounds.errors import ConfigurationError
+from lightning_bounds.graph.inputs import settings_in, tensors_in
+from lightning_bounds.state import preserved, reachable
+
+DIGEST_BATCH = 64
+_LEARNING_OPTIONS = (
+    *("precision", "gradient_clip_val", "gradient_clip_algorithm"),
+    *("accumulate_grad_batches", "max_steps", "limit_train_batches"),
+)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:16]
+
+
+class _BatchDigests(Dataset[str]):
+    """Each batch is read from one seed, so augmentation comes out the same with any number of workers."""
+
+    def __init__(self, loader: DataLoader[Any], batches: list[Sequence[int]]) -> None:
+        self._dataset, self._collate, self._batches = loader.dataset, loader.collate_fn, batches
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: int) -> str:
+        with preserved(reachable([self._dataset, self._collate]), seed=0):
+            [batch] = DataLoader(self._dataset, batch_sampler=[list(self._batches[index])], collate_fn=self._collate)
+        content = hashlib.sha256(repr(settings_in(batch)).encode(errors="backslashreplace"))
+        for tensor in tensors_in(batch):
+            flat = tensor.detach().cpu().to_dense().flatten().clone(memory_format=torch.contiguous_format)
+            content.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+            content.update(flat.view(torch.uint8).numpy().tobytes())
+        return content.hexdigest()
+
+
+def examples_digest(loader: DataLoader[Any], keys: Sequence[int]) -> str:
+    """Of the tensors, numbers and strings in these examples, as `loader` collates them."""
+    batches = [keys[start : start + DIGEST_BATCH] for start in range(0, len(keys), DIGEST_BATCH)]
+    again, *digests = DataLoader(
+        _BatchDigests(loader, [batches[0], *batches]),
+        batch_size=None,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator(),
+    )
+    if again != digests[0]:
+        raise ConfigurationError(
+            "Reading the same examples twice from one seed gives different values, so runs on them cannot be matched. "
+            "Pass the examples without augmentation as `clean_dataset=`."
+        )
+    return _digest("".join(digests))
+
+
+def learner_settings(module: nn.Module, trainer_options: Mapping[str, Any]) -> dict[str, str]:
+    """The module's class, layers and numbers, and the Trainer's options that change what is learned."""
+    attributes = {**vars(module), **getattr(module, "hparams", {})}
+    shapes = [tuple(p.shape) for p in module.parameters() if not nn.parameter.is_lazy(p)]
+    layers = [type(part).__name__ + re.sub(r"0x\w+", "", part.extra_repr()) for part in module.modules()]
+    return {
+        "module": type(module).__name__,
+        "layers": _digest(f"{layers}{shapes}"),
+        **{f"module.{k}": repr(v) for k, v in attributes.items() if type(v) in (int, float) and str(k)[:1] != "_"},
+        **{name: str(trainer_options[name]) for name in _LEARNING_OPTIONS if name in trainer_options},
+    }

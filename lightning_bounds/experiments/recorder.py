@@ -1,0 +1,139 @@
+"""Records a run's predictions on the whole supersample, in the order of its pairs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_bounds.callbacks import trainer_access
+from lightning_bounds.callbacks.base import MeasuringCallback
+from lightning_bounds.callbacks.classes import ClassTags
+from lightning_bounds.callbacks.options import Options
+from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
+from lightning_bounds.callbacks.run import Run
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.probe.loaders import batch_size_of, reading
+from lightning_bounds.state import preserved
+
+_DROPS_ROWS = (
+    "The step does not score each example once: {} examples gave {} labels. Leave out the examples that it ignores, "
+    "or pass a `batch_fn=` that gives one label per example."
+)
+
+
+@dataclass
+class Examples:
+    """A supersample, pair after pair. Its labels are read once, for all runs."""
+
+    loader: DataLoader[Any]
+    training_loader: DataLoader[Any]
+    keys: list[int]
+    labels: Tensor | None = None
+
+    def read_labels(self, moment: Moment) -> Tensor:
+        if self.labels is None:
+            labels = self._labels_one_by_one(self.loader, moment)
+            is_other_data = self.training_loader.dataset is not self.loader.dataset
+            if is_other_data and not torch.equal(labels, self._labels_one_by_one(self.training_loader, moment)):
+                raise CannotMeasureError(
+                    "`clean_dataset` has other labels than `dataset`. Both must hold the same examples in one order."
+                )
+            self.labels = labels
+        return self.labels
+
+    def _labels_one_by_one(self, loader: DataLoader[Any], moment: Moment) -> Tensor:
+        """No sorting of a batch can move these. Each example comes twice, which keeps `squeeze()` harmless."""
+        labels = []
+        with reading(loader, [[key, key] for key in self.keys]) as batches:
+            for batch in batches:
+                found = moment.call.labels_of(trainer_access.transferred(moment.trainer, batch)).tolist()
+                if len(found) != 2:
+                    raise CannotMeasureError(_DROPS_ROWS.format(2, len(found)))
+                labels.append(found[0])
+        return torch.tensor(labels, device="cpu")
+
+    def predict(self, moment: Moment) -> tuple[Tensor, int]:
+        """The predicted classes, and how many the model has."""
+        size, predictions = batch_size_of(self.loader), []
+        chunks = [self.keys[start : start + size] for start in range(0, len(self.keys), size)]
+        with moment.evaluating(), preserved(seed=0):
+            expected = self.read_labels(moment).split(size)
+            with reading(self.loader, chunks) as batches:
+                for batch, own_labels in zip(batches, expected, strict=True):
+                    logits, labels = moment.call.classify(trainer_access.transferred(moment.trainer, batch))
+                    if len(labels) != len(own_labels):
+                        raise CannotMeasureError(_DROPS_ROWS.format(len(own_labels), len(labels)))
+                    if not torch.equal(labels.cpu(), own_labels):
+                        raise CannotMeasureError(
+                            "A batch's labels are not those of its examples in order, so its predictions cannot be "
+                            "matched to the pairs. If the step or `collate_fn` reorders a batch, pass "
+                            "`prediction_batch_size=1`. If labels are drawn at each reading, draw them once."
+                        )
+                    predictions.append(logits.argmax(1).cpu())
+        return torch.cat(predictions).to(torch.int16 if logits.shape[1] < 2**15 else torch.int32), logits.shape[1]
+
+
+class _Predictions(Quantity):
+    title = "predictions"
+    keys = ()
+    in_training_only = True
+
+    def __init__(self, examples: Examples, tags: ClassTags) -> None:
+        self._examples, self._tags = examples, tags
+        self.by_epoch: dict[int, Tensor] = {}
+        self.classes = self.epoch = 0
+        self.made_at: tuple[int, int] | None = None
+
+    def check(self, moment: Moment) -> tuple[str, ...]:
+        moment.call.require_task()
+        if self._examples.labels is None:
+            self._tags.require_classes(self._examples.predict(moment)[1])
+        return self.keys
+
+    def measure(self, moment: Moment) -> Reading:
+        # Validation comes first, and has any averaged weights in place. The epoch's end must not replace its result.
+        if self.made_at != (now := (self.epoch, moment.trainer.global_step)):
+            self.by_epoch[self.epoch], self.classes = self._examples.predict(moment)
+            self.made_at = now
+        return Reading()
+
+
+class SupersampleRecorder(MeasuringCallback):
+    """Unlike a monitor, it ends a run whose predictions are missing, since they are all that the run is for."""
+
+    def __init__(self, options: Options, examples: Examples, tags: ClassTags, notes: dict[str, str]) -> None:
+        self._predictions = _Predictions(examples, tags)
+        super().__init__(options, [self._predictions])
+        self._history.notes = notes  # Shared between the runs, so that each thing is said once.
+
+    @property
+    def classes(self) -> int:
+        return self._predictions.classes
+
+    def predictions_after(self, epochs: list[int]) -> Tensor:
+        """(epochs, pairs, 2). A run that stopped early keeps its last predictions."""
+        by_epoch = self._predictions.by_epoch
+        if not by_epoch:
+            raise CannotMeasureError("The Trainer ran no epoch. Check `trainer_options`.")
+        return torch.stack([by_epoch[min(epoch, max(by_epoch))].view(-1, 2) for epoch in epochs])
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._predictions.epoch = trainer.current_epoch + 1
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_epoch_end(trainer, pl_module)
+        if self._predictions.epoch % (self._options.schedule.every_n_epochs or 1) == 0:
+            self._require_current(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._pass_on(Run.measure_now, True)
+        self._require_current(trainer)
+
+    def _require_current(self, trainer: Trainer) -> None:
+        predictions = self._predictions
+        if predictions.made_at != (predictions.epoch, trainer.global_step):
+            cause = self._history.notes.get(predictions.title) or " ".join(self.notes)
+            raise CannotMeasureError(f"The run has no predictions after epoch {predictions.epoch}. {cause}")

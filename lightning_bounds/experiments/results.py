@@ -1,0 +1,107 @@
+"""The gathered runs of a supersample experiment, and their bounds."""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lightning_bounds.callbacks.classes import ClassTags
+from lightning_bounds.classwise.cmi import class_cmi_bounds, group_cmi_bounds, recall_cmi_bounds, specificity_cmi_bounds
+from lightning_bounds.classwise.cmi_inputs import indices
+from lightning_bounds.classwise.cmi_results import CmiSummary
+from lightning_bounds.experiments.curves import write_curves
+from lightning_bounds.experiments.records import Record, RecordError, read_folders
+
+_METRICS = {"error": class_cmi_bounds, "recall": recall_cmi_bounds, "specificity": specificity_cmi_bounds}
+
+
+@dataclass(frozen=True)
+class Supersample:
+    """The runs on one draw of the pairs.
+
+    `indices`, into the data set, and `labels` are (pairs, 2). `masks` is (runs, pairs), and `predictions` is
+    (epochs, runs, pairs, 2).
+    """
+
+    indices: Tensor
+    labels: Tensor
+    masks: Tensor
+    predictions: Tensor
+
+    @classmethod
+    def of(cls, runs: Sequence[Record]) -> "Supersample":
+        masks, predictions = np.stack([run.mask for run in runs]), np.stack([run.predictions for run in runs], 1)
+        return cls(*map(torch.from_numpy, (runs[0].indices, runs[0].labels, masks, predictions)))
+
+
+@dataclass(frozen=True)
+class SupersampleResults:
+    """`epochs` are the counts of finished epochs after which predictions were recorded."""
+
+    supersamples: tuple[Supersample, ...]
+    epochs: tuple[int, ...]
+    class_names: tuple[str, ...]
+    dataset_size: int
+
+    @classmethod
+    def of(cls, records: Iterable[Record], class_names: Sequence[str] | None) -> "SupersampleResults":
+        ordered = sorted(records, key=lambda record: (record.supersample, record.run))
+        by_supersample = {index: list(runs) for index, runs in groupby(ordered, lambda record: record.supersample)}
+        single = [index for index, runs in by_supersample.items() if len(runs) < 2]
+        if len(single) == len(by_supersample):
+            raise RecordError(f"Bounds need 2 runs of one supersample, and {len(ordered)} records were found in all.")
+        if single:
+            warnings.warn(f"The supersamples {single} have only one run so far, and are left out.", stacklevel=3)
+        first, tags = ordered[0], ClassTags(class_names)
+        tags.require_classes(first.classes)
+        return cls(
+            tuple(Supersample.of(runs) for runs in by_supersample.values() if len(runs) > 1),
+            tuple(first.epochs.tolist()),
+            tuple(tags[index] for index in range(first.classes)),
+            first.settings["dataset size"],
+        )
+
+    def _runs_after(self, epoch: int | None) -> list[tuple[Tensor, Tensor, Tensor]]:
+        if epoch is not None and epoch not in self.epochs:
+            raise ValueError(f"Predictions were recorded after the epochs {list(self.epochs)}, not after {epoch!r}.")
+        position = -1 if epoch is None else self.epochs.index(epoch)
+        return [(part.predictions[position], part.labels, part.masks) for part in self.supersamples]
+
+    def class_bounds(
+        self, *, epoch: int | None = None, metric: Literal["error", "recall", "specificity"] = "error"
+    ) -> CmiSummary:
+        """Each class's gap and bounds after `epoch` epochs; by default, at the end."""
+        if metric not in _METRICS:
+            raise ValueError(f"`metric` must be one of {list(_METRICS)}, got {metric!r}.")
+        classes = len(self.class_names)
+        return CmiSummary.of([_METRICS[metric](*runs, num_classes=classes) for runs in self._runs_after(epoch)])
+
+    def group_bounds(self, groups: Any, *, epoch: int | None = None) -> CmiSummary:
+        """The same for the error of groups. `groups` has a number for each example of the data set, or -1 for none."""
+        groups = indices("groups", groups, (self.dataset_size,), low=-1)
+        count = max(1, int(groups.max()) + 1)
+        parts = zip(self._runs_after(epoch), self.supersamples, strict=True)
+        return CmiSummary.of(
+            [group_cmi_bounds(*runs, groups[part.indices.numpy()], num_groups=count) for runs, part in parts]
+        )
+
+    def subtask_bounds(self, class_weights: Sequence[float] | Tensor, *, epoch: int | None = None) -> CmiSummary:
+        """The same for the error on a task whose classes have these weights."""
+        return CmiSummary.of([bounds.subtask(class_weights) for bounds in self.class_bounds(epoch=epoch).each])
+
+    def write_tensorboard(self, folder: str | Path) -> None:
+        """Each class's gap and bounds by epoch. They replace what this method wrote into the folder before."""
+        write_curves(Path(folder), {epoch: self.class_bounds(epoch=epoch) for epoch in self.epochs}, self.class_names)
+
+
+def gather_supersamples(*folders: str | Path, class_names: Sequence[str] | None = None) -> SupersampleResults:
+    """The runs of one experiment that these folders hold. It needs neither the data nor the model."""
+    if missing := [str(folder) for folder in folders if not Path(folder).is_dir()]:
+        raise RecordError(f"There is no folder {', '.join(missing)}. Pass the `folder` of a SupersampleExperiment.")
+    return SupersampleResults.of(read_folders(map(Path, folders)).values(), class_names)

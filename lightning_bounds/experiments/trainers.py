@@ -1,0 +1,58 @@
+"""A new Trainer for each run, from the module's own Lightning namespace."""
+
+import copy
+import importlib
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch
+import pytorch_lightning
+
+from lightning_bounds.callbacks.trainer_access import is_a
+from lightning_bounds.errors import ConfigurationError
+
+
+def defines_validation(module: Any) -> bool:
+    return bool(module.validation_step.__qualname__ != "LightningModule.validation_step")
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def new_trainer(module: Any, recorder: Any, options: Mapping[str, Any], *, root: Path, shows_bar: bool) -> Any:
+    namespace: Any = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
+    options = copy.deepcopy(dict(options))  # A callback such as EarlyStopping must not remember the last run.
+    callbacks, plugins = _listed(options.pop("callbacks", None)), _listed(options.pop("plugins", None))
+    if not any(is_a(plugin, "ClusterEnvironment") for plugin in plugins):
+        # Otherwise the tasks of a cluster job would be taken for the ranks of one run.
+        plugins.append(importlib.import_module(f"{namespace.__name__}.plugins.environments").LightningEnvironment())
+    defaults = {
+        "devices": 1,
+        "logger": False,
+        "default_root_dir": root,
+        "enable_model_summary": False,
+        "enable_checkpointing": any(is_a(callback, "Checkpoint") for callback in callbacks),
+        "enable_progress_bar": shows_bar or any(is_a(callback, "ProgressBar") for callback in callbacks),
+    }
+    trainer = namespace.Trainer(**{**defaults, **options}, callbacks=[*callbacks, recorder], plugins=plugins)
+    if not is_a(trainer.strategy, "SingleDeviceStrategy"):
+        raise ConfigurationError(
+            f"A run trains on one device, not under {type(trainer.strategy).__name__}. To use several, start one "
+            "process for each, with `train(job=..., jobs=...)`."
+        )
+    return trainer
+
+
+@contextmanager
+def without_banners() -> Iterator[None]:
+    """Lightning lists the hardware for every Trainer, which would bury the progress. Warnings still show."""
+    with ExitStack() as stack:
+        for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
+            logger = logging.getLogger(name)
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
+        yield

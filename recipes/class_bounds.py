@@ -1,0 +1,168 @@
+"""How do each class's gap and its supersample bounds change with the training-set size and with label noise?"""
+
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+from scipy.stats import spearmanr
+from torch import Tensor
+
+from common import data, models
+from common.options import Count, RecipeError, Run, main
+from common.sliced import Sliced, as_it_is
+from lightning_bounds import ConfigurationError
+from lightning_bounds.classwise.cmi_results import CmiSummary
+from lightning_bounds.experiments.records import RecordError
+from lightning_bounds.experiments.supersample import SupersampleExperiment
+
+BOUNDS = {"delta-CMI": "delta_cmi_bound", "e-CMI": "e_cmi_bound", "f-CMI": "f_cmi_bound"}
+Summaries = dict[tuple[float, int], CmiSummary]
+
+
+def with_label_noise(labels: Tensor, share: float, classes: int, seed: int) -> Tensor:
+    """That share of the labels is moved to another class, once, so held-out labels are as noisy as training labels."""
+    generator = torch.Generator().manual_seed(seed)
+    is_moved = torch.rand(len(labels), generator=generator) < share
+    return (labels + is_moved * torch.randint(1, classes, labels.shape, generator=generator)) % classes
+
+
+def rank_correlation(values: Tensor, gaps: Tensor) -> float:
+    return float(spearmanr(values, gaps, nan_policy="omit").statistic)
+
+
+def class_rows(summaries: Summaries, names: Sequence[str]) -> list[dict[str, Any]]:
+    rows = []
+    for ((noise, size), summary), (index, name) in product(summaries.items(), enumerate(names)):
+        columns = {"gap": summary.mean.gap, "gap spread": summary.spread.gap}
+        for title, field in BOUNDS.items():
+            for suffix, bounds in (
+                ("", summary.mean),
+                (" spread", summary.spread),
+                (" permuted", summary.mean.permuted),
+            ):
+                columns[title + suffix] = getattr(bounds, field)
+        values = {title: float(column[index]) for title, column in columns.items()}
+        rows.append({"label noise": noise, "size": size, "class": name, **values})
+    return rows
+
+
+def correlation_rows(summaries: Summaries) -> list[dict[str, Any]]:
+    rows = []
+    for ((noise, size), summary), (title, field) in product(summaries.items(), BOUNDS.items()):
+        gap, bound, permuted = summary.mean.gap, getattr(summary.mean, field), getattr(summary.mean.permuted, field)
+        rows.append(
+            {
+                **{"label noise": noise, "size": size, "bound": title, "mean gap": float(gap.nanmean())},
+                **{"mean bound": float(bound.nanmean()), "mean permuted": float(permuted.nanmean())},
+                **{"Spearman": rank_correlation(bound, gap), "Spearman permuted": rank_correlation(permuted, gap)},
+            }
+        )
+    return rows
+
+
+def size_figure(summaries: Summaries, noise: float, names: Sequence[str]) -> Figure:
+    sizes = [size for level, size in summaries if level == noise]
+    figure = Figure(figsize=(13, 1 + 2.5 * (rows := -(-len(names) // 5))), layout="constrained")
+    panels = figure.subplots(rows, 5, sharex=True, sharey=True, squeeze=False).flatten()
+    for index, (axes, name) in enumerate(zip(panels, names, strict=False)):
+        for (title, field), colour in zip({"gap": "gap", **BOUNDS}.items(), ("black", "C0", "C1", "C2"), strict=True):
+            means = [getattr(summaries[noise, size].mean, field)[index] for size in sizes]
+            spreads = [getattr(summaries[noise, size].spread, field)[index].nan_to_num() for size in sizes]
+            axes.errorbar(sizes, means, spreads, color=colour, marker="o", markersize=3, label=title)
+            if field != "gap":
+                permuted = [getattr(summaries[noise, size].mean.permuted, field)[index] for size in sizes]
+                axes.plot(sizes, permuted, color=colour, linestyle=":", label=f"{title}, permuted masks")
+        axes.set_title(name, parse_math=False)
+        axes.set_xscale("log")
+        axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
+        axes.set_xticks([], minor=True)
+    for axes in panels[len(names) :]:
+        axes.set_visible(False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
+    figure.suptitle(f"Label noise {noise:.0%}; bars are standard deviations over supersamples")
+    figure.supxlabel("training examples")
+    figure.supylabel("held-out minus training error")
+    return figure
+
+
+def scatter_figure(summaries: Summaries) -> Figure:
+    noises = list(dict.fromkeys(noise for noise, _ in summaries))
+    figure = Figure(figsize=(12, 0.5 + 3.5 * len(noises)), layout="constrained")
+    panels = figure.subplots(len(noises), len(BOUNDS), squeeze=False)
+    for axes, (noise, (title, field)) in zip(panels.flat, product(noises, BOUNDS.items()), strict=True):
+        for position, size in enumerate(size for level, size in summaries if level == noise):
+            mean, colour = summaries[noise, size].mean, f"C{position % 8}"
+            axes.scatter(mean.gap, getattr(mean, field), color=colour, s=20, label=f"{size:,} examples")
+            axes.scatter(mean.gap, getattr(mean.permuted, field), color=colour, s=20, marker="x", label="permuted")
+        axes.axline((0, 0), slope=1, color="grey", linestyle=":", label="bound = gap")
+        axes.set(xlabel="a class's gap", ylabel=f"its {title} bound", title=f"label noise {noise:.0%}")
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside right center")
+    return figure
+
+
+def class_bounds(
+    run: Run,
+    sizes: tuple[int, ...] = (250, 1000, 4000),
+    label_noise: tuple[float, ...] = (0.0, 0.1),
+    runs: Count = 20,
+    supersamples: Count = 2,
+    epochs: Count = 30,
+    dataset: data.DatasetName = "fashion-mnist",
+    data_dir: Path = Path("data"),
+    quick: bool = False,
+) -> None:
+    """What to train. A recipe that was stopped goes on from its records in the output folder.
+
+    Args:
+        sizes: Training-set sizes; each takes twice as many examples.
+        label_noise: Shares of the labels that are moved to another class.
+        runs: Runs per supersample.
+        supersamples: Draws of the pairs.
+        epochs: Passes over the training data.
+        dataset: The data set.
+        data_dir: Where data sets are kept.
+        quick: A few short runs on the digits instead.
+    """
+    if quick:
+        sizes, runs, supersamples, epochs, dataset = (40, 80), 3, 1, 4, "digits"
+    if not sizes or not label_noise or not all(0 <= share <= 1 for share in label_noise):
+        raise RecipeError("Give at least one of --sizes and of --label_noise, which are shares from 0 to 1.")
+    splits = data.load(dataset, data_dir)
+    images, labels = data.as_tensors(splits.train)
+    names, shape = splits.class_names, splits.shape
+    try:
+        experiments = {
+            (noise, size): SupersampleExperiment(
+                Sliced(images, with_label_noise(labels, noise, len(names), run.seed)),
+                lambda: models.Classifier(models.mlp(shape, len(names), width=128), learning_rate=3e-3),
+                run.output / f"noise-{noise}-size-{size}",
+                max_epochs=epochs,
+                pairs=size,
+                runs=runs,
+                supersamples=supersamples,
+                batch_size=128,
+                seed=run.seed,
+                class_names=names,
+                every_n_epochs=5,
+                prediction_batch_size=1024,
+                trainer_options={"check_val_every_n_epoch": 5},
+                loader_options={"collate_fn": as_it_is},
+                progress=run.progress,
+            )
+            for noise, size in product(label_noise, sorted(sizes))
+        }
+        summaries = {setting: experiment.run().class_bounds() for setting, experiment in experiments.items()}
+    except (ConfigurationError, RecordError) as error:
+        raise RecipeError(str(error)) from error
+    for noise in label_noise:
+        size_figure(summaries, noise, names).savefig(run.output / f"bounds_by_size_noise_{noise}.png")
+    scatter_figure(summaries).savefig(run.output / "bound_against_gap.png")
+    run.save_csv("class_bounds", class_rows(summaries, names))
+    run.report("correlations", correlation_rows(summaries))
+
+
+if __name__ == "__main__":
+    main(class_bounds)

@@ -1,0 +1,40 @@
+"""The supersample bounds, one group and one pair at a time."""
+
+import math
+
+import numpy as np
+from sklearn.metrics import mutual_info_score
+
+
+def _term(values, bits):
+    return math.sqrt(2 * mutual_info_score([str(value) for value in values], bits))
+
+
+def one_group(predictions, losses, members, masks):
+    """(gap, delta-CMI, e-CMI, f-CMI, training loss) of the examples marked in `members` (pairs, 2)."""
+    runs, sums = range(len(masks)), np.zeros(5)
+    for i, (first, second) in enumerate(members.tolist()):
+        if first or second:
+            bits, loss = masks[:, i].tolist(), losses[:, i].int().tolist()
+            differences = [first * loss[r][0] - second * loss[r][1] for r in runs]
+            sums += [
+                np.mean([(2 * bits[r] - 1) * differences[r] for r in runs]),
+                _term(differences, bits),
+                _term(loss, bits),
+                _term(predictions[:, i].tolist(), bits),
+                np.mean([(first, second)[bits[r]] * loss[r][bits[r]] for r in runs]),
+            ]
+    return sums / (int(members.sum()) / 2) if members.any() else np.full(5, math.nan)
+
+
+def by_group(predictions, labels, masks, groups, count):
+    return np.stack([one_group(predictions, predictions != labels, groups == g, masks) for g in range(count)], 1)
+
+
+def by_rate(predictions, members_of, success_of, masks, count):
+    """For a rate of successes, such as recall, in the place of a loss. Its information is that of the failures."""
+    rows = []
+    for c in range(count):
+        failures = one_group(predictions, ~success_of(c), members_of(c), masks)
+        rows.append([-failures[0], *failures[1:4], 1 - failures[4]])
+    return np.array(rows).T
