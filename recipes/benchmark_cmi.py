@@ -51,8 +51,8 @@ def benchmark_cmi(
     pairs: Count = 25_000,
     runs: Count = 40,
     classes: Count = 100,
-    loop_pairs: Count = 250,
-    repeats: Count = 7,
+    loop_pairs: Count = 100,
+    repeats: Count = 3,
     quick: bool = False,
 ) -> None:
     """What to time.

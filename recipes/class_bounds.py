@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 from scipy.stats import spearmanr
 from torch import Tensor
 
-from common import data, models
+from common import data
 from common.options import Count, RecipeError, Run, main
-from common.sliced import Sliced, as_it_is
+from common.small_runs import Sliced, SmallMlp, as_it_is
 from lightning_bounds import ConfigurationError
 from lightning_bounds.classwise.cmi_results import CmiSummary
 from lightning_bounds.experiments.records import RecordError
@@ -105,11 +105,11 @@ def scatter_figure(summaries: Summaries) -> Figure:
 
 def class_bounds(
     run: Run,
-    sizes: tuple[int, ...] = (250, 1000, 4000),
+    sizes: tuple[int, ...] = (250, 750, 2000),
     label_noise: tuple[float, ...] = (0.0, 0.1),
-    runs: Count = 20,
+    runs: Count = 16,
     supersamples: Count = 2,
-    epochs: Count = 30,
+    epochs: Count = 20,
     dataset: data.DatasetName = "fashion-mnist",
     data_dir: Path = Path("data"),
     quick: bool = False,
@@ -137,7 +137,7 @@ def class_bounds(
         experiments = {
             (noise, size): SupersampleExperiment(
                 Sliced(images, with_label_noise(labels, noise, len(names), run.seed)),
-                lambda: models.Classifier(models.mlp(shape, len(names), width=128), learning_rate=3e-3),
+                lambda: SmallMlp(shape, len(names)),
                 run.output / f"noise-{noise}-size-{size}",
                 max_epochs=epochs,
                 pairs=size,
@@ -148,7 +148,6 @@ def class_bounds(
                 class_names=names,
                 every_n_epochs=5,
                 prediction_batch_size=1024,
-                trainer_options={"check_val_every_n_epoch": 5},
                 loader_options={"collate_fn": as_it_is},
                 progress=run.progress,
             )

@@ -12,9 +12,9 @@ from scipy.stats import t as student
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from common import data, models
+from common import data
 from common.options import Count, RecipeError, Run, main
-from common.sliced import Sliced, as_it_is
+from common.small_runs import Sliced, SmallMlp, as_it_is
 from lightning_bounds import ClassCounts, class_gaps
 from lightning_bounds.callbacks.class_noise import ClassGradientNoise
 from lightning_bounds.classwise.gaps import ClassGaps
@@ -34,8 +34,9 @@ def gaps_of(net: nn.Module, train: tuple[Tensor, ...], held_out: tuple[Tensor, .
 
 def measures(gaps: ClassGaps, worst: int) -> dict[str, float]:
     test = gaps.validation
-    values = gaps.error.value[worst], test.error_rate[worst], gaps.overall, test.errors.sum() / test.examples.sum()
-    return {name: 100 * float(value) for name, value in zip(MEASURES, values, strict=True)}
+    overall_error = float(test.errors.sum() / test.examples.sum())
+    values = float(gaps.error.value[worst]), float(test.error_rate[worst]), gaps.overall, overall_error
+    return {name: 100 * value for name, value in zip(MEASURES, values, strict=True)}
 
 
 def mean_and_margin(values: Tensor) -> tuple[float, float]:
@@ -87,8 +88,8 @@ def class_noise(
     run: Run,
     stds: tuple[float, ...] = (0.03, 0.1, 0.3),
     seeds: Count = 8,
-    size: Count = 4000,
-    epochs: Count = 30,
+    size: Count = 2000,
+    epochs: Count = 20,
     dataset: data.DatasetName = "fashion-mnist",
     data_dir: Path = Path("data"),
     quick: bool = False,
@@ -116,7 +117,7 @@ def class_noise(
 
     def trained(seed: int, *noise: ClassGradientNoise) -> nn.Module:
         torch.manual_seed(seed)
-        module = models.Classifier(models.mlp(splits.shape, classes, width=128), learning_rate=3e-3)
+        module = SmallMlp(splits.shape, classes)
         loader = DataLoader(Sliced(*train), 128, shuffle=True, collate_fn=as_it_is)
         Run(run.seed, run.output, False).trainer(max_epochs=epochs, callbacks=list(noise)).fit(module, loader)
         return module.net

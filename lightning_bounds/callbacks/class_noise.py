@@ -162,7 +162,7 @@ class ClassGradientNoise(Callback):
         output_fn: Callable[[Any], Tensor] | None = None,
     ) -> None:
         self._classes = _class_indices(classes)
-        if isinstance(std, bool) or not isinstance(std, numbers.Real) or not 0 <= std < math.inf:
+        if isinstance(std, bool) or not hasattr(std, "__float__") or not 0 <= std < math.inf:
             raise ConfigurationError(f"`std` must be a finite number of at least 0, got {std!r}.")
         if not isinstance(seed, int | None):
             raise ConfigurationError(f"`seed` must be an integer or None, got {seed!r}.")

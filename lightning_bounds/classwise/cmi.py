@@ -54,7 +54,8 @@ def _blocks(predictions: Array, masks: Array, seed: int) -> Iterator[_Block]:
 
 
 def _term(tables: Array) -> Array:
-    return np.sqrt(2 * mutual_information(tables))
+    terms: Array = np.sqrt(2 * mutual_information(tables))
+    return terms
 
 
 def _loss_terms(tables: Array, first: Array, second: Array) -> Array:

@@ -89,7 +89,7 @@ def _spread(values: Tensor) -> Tensor:
 def combined(results: Sequence[T], reduce: Callable[[Tensor], Tensor]) -> T:
     """A result of the same kind, whose every tensor is `reduce` of the stacked ones."""
     parts: list[Any] = list(results)
-    if not is_dataclass(results[0]):
+    if not is_dataclass(parts[0]):
         return reduce(torch.stack(parts))  # type: ignore[return-value]
     values = {f.name: combined([getattr(part, f.name) for part in parts], reduce) for f in fields(parts[0])}
     return type(results[0])(**values)

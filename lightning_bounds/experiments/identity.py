@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.inputs import settings_in, tensors_in
+from lightning_bounds.isolation import storage_address
 from lightning_bounds.state import preserved, reachable
 
 DIGEST_BATCH = 64
@@ -61,6 +62,21 @@ def examples_digest(loader: DataLoader[Any], keys: Sequence[int]) -> str:
             "Pass the examples without augmentation as `clean_dataset=`."
         )
     return _digest("".join(digests))
+
+
+def _learned_tensors(module: nn.Module) -> dict[int, str]:
+    """The names of the trainable parameters and of the running statistics in use, by where they are stored."""
+    tensors: dict[str, Any] = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+    for path, part in module.named_modules():
+        if part.training and getattr(part, "track_running_stats", False):
+            tensors.update(part.named_buffers(path, recurse=False))
+    return {storage_address(tensor) or id(tensor): name for name, tensor in tensors.items()}
+
+
+def shared_learned_tensors(module: nn.Module, other: nn.Module) -> list[str]:
+    """What training one of the modules would change in both."""
+    others = _learned_tensors(other)
+    return [name for place, name in _learned_tensors(module).items() if place in others]
 
 
 def learner_settings(module: nn.Module, trainer_options: Mapping[str, Any]) -> dict[str, str]:

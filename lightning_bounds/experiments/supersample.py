@@ -201,11 +201,10 @@ class SupersampleExperiment:
     @cached_property
     def _settings(self) -> dict[str, Any]:
         with preserved(seed=0):
-            module, other = self._build_module(), self._build_module()
+            module, other = (trainers.uncompiled(self._build_module()) for _ in range(2))
         if not is_a(module, "LightningModule"):
             raise ConfigurationError(f"`build_module` must return a LightningModule, got {type(module).__name__}.")
-        trainable = {id(parameter) for parameter in other.parameters() if parameter.requires_grad}
-        if shared := [name for name, parameter in module.named_parameters() if id(parameter) in trainable]:
+        if shared := identity.shared_learned_tensors(module, other):
             raise ConfigurationError(
                 f"`build_module` returns the same `{shared[0]}` each time, so a run would start from what the last one "
                 "learned. Build or deep-copy the network inside the function."

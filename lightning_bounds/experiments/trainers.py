@@ -15,8 +15,12 @@ from lightning_bounds.callbacks.trainer_access import is_a
 from lightning_bounds.errors import ConfigurationError
 
 
+def uncompiled(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
 def defines_validation(module: Any) -> bool:
-    return bool(module.validation_step.__qualname__ != "LightningModule.validation_step")
+    return bool(type(uncompiled(module)).validation_step.__qualname__ != "LightningModule.validation_step")
 
 
 def _listed(value: Any) -> list[Any]:
@@ -24,7 +28,8 @@ def _listed(value: Any) -> list[Any]:
 
 
 def new_trainer(module: Any, recorder: Any, options: Mapping[str, Any], *, root: Path, shows_bar: bool) -> Any:
-    namespace: Any = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
+    is_standalone = isinstance(uncompiled(module), pytorch_lightning.LightningModule)
+    namespace: Any = pytorch_lightning if is_standalone else lightning.pytorch
     options = copy.deepcopy(dict(options))  # A callback such as EarlyStopping must not remember the last run.
     callbacks, plugins = _listed(options.pop("callbacks", None)), _listed(options.pop("plugins", None))
     if not any(is_a(plugin, "ClusterEnvironment") for plugin in plugins):

@@ -290,6 +290,7 @@ def own_loss(module, batch):
 
 CASES = {
     "pytorch_lightning": (Standalone, {}),
+    "lazy layer": (lambda: Classifier(nn.LazyLinear(3)), {}),
     "no validation step": (NoValidation, {}),
     "mixup": (mixing, {}),
     "no sanity check": (Classifier, {"trainer_options": {"num_sanity_val_steps": 0}}),
@@ -350,7 +351,7 @@ class Diverging(Callback):
             module.net[0].weight.data.fill_(math.nan)
 
 
-SHARED = mlp()
+SHARED, FROZEN, TABLE = mlp(), mlp().requires_grad_(False), torch.zeros(4, 3)
 
 
 @pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
@@ -367,6 +368,8 @@ SHARED = mlp()
         ({"data": Unrepeatable(LABELS)}, "clean_dataset="),
         ({"data": Stream(DATA)}, "length and indices"),
         ({"build": lambda: Classifier(SHARED)}, "the same `net.0.weight`"),
+        ({"build": lambda: Classifier(nn.Sequential(FROZEN, nn.Linear(3, 3)))}, "the same `net.0.1.running_mean`"),
+        ({"build": lambda: Classifier(nn.Embedding.from_pretrained(TABLE, freeze=False))}, "the same `net.weight`"),
         ({"build": SHARED}, "must be a function"),
         ({"build": mlp}, "must return a LightningModule"),
         ({"class_names": ["a", "b"]}, "2 names"),
