@@ -1,0 +1,110 @@
+"""Activations by name or as callables, and which of them have closed forms."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from lightning_bounds.state import preserved
+
+Elementwise = Callable[[Tensor], Tensor]
+
+NAMED: dict[str, Elementwise] = {
+    "elu": functional.elu,
+    "erf": torch.erf,
+    "gelu": functional.gelu,
+    "hardtanh": functional.hardtanh,
+    "identity": torch.clone,
+    "leaky_relu": functional.leaky_relu,
+    "linear": torch.clone,
+    "mish": functional.mish,
+    "relu": torch.relu,
+    "selu": torch.selu,
+    "sigmoid": torch.sigmoid,
+    "silu": functional.silu,
+    "sin": torch.sin,
+    "softplus": partial(functional.softplus, threshold=40),
+    "softsign": functional.softsign,
+    "swish": functional.silu,
+    "tanh": torch.tanh,
+}
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A function of float64 tensors on the CPU. Two are equal if they agree on a wide grid.
+
+    `slopes` are those for negative and positive inputs, if the function is two straight lines that meet at 0.
+    """
+
+    name: str = field(compare=False)
+    function: Elementwise = field(compare=False)
+    fingerprint: bytes = field(repr=False)
+    slopes: tuple[float, float] | None
+    is_erf: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            return self.function(x.flatten().clone()).double().view(x.shape)
+
+    def derivative(self, x: Tensor) -> Tensor:
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = x.flatten().clone().requires_grad_()
+            if not (y := self.function(leaf.clone())).requires_grad:
+                raise ValueError(f"The activation {self.name} has no derivative. Write it with torch operations.")
+            return torch.autograd.grad(y.sum(), leaf)[0].view(x.shape)
+
+
+def as_activation(activation: str | Elementwise | Activation) -> Activation:
+    """Closed forms are recognised by the function's values, so `nn.ReLU()` and `lambda x: x.clamp(min=0)` get theirs.
+
+    >>> as_activation(nn.LeakyReLU(0.25)).slopes
+    (0.25, 1.0)
+    """
+    if isinstance(activation, Activation):
+        return activation
+    name, function = _named_function(activation)
+    sizes = torch.logspace(-12, 12, 481, dtype=torch.float64, device="cpu")
+    grid = torch.cat([-sizes, sizes])
+    values = _checked_values(name, function, grid)
+    ratios = (values / grid).view(2, -1)
+    is_two_lines = bool(ratios.isfinite().all()) and torch.allclose(ratios, ratios[:, :1], rtol=1e-13, atol=0)
+    slopes = (float(ratios[0, 240]) + 0.0, float(ratios[1, 240])) if is_two_lines else None
+    is_erf = torch.allclose(values, grid.erf(), rtol=1e-13, atol=0)
+    return Activation(name, function, values.numpy().tobytes(), slopes, is_erf)
+
+
+def _named_function(activation: str | Elementwise) -> tuple[str, Elementwise]:
+    if isinstance(activation, str):
+        if activation.lower() not in NAMED:
+            raise ValueError(f"There is no activation named {activation!r}. Pass a callable, or one of {list(NAMED)}.")
+        return activation, NAMED[activation.lower()]
+    if isinstance(activation, type) and issubclass(activation, nn.Module):
+        activation = activation()
+    if isinstance(activation, nn.Module):
+        with torch.inference_mode(False):
+            return type(activation).__name__, copy.deepcopy(activation).cpu().double().eval().requires_grad_(False)
+    if not callable(activation):
+        raise TypeError(f"`activation` must be a name or a callable, got {activation!r}.")
+    return getattr(activation, "__name__", type(activation).__name__), activation
+
+
+def _checked_values(name: str, function: Elementwise, grid: Tensor) -> Tensor:
+    advice = "It must map each entry of a float64 tensor by itself, without randomness."
+    moderate = grid.abs() < 10
+    try:
+        with torch.no_grad(), preserved():
+            values, some = function(grid.clone()), function(grid[moderate].flip(0)[::3].clone())
+    except Exception as error:
+        raise ValueError(f"The activation {name} failed with {error!r}. {advice}") from error
+    if not isinstance(values, Tensor) or values.shape != grid.shape or values.is_complex():
+        raise ValueError(f"The activation {name} did not return a real tensor of its input's shape. {advice}")
+    if not values[moderate].isfinite().all():
+        raise ValueError(f"The activation {name} gives NaN or infinity between -10 and 10. It must be finite there.")
+    if not torch.allclose(values[moderate].flip(0)[::3].double(), some.double(), rtol=1e-6, atol=1e-12):
+        raise ValueError(f"The activation {name} gave one input two different values. {advice}")
+    return values.detach().double()

@@ -1,0 +1,127 @@
+"""Pseudo-iid weights: centred, uncorrelated entries of variance `weight_variance / fan_in`, in exchangeable rows.
+
+As in `torch.nn.init`, each function fills a tensor shaped (outputs, inputs, *filter) in place and returns it. The
+fan-in is the size of one row. Numbers are drawn on the generator's device, in at least float32.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Generator, Tensor, nn
+
+from lightning_bounds.gaussian.checks import checked_fraction, checked_integer, checked_variance
+from lightning_bounds.isolation import full_precision
+
+
+def normal_(tensor: Tensor, *, weight_variance: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Independent Gaussian entries.
+
+    >>> round(float(normal_(torch.empty(300, 1000), weight_variance=2).square().sum(1).mean()), 1)
+    2.0
+    """
+    return _fill(tensor, weight_variance, generator, lambda matrix: matrix.normal_(generator=generator))
+
+
+def uniform_(tensor: Tensor, *, weight_variance: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """Independent uniform entries.
+
+    >>> bool(uniform_(torch.empty(5, 12)).abs().max() <= 0.5)
+    True
+    """
+    limit = math.sqrt(3)
+    return _fill(tensor, weight_variance, generator, lambda matrix: matrix.uniform_(-limit, limit, generator=generator))
+
+
+def orthogonal_(tensor: Tensor, *, weight_variance: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """A Haar semi-orthogonal m x n matrix times sqrt(weight_variance * max(m, n) / n).
+
+    >>> weight = orthogonal_(torch.empty(2, 5), weight_variance=3)
+    >>> torch.allclose(weight @ weight.T, 3 * torch.eye(2), atol=1e-5)
+    True
+    """
+
+    def draw(matrix: Tensor) -> Tensor:
+        return nn.init.orthogonal_(matrix, math.sqrt(max(matrix.shape)), generator=generator)
+
+    return _fill(tensor, weight_variance, generator, draw)
+
+
+def low_rank_(tensor: Tensor, rank: int, *, weight_variance: float = 1.0, generator: Generator | None = None) -> Tensor:
+    """C P, where C has `rank` Haar-orthonormal columns and P is Gaussian. For the limit, the rank grows with the width.
+
+    >>> int(torch.linalg.matrix_rank(low_rank_(torch.empty(8, 6), 2)))
+    2
+    """
+    rank = checked_integer("rank", rank, least=1)
+
+    def draw(matrix: Tensor) -> Tensor:
+        rows, columns = matrix.shape
+        if rank > min(rows, columns):
+            raise ValueError(
+                f"`rank` must be at most {min(rows, columns)} for a {rows} x {columns} weight, got {rank}."
+            )
+        basis = nn.init.orthogonal_(matrix.new_empty(rows, rank), math.sqrt(rows / rank), generator=generator)
+        return basis @ matrix[:rank].normal_(generator=generator)
+
+    return _fill(tensor, weight_variance, generator, draw)
+
+
+def block_sparse_(
+    tensor: Tensor, density: float, *, weight_variance: float = 1.0, generator: Generator | None = None
+) -> Tensor:
+    """Gaussian blocks along the diagonal, with rows and columns then shuffled. Filters are kept or dropped whole.
+
+    Every output reads `round(density * inputs)` inputs, and at least one. The variance follows that realised density.
+
+    >>> (block_sparse_(torch.empty(4, 8), 0.25) != 0).sum(1).tolist()
+    [2, 2, 2, 2]
+    """
+    masked_normal_(tensor, density, weight_variance, generator)
+    return tensor
+
+
+def masked_normal_(tensor: Tensor, density: float, weight_variance: float, generator: Generator | None) -> Tensor:
+    """Does the work of `block_sparse_`, and returns the mask: a weight may round to 0 without being pruned."""
+    density = checked_fraction("density", density)
+    masks = []
+
+    def draw(matrix: Tensor) -> Tensor:
+        outputs, inputs = tensor.shape[:2]
+        read = max(1, round(density * inputs))
+        blocks = min(outputs, math.ceil(inputs / read))
+        rows, columns = (torch.randperm(n, generator=generator, device=matrix.device) for n in (outputs, inputs))
+        starts = rows * blocks // outputs * inputs // blocks
+        mask = (columns - starts[:, None]) % inputs < read
+        masks.append(mask.repeat_interleave(matrix.shape[1] // inputs, 1))
+        return matrix.normal_(0, math.sqrt(inputs / read), generator=generator).masked_fill_(~masks[0], 0)
+
+    _fill(tensor, weight_variance, generator, draw)
+    return masks[0].view(tensor.shape).to(tensor.device) if masks else torch.ones_like(tensor, dtype=torch.bool)
+
+
+def scratch_like(tensor: Tensor, generator: Generator | None) -> Tensor:
+    device = tensor.device if generator is None else generator.device
+    return torch.empty(tensor.shape, dtype=torch.promote_types(tensor.dtype, torch.float32), device=device)
+
+
+def _fill(
+    tensor: Tensor, weight_variance: float, generator: Generator | None, draw: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`draw` turns a scratch matrix into one whose entries have variance 1."""
+    weight_variance = checked_variance("weight_variance", weight_variance)
+    if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"`tensor` must be a floating-point tensor, such as `layer.weight`, got {found}.")
+    if tensor.ndim < 2:
+        raise ValueError(f"`tensor` must be shaped (outputs, inputs, *filter), got {tuple(tensor.shape)}.")
+    if tensor.grad_fn is not None and not (tensor._base is not None and tensor._base.is_leaf):
+        raise ValueError(
+            "`tensor` is computed from other tensors, as a pruned or parametrized weight is, so filling it would "
+            "change nothing. Initialise the layer first."
+        )
+    if tensor.numel() and not tensor.is_meta:
+        with torch.no_grad(), full_precision():
+            matrix = draw(scratch_like(tensor, generator).flatten(1))
+            tensor.copy_(matrix.mul_(math.sqrt(weight_variance / matrix.shape[1])).view(tensor.shape))
+    return tensor

@@ -1,0 +1,164 @@
+"""The covariance of an infinitely wide network's outputs, computed one block of pairs at a time."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.gaussian.activations import Elementwise, as_activation
+from lightning_bounds.gaussian.checks import checked_integer, checked_variance, require_finite_tensor
+from lightning_bounds.gaussian.stages import Stage, Window, input_directions, input_variance
+from lightning_bounds.isolation import full_precision
+
+# On the CPU a block stays in the cache through all layers. An accelerator needs larger ones to be kept busy.
+_BLOCK_BYTES = {"cpu": 1 << 19}
+_ACCELERATOR_BLOCK_BYTES = 1 << 25
+
+
+def nngp_kernel(
+    x1: Tensor,
+    x2: Tensor,
+    *,
+    depth: int,
+    activation: str | Elementwise,
+    weight_variance: float,
+    bias_variance: float,
+) -> Tensor:
+    """The covariance between the outputs at `x1` and at `x2` of a dense network with `depth` infinite hidden layers.
+
+    K^1 = sb2 + sw2 <x, x'> / d and K^(l+1) = sb2 + sw2 E f(u) f(v) with (u, v) ~ N(0, K^l); the result is
+    K^(depth+1). It describes untrained pseudo-iid weights of variance sw2 / fan_in with an iid first layer. Each
+    example is flattened. The result has the inputs' device and dtype, at least float32, and no gradient.
+
+    >>> x = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    >>> nngp_kernel(x, x, depth=1, activation="relu", weight_variance=2, bias_variance=0)
+    tensor([[2.0000, 0.6366],
+            [0.6366, 2.0000]])
+    """
+    _check_inputs(x1, x2, range(2, 65), "(examples, features)")
+    stages = _stages(depth, activation, weight_variance, bias_variance, ())
+    return _kernel(x1.flatten(1), x2.flatten(1), stages)
+
+
+def convolutional_nngp_kernel(
+    x1: Tensor,
+    x2: Tensor,
+    *,
+    depth: int,
+    activation: str | Elementwise,
+    weight_variance: float,
+    bias_variance: float,
+    kernel_size: int | Sequence[int] = 3,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | Literal["same", "valid"] = "same",
+    dilation: int | Sequence[int] = 1,
+) -> Tensor:
+    """`nngp_kernel` for `depth` convolutions with infinitely many channels, then `Flatten` and a dense layer.
+
+    Each convolution averages E f(u) f(v) over its filter's offsets, and padded positions count 0. The inputs are
+    (examples, channels, *positions) with 1 to 3 dimensions of positions. The filter's arguments are torch's.
+
+    >>> x = torch.ones(1, 1, 3)
+    >>> convolutional_nngp_kernel(x, x, depth=1, activation="linear", weight_variance=3, bias_variance=0)
+    tensor([[7.]])
+    """
+    _check_inputs(x1, x2, range(3, 6), "(examples, channels, *positions) with 1 to 3 dimensions of positions")
+    windows = _windows(x1.ndim - 2, kernel_size, stride, padding, dilation)
+    return _kernel(x1, x2, _stages(depth, activation, weight_variance, bias_variance, windows))
+
+
+def _check_inputs(x1: Tensor, x2: Tensor, dimensions: range, layout: str) -> None:
+    for name, x in (("x1", x1), ("x2", x2)):
+        require_finite_tensor(name, x)
+        if x.ndim not in dimensions or 0 in x.shape[1:]:
+            raise ValueError(f"`{name}` must be shaped {layout}, got {tuple(x.shape)}.")
+    if x1.shape[1:] != x2.shape[1:]:
+        raise ValueError(f"`x1` and `x2` must hold examples of one shape, got {tuple(x1.shape)} and {tuple(x2.shape)}.")
+    if x1.device != x2.device:
+        raise ValueError(f"`x1` and `x2` must be on one device, got {x1.device} and {x2.device}.")
+    if x1.is_mps:
+        raise ValueError("Kernels need float64, which MPS lacks. Move `x1` and `x2` to the CPU.")
+
+
+def _windows(dimensions: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Window, ...]:
+    def each(name: str, value: Any, least: int) -> list[int]:
+        values = value if isinstance(value, tuple | list) else [value] * dimensions
+        if len(values) != dimensions:
+            raise ValueError(f"`{name}` must be one integer, or {dimensions} for these inputs, got {value!r}.")
+        return [checked_integer(name, entry, least=least) for entry in values]
+
+    sizes, dilations = each("kernel_size", kernel_size, 1), each("dilation", dilation, 1)
+    if padding == "same":
+        spans = [gap * (size - 1) for size, gap in zip(sizes, dilations, strict=True)]
+        paddings = [(span // 2, span - span // 2) for span in spans]
+    else:
+        paddings = [(zeros, zeros) for zeros in each("padding", 0 if padding == "valid" else padding, 0)]
+    return tuple(map(Window, sizes, each("stride", stride, 1), paddings, dilations))
+
+
+def _stages(
+    depth: int, activation: str | Elementwise, weight_variance: float, bias_variance: float, windows: tuple[Window, ...]
+) -> list[Stage]:
+    depth = checked_integer("depth", depth, least=0)
+    variances = checked_variance("weight_variance", weight_variance), checked_variance("bias_variance", bias_variance)
+    activations = [as_activation("identity"), *[as_activation(activation)] * depth]
+    return [Stage(f, *variances, windows if layer < depth else ()) for layer, f in enumerate(activations)]
+
+
+def _first_occurrences(*inputs: Tensor) -> Tensor:
+    """For each example of all `inputs` in turn, the index of the first one that equals it."""
+    parts = (part.flatten(1).double() + 0.0 for x in inputs for part in x.split(256))  # Adding 0 turns -0 into 0.
+    digests = (hashlib.sha256(row.tobytes()).digest() for part in parts for row in part.cpu().numpy())
+    first: dict[bytes, int] = {}
+    return torch.tensor([first.setdefault(digest, i) for i, digest in enumerate(digests)], device=inputs[0].device)
+
+
+@torch.no_grad()
+@full_precision()
+def _kernel(x1: Tensor, x2: Tensor, stages: list[Stage]) -> Tensor:
+    kernel = x1.new_empty(len(x1), len(x2), dtype=torch.promote_types(torch.result_type(x1, x2), torch.float32))
+    if not kernel.numel():
+        return kernel
+    # A convolution mixes positions of very different variance, so its blocks hold covariances, and need the range.
+    dtype = kernel.dtype if x1.ndim == 2 else torch.float64
+    is_symmetric = x1.dtype == x2.dtype and torch.equal(x1, x2)
+    inputs, offset = ((x1,), 0) if is_symmetric else ((x1, x2), len(x1))
+    variance = at_input = torch.cat([input_variance(x) for x in inputs], -2)
+    maps = []
+    for layer, stage in enumerate(stages, 1):
+        before, variance = variance, stage.variance_after(variance)
+        _require_range(variance, kernel.dtype if layer == len(stages) else torch.float64, layer)
+        maps.append(stage.correlation_map(before, variance, dtype))
+    deviation, first = variance.sqrt(), _first_occurrences(*inputs)
+    entries = _BLOCK_BYTES.get(x1.device.type, _ACCELERATOR_BLOCK_BYTES) // dtype.itemsize
+    side = max(16, math.isqrt(entries // x1.shape[2:].numel()))
+
+    for top in range(0, len(x1), side):
+        rows = slice(top, min(top + side, len(x1)))
+        row_directions = input_directions(x1[rows], at_input[..., rows, :], dtype)
+        for left in range(top if is_symmetric else 0, len(x2), side):
+            own = slice(left, min(left + side, len(x2)))
+            columns = slice(own.start + offset, own.stop + offset)
+            block = (row_directions @ input_directions(x2[own], at_input[..., columns, :], dtype).mT).clamp_(-1, 1)
+            for correlation_map in maps:
+                block = correlation_map(block, rows, columns)
+            block = block * deviation[rows] * deviation[columns].T
+            # Rounding leaves equal examples just short of correlation 1, and a chaotic network would drive them apart.
+            block = variance[first[rows]].where(first[rows, None] == first[columns], block)
+            if is_symmetric:
+                block = block.triu() + block.triu(1).T if top == left else block
+                kernel[own, rows] = block.T
+            kernel[rows, own] = block
+    return kernel
+
+
+def _require_range(variance: Tensor, dtype: torch.dtype, layer: int) -> None:
+    if not float(variance.max()) <= torch.finfo(dtype).max:
+        advice = "Pass float64 inputs, or lower" if dtype != torch.float64 else "Lower"
+        raise ValueError(
+            f"The variance at layer {layer} passes the range of {dtype}. {advice} `weight_variance` or `depth`; "
+            "`edge_of_chaos` gives the weight variance that keeps it in check."
+        )

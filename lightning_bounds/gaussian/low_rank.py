@@ -1,0 +1,36 @@
+"""A parametrization that keeps a weight's rank low through training."""
+
+import torch
+from torch import Tensor, nn
+
+from lightning_bounds.gaussian.checks import checked_integer
+
+
+class LowRank(nn.Module):
+    """Stores a weight of the given shape as two factors, for `torch.nn.utils.parametrize`.
+
+    Registering it, or assigning to the weight, keeps the `rank` largest singular values, split evenly between them.
+
+    >>> layer = nn.Linear(6, 8)
+    >>> _ = nn.utils.parametrize.register_parametrization(layer, "weight", LowRank(layer.weight.shape, 2))
+    >>> [tuple(factor.shape) for factor in layer.parametrizations.weight.parameters()]
+    [(8, 2), (2, 6)]
+    """
+
+    def __init__(self, shape: tuple[int, ...], rank: int) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+        self.rank = checked_integer("rank", rank, least=1)
+
+    def forward(self, left: Tensor, right: Tensor) -> Tensor:
+        return (left @ right).view(self.shape)
+
+    def right_inverse(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        matrix = weight.flatten(1).to(torch.promote_types(weight.dtype, torch.float32))
+        left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+        roots = values[: self.rank].sqrt()
+        left, right = left[:, : self.rank] * roots, roots[:, None] * right[: self.rank]
+        return left.to(weight.dtype).contiguous(), right.to(weight.dtype).contiguous()
+
+    def extra_repr(self) -> str:
+        return f"rank={self.rank}"

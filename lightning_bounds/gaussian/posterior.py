@@ -1,0 +1,82 @@
+"""Exact Bayesian regression under a Gaussian-process prior."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.gaussian.checks import checked_variance, require_finite_tensor
+
+_TEST_BLOCK = 2048
+_DIAGONAL_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """In float64. `variance` has one entry per test example, is shared by all outputs, and leaves out the noise."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+@torch.no_grad()
+def gp_posterior(
+    kernel: Callable[[Tensor, Tensor], Tensor], x_train: Tensor, y_train: Tensor, x_test: Tensor, *, noise: float
+) -> Posterior:
+    """The posterior at `x_test` of a centred Gaussian process, given targets with Gaussian noise of variance `noise`.
+
+    mean = K_*X (K_XX + noise I)^-1 Y, and variance = K_** - K_*X (K_XX + noise I)^-1 K_X* on the diagonal, by
+    Cholesky. `kernel(a, b)` is given float64 inputs. `y_train` is (examples,) or (examples, outputs). The variance is
+    the prior's belief, and no bound on the error.
+
+    >>> x = torch.ones(1, 1)
+    >>> posterior = gp_posterior(lambda a, b: a @ b.T, x, torch.tensor([4.0]), 2 * x, noise=3.0)
+    >>> posterior.mean.tolist(), posterior.variance.tolist()
+    ([2.0], [3.0])
+    """
+    noise = checked_variance("noise", noise)
+    for name, value in (("x_train", x_train), ("y_train", y_train), ("x_test", x_test)):
+        require_finite_tensor(name, value)
+    if not x_train.ndim or not len(x_train) or x_test.ndim != x_train.ndim or x_test.shape[1:] != x_train.shape[1:]:
+        raise ValueError(
+            "`x_train` must hold at least one example, and `x_test` examples of the same shape, got "
+            f"{tuple(x_train.shape)} and {tuple(x_test.shape)}."
+        )
+    if y_train.ndim not in (1, 2) or len(y_train) != len(x_train):
+        raise ValueError(
+            f"`y_train` must be shaped ({len(x_train)},) or ({len(x_train)}, outputs), got {tuple(y_train.shape)}."
+        )
+
+    def covariance(a: Tensor, b: Tensor) -> Tensor:
+        matrix = kernel(a.double(), b.double())
+        require_finite_tensor("kernel(a, b)", matrix)
+        if matrix.shape != (len(a), len(b)):
+            raise ValueError(f"`kernel(a, b)` must be shaped ({len(a)}, {len(b)}), got {tuple(matrix.shape)}.")
+        return matrix.double()
+
+    x_train = x_train.double()
+    factor = _cholesky(covariance(x_train, x_train).clone(), noise)
+    targets = torch.linalg.solve_triangular(factor, y_train.to(factor).reshape(len(factor), -1), upper=False)
+    mean, variance = factor.new_empty(len(x_test), targets.shape[1]), factor.new_empty(len(x_test))
+    for start in range(0, len(x_test), _TEST_BLOCK):
+        rows = slice(start, start + _TEST_BLOCK)
+        whitened = torch.linalg.solve_triangular(factor, covariance(x_test[rows], x_train).T, upper=False)
+        prior = torch.cat([covariance(part, part).diagonal() for part in x_test[rows].split(_DIAGONAL_BLOCK)])
+        mean[rows] = whitened.T @ targets
+        variance[rows] = prior - torch.linalg.vector_norm(whitened, dim=0).square()
+    return Posterior(mean.view(len(x_test), *y_train.shape[1:]), variance.clamp_(min=0))
+
+
+def _cholesky(matrix: Tensor, noise: float) -> Tensor:
+    largest = float(matrix.diagonal().max())
+    matrix.diagonal().add_(noise)
+    factor: Tensor
+    factor, failure = torch.linalg.cholesky_ex(matrix)
+    # Rounding can leave a singular matrix a tiny positive pivot, and the solution is then noise.
+    if failure or bool((factor.diagonal().square() <= 1e-14 * matrix.diagonal()).any()):
+        raise ValueError(
+            f"The kernel matrix plus `noise={noise:g}` is singular or indefinite, as duplicate examples or a very deep "
+            f"kernel make it. Raise `noise`, say to {max(1e-6 * largest, 10 * noise) or 1e-6:.1g}."
+        )
+    return factor

@@ -1,0 +1,114 @@
+"""E f(u) f(v) for pairs of Gaussian variables: in closed form where there is one, else from a table."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.gaussian.activations import Activation
+from lightning_bounds.gaussian.quadrature import LATTICE_STEP, REACH, nodes_around, stencil
+
+# Takes the correlations of a block, shaped (..., rows, columns), and says which examples those are.
+Products = Callable[[Tensor, slice, slice], Tensor]
+
+MAX_NODES = 320
+_RADII_PER_NODE = 4
+_SMALLEST_LOG_RADIUS = -12
+_ANGLES = 4096
+_MAX_TERMS = 1024
+_NEGLECTED_SHARE = 1e-9
+
+
+def products(activation: Activation, deviation: Tensor, gain: Tensor, dtype: torch.dtype) -> Products:
+    """gain_i gain_j E f(u_i) f(u_j), where u_i has `deviation[..., i, 0]`. Both tensors are float64."""
+    if activation.slopes is not None:
+        return _two_lines(activation.slopes, deviation * gain, dtype)
+    if activation.is_erf:
+        return _erf(deviation, gain, dtype)
+    return _series(activation, deviation, gain)
+
+
+def _two_lines(slopes: tuple[float, float], amplitude: Tensor, dtype: torch.dtype) -> Products:
+    """f is p u + m |u|, and E |u| |v| = (2 / pi) (sqrt(1 - c^2) + c asin c) for unit variances."""
+    linear, absolute = (slopes[1] + slopes[0]) ** 2 / 4, (slopes[1] - slopes[0]) ** 2 / (2 * math.pi)
+    factor = (amplitude * math.sqrt(absolute or linear)).to(dtype)
+    one = factor.new_ones(())
+
+    def block(correlation: Tensor, rows: slice, columns: slice) -> Tensor:
+        if absolute:
+            sine = torch.addcmul(one, correlation, correlation, value=-1).sqrt_()
+            product = sine.addcmul_(correlation, correlation.asin().add_(linear / absolute))
+        else:
+            product = correlation.clone()
+        return product.mul_(factor[..., rows, :]).mul_(factor[..., columns, :].mT)
+
+    return block
+
+
+def _erf(deviation: Tensor, gain: Tensor, dtype: torch.dtype) -> Products:
+    inner = deviation * (0.5 + deviation.square()).rsqrt()
+    outer = gain * math.sqrt(2 / math.pi)
+
+    def block(correlation: Tensor, rows: slice, columns: slice) -> Tensor:
+        # In float64: the gain of a faded signal passes float32's range.
+        angle = (correlation * inner[..., rows, :]).mul_(inner[..., columns, :].mT).clamp_(-1, 1).asin_()
+        return angle.mul_(outer[..., rows, :]).mul_(outer[..., columns, :].mT).to(dtype)
+
+    return block
+
+
+def _series(activation: Activation, deviation: Tensor, gain: Tensor) -> Products:
+    """Sums the table's Chebyshev series in the correlation by Clenshaw's recurrence."""
+    nodes = nodes_around(deviation)
+    if len(nodes) > MAX_NODES:
+        raise ValueError(
+            f"The inputs' sizes spread over more than {int(MAX_NODES * LATTICE_STEP / math.log(10))} powers of ten, "
+            f"which is too wide to tabulate {activation.name}. Normalise the inputs, or add a bias variance."
+        )
+    table, is_used = _table(activation, tuple(nodes.tolist()))
+    table = table.to(deviation.device)
+
+    def interpolating(examples: slice) -> Tensor:
+        index, weights = stencil(deviation[..., examples, 0], nodes)
+        dense = weights.new_zeros(*weights.shape[:-1], len(nodes)).scatter_(-1, index, weights)
+        return (dense * gain[..., examples, :]).reshape(-1, *dense.shape[-2:])
+
+    def block(correlation: Tensor, rows: slice, columns: slice) -> Tensor:
+        left, right = interpolating(rows), interpolating(columns).mT
+        c = correlation.double().reshape(-1, *correlation.shape[-2:])
+        last, before_last = torch.zeros_like(c), torch.zeros_like(c)
+        for degree in reversed(range(len(table))):
+            if is_used[degree]:
+                before_last.baddbmm_(left @ table[degree], right, beta=-1)
+            else:
+                before_last.neg_()
+            last, before_last = before_last.addcmul_(c, last, value=2 if degree else 1), last
+        return last.view(correlation.shape).to(correlation.dtype)
+
+    return block
+
+
+@lru_cache(maxsize=16)
+def _table(activation: Activation, nodes: tuple[int, ...]) -> tuple[Tensor, list[bool]]:
+    """`table[m, a, b]` multiplies cos(m t) for the deviations of nodes a and b, at correlation cos t.
+
+    In polar coordinates u = s_a r cos(p) and v = s_b r cos(p - t). The trapezoid rule in p is then a circular
+    correlation, which one Fourier transform gives for every t. The rule in log r shares the lattice's steps, so the
+    nodes share their evaluations of f.
+    """
+    step = LATTICE_STEP / _RADII_PER_NODE
+    offsets = torch.arange(int(_SMALLEST_LOG_RADIUS / step), int(math.log(REACH) / step) + 1, device="cpu")
+    squares = (2 * step * offsets.double()).exp()
+    weights = step * squares * (-squares / 2).exp()
+    places, index = (_RADII_PER_NODE * offsets.new_tensor(nodes)[:, None] + offsets).unique(return_inverse=True)
+    cosines = torch.linspace(0, math.pi, _ANGLES // 2 + 1, dtype=torch.float64, device="cpu").cos()
+    radii = (step * places.double()).exp()[:, None]
+    spectra = torch.cat([torch.fft.irfft(activation(r * cosines))[:, :_MAX_TERMS].clone() for r in radii.split(32)])
+    spectra[:, 1:] *= math.sqrt(2)
+    energy = torch.stack([weights @ spectra[row].square() for row in index])
+    shares = (energy / energy.sum(1, keepdim=True)).nan_to_num().amax(0)
+    terms = max(1, int((shares.flip(0).cumsum(0) > _NEGLECTED_SHARE).sum()))
+    features = (spectrum[index] * weights.sqrt() for spectrum in spectra[:, :terms].T.contiguous())
+    return torch.stack([feature @ feature.T for feature in features]), (shares[:terms] > 1e-24).tolist()

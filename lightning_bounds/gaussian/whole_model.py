@@ -1,0 +1,150 @@
+"""Initialises every linear layer and convolution of a model in one call."""
+
+import math
+from collections import Counter
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Generator, nn
+from torch.nn.utils import parametrize, prune
+
+from lightning_bounds.gaussian import ensembles
+from lightning_bounds.gaussian.activations import Elementwise, as_activation
+from lightning_bounds.gaussian.checks import checked_fraction
+from lightning_bounds.gaussian.criticality import MeanField, edge_of_chaos, mean_field
+from lightning_bounds.gaussian.low_rank import LowRank
+from lightning_bounds.graph.adjacency import find_layers
+from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.nodes import Stored, ancestors
+
+Ensemble = Literal["normal", "uniform", "orthogonal", "low_rank", "block_sparse"]
+_UNSTRUCTURED = {"normal": ensembles.normal_, "uniform": ensembles.uniform_, "orthogonal": ensembles.orthogonal_}
+
+
+def edge_of_chaos_(
+    model: nn.Module,
+    activation: str | Elementwise,
+    *,
+    bias_variance: float | None = None,
+    weight_variance: float | None = None,
+    ensemble: Ensemble = "normal",
+    density: float = 0.25,
+    rank_fraction: float = 0.25,
+    keep_structure: bool = False,
+    example_input: Any = None,
+    generator: Generator | None = None,
+) -> MeanField:
+    """Draws the weights and biases of all linear layers and convolutions at the critical point, and returns that point.
+
+    The first layer is always iid, as the Gaussian-process limit requires. Embeddings, norms, recurrent layers and
+    `nn.MultiheadAttention` are left as they are. If this raises, no weight has changed.
+
+    Args:
+        model: Changed in place.
+        activation: The model's activation, by name or as a callable.
+        bias_variance: By default 0 for ReLU and its kin, and 0.05 for the others.
+        weight_variance: Replaces the critical value, to start ordered or chaotic.
+        ensemble: The distribution of the weights after the first layer.
+        density: For `block_sparse`, the share of its inputs that each unit reads.
+        rank_fraction: For `low_rank`, the rank as a share of the full one. The last layer's is that share of its
+            inputs, so that a few outputs stay independent.
+        keep_structure: Hold the zeros with `torch.nn.utils.prune`, or the rank with a parametrization. Build the
+            optimizer afterwards, and make the same call before loading a checkpoint.
+        example_input: A batch, to find the first and last layers by the data flow and not by order of registration.
+        generator: The source of all random numbers.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8))
+    >>> edge_of_chaos_(model, "relu", ensemble="block_sparse", keep_structure=True).weight_variance
+    2.0
+    >>> float(model[2].weight_mask.mean())
+    0.25
+    """
+    if ensemble not in get_args(Ensemble):
+        raise ValueError(f"`ensemble` must be one of {get_args(Ensemble)}, got {ensemble!r}.")
+    density, rank_fraction = checked_fraction("density", density), checked_fraction("rank_fraction", rank_fraction)
+    point = _point(activation, weight_variance, bias_variance)
+    layers = _layers(model, keeps_structure=keep_structure and ensemble not in _UNSTRUCTURED)
+    first, last = _ends(model, list(layers), example_input)
+    if point.bias_variance and (bare := [name for m, name in layers.items() if m.bias is None and m not in last]):
+        raise ValueError(
+            f"These layers have no bias, so they cannot have bias variance {point.bias_variance:g}: {bare}. "
+            "Give them one, or pass `bias_variance=0`."
+        )
+    for layer in sorted(layers, key=lambda layer: layer in first):  # A weight tied to a first layer ends up iid.
+        weight = layer.weight
+        variance = point.weight_variance * weight[0].numel() / _fan_in(layer)
+        if layer in first or ensemble in _UNSTRUCTURED:
+            draw = ensembles.uniform_ if ensemble == "uniform" else ensembles.normal_
+            (draw if layer in first else _UNSTRUCTURED[ensemble])(weight, weight_variance=variance, generator=generator)
+        elif ensemble == "block_sparse":
+            mask = ensembles.masked_normal_(weight, density, variance, generator)
+            if keep_structure:
+                prune.custom_from_mask(layer, "weight", mask)
+        else:
+            full = min(len(weight), weight[0].numel())
+            rank = min(full, max(1, round(rank_fraction * (weight[0].numel() if layer in last else full))))
+            ensembles.low_rank_(weight, rank, weight_variance=variance, generator=generator)
+            if keep_structure and rank < full:
+                parametrize.register_parametrization(layer, "weight", LowRank(weight.shape, rank))
+        if layer.bias is not None:
+            bias = ensembles.scratch_like(layer.bias, generator).normal_(generator=generator)
+            with torch.no_grad():
+                layer.bias.copy_(bias * math.sqrt(point.bias_variance))
+    return point
+
+
+def _point(activation: str | Elementwise, weight_variance: float | None, bias_variance: float | None) -> MeanField:
+    f = as_activation(activation)
+    if bias_variance is None:
+        bias_variance = 0.05 if f.slopes is None else 0.0
+    if weight_variance is None:
+        return edge_of_chaos(f, bias_variance)
+    return mean_field(f, weight_variance=weight_variance, bias_variance=bias_variance)
+
+
+def _layers(model: nn.Module, *, keeps_structure: bool) -> dict[Any, str]:
+    modules = {module: name or type(module).__name__ for name, module in Network(model).root.named_modules()}
+    in_attention = {module.out_proj for module in modules if isinstance(module, nn.MultiheadAttention)}
+    layers: dict[Any, str] = {
+        module: name
+        for module, name in modules.items()
+        if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and module not in in_attention
+    }
+    if not layers:
+        raise ValueError("The model has no linear layer or convolution to initialise.")
+    owners = Counter(id(parameter) for module in modules for parameter in module.parameters(recurse=False))
+    for layer, name in layers.items():
+        if not {"weight", "bias"} <= layer._parameters.keys():
+            raise ValueError(f"`{name}` is already pruned or parametrized. Initialise first, or remove that first.")
+        if nn.parameter.is_lazy(layer.weight) or layer.weight.is_meta or not layer.weight.numel():
+            raise ValueError(f"`{name}` has no weights yet. Materialise it, or run one batch through a lazy model.")
+        if not layer.weight.is_floating_point() or hasattr(layer.weight, "full_tensor"):
+            raise ValueError(f"`{name}` is complex, quantized or sharded. Initialise the plain model first.")
+        if keeps_structure and owners[id(layer.weight)] > 1:
+            raise ValueError(f"`{name}` shares its weight, and `keep_structure` would untie it. Leave that off.")
+    return layers
+
+
+def _ends(model: nn.Module, layers: list[Any], example_input: Any) -> tuple[set[Any], set[Any]]:
+    """The layers that no other one feeds, and those that feed no other."""
+    if example_input is None:
+        return {layers[0]}, {layers[-1]}
+    graph = Network(model).capture(example_input)
+    applied = {
+        layer.node: {node.function.owner for node in ancestors([layer.weight]) if isinstance(node.function, Stored)}
+        for layer in find_layers(graph)
+    }
+    feeding = set(ancestors(operand for node in applied for operand in node.operands))
+    fed = set()
+    for node in graph.nodes:
+        if any(operand in applied or operand in fed for operand in node.operands):
+            fed.add(node)
+    first = {owner for node, owners in applied.items() if node not in fed for owner in owners}
+    return first, {owner for node, owners in applied.items() if node not in feeding for owner in owners}
+
+
+def _fan_in(layer: Any) -> float:
+    """How many inputs an output reads. For a transposed convolution with a stride, that is an average."""
+    if not getattr(layer, "transposed", False):
+        return float(layer.weight[0].numel())
+    return float(layer.in_channels / layer.groups * math.prod(layer.kernel_size) / math.prod(layer.stride))
