@@ -1,0 +1,99 @@
+"""What the infinite-width theory expects of a plain stack's signals, and which phase the stack is in."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean, geometric_mean
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.gaussian.activations import Activation
+from lightning_bounds.gaussian.criticality import mean_field
+from lightning_bounds.gaussian.extremes import CarriedScale, mean_off_diagonal
+from lightning_bounds.gaussian.plain_stack import PlainStack
+from lightning_bounds.gaussian.quadrature import mean_square_slope
+from lightning_bounds.gaussian.signals import Signals
+from lightning_bounds.gaussian.stages import input_directions, input_variance
+
+_CRITICAL_BAND = 0.02
+
+
+@dataclass(frozen=True)
+class Phase:
+    """A diagnostic. `chi` is that of ever more layers like the hidden ones, and `tolerance` the band around 1."""
+
+    name: Literal["ordered", "critical", "chaotic"]
+    chi: float
+    tolerance: float
+    variance_explodes: bool
+
+
+def predicted_signals(stack: PlainStack) -> Signals:
+    """The kernel's recursion on the stack's own inputs, and the mean-field recursion for the gradient. Diagnostics.
+
+    Backwards, each layer multiplies the gradient's squared norm by sw2 E f'(u)^2, position by position.
+    """
+    variance, everyone = input_variance(stack.inputs), slice(None)
+    directions = input_directions(stack.inputs, variance, torch.float64)
+    correlation = (directions @ directions.mT).clamp_(-1, 1)
+    scale, variances, sizes, correlations = CarriedScale(), [], [], []
+    for stage in stack.stages:
+        before, variance = variance, stage.variance_after(variance)
+        correlation = stage.correlation_map(before, variance, torch.float64)(correlation, everyone, everyone)
+        covariance = correlation * variance.sqrt() * variance.sqrt().mT
+        correlations.append(mean_off_diagonal(covariance.reshape(-1, *covariance.shape[-2:]).sum(0)))
+        size = _log10(variance.mean()) / 2
+        sizes.append(2 * scale.true_size(size))
+        variances.append(variance := variance * scale.rescaling(size) ** 2)
+    return Signals(sizes, correlations, _gradients(stack, variances))
+
+
+def _log10(value: Tensor) -> float:
+    return float(value.log10())
+
+
+def _gradients(stack: PlainStack, variances: list[Tensor]) -> list[float]:
+    energy = mean_square_slope(stack.head, variances[-1]) / variances[-1].numel()
+    found = [_log10(energy.sum())]
+    for stage, variance in zip(stack.stages[:0:-1], variances[-2::-1], strict=True):
+        with torch.inference_mode(False), torch.enable_grad():
+            # The gradient spreads by the transpose of the mean over a filter's offsets.
+            positions = torch.zeros(variance.shape, dtype=variance.dtype, device="cpu", requires_grad=True)
+            (spread,) = torch.autograd.grad(stage.mixed(positions), positions, (energy / energy.sum()).nan_to_num())
+        energy = stage.weight_variance * mean_square_slope(stage.activation, variance) * spread
+        found.append(found[-1] + _log10(energy.sum()))
+    return found[::-1]
+
+
+def phase_of(stack: PlainStack) -> Phase | None:
+    """From the hidden layers' mean variances, by activation. None for a single layer, which has no depth.
+
+    The band is 2% plus about two standard errors of chi, which is estimated from finitely many weights and biases.
+    """
+    hidden = range(1, max(2, len(stack.stages) - 1))  # The last layer is often scaled differently, or zero.
+    if len(stack.stages) < 2:
+        return None
+    if not all(stack.stages[index].weight_variance for index in hidden):
+        return Phase("ordered", 0.0, _CRITICAL_BAND, variance_explodes=False)
+    groups: defaultdict[Activation, list[int]] = defaultdict(list)
+    for index in hidden:
+        groups[stack.stages[index].activation].append(index)
+    initial = float(stack.stages[0].variance_after(input_variance(stack.inputs)).mean())
+    limits = {
+        activation: mean_field(
+            activation,
+            weight_variance=geometric_mean(stack.stages[index].weight_variance for index in members),
+            bias_variance=fmean(stack.stages[index].bias_variance for index in members),
+            initial_variance=initial,
+        )
+        for activation, members in groups.items()
+    }
+    chi = math.prod(limits[activation].chi ** (len(members) / len(hidden)) for activation, members in groups.items())
+    weights, biases = (sum(counts[index] for index in hidden) for counts in (stack.weight_counts, stack.bias_counts))
+    tolerance = _CRITICAL_BAND + 2 * math.sqrt(2 / weights) + (0.2 * math.sqrt(2 / biases) if biases else 0)
+    explodes = len(limits) == 1 and any(limit.fixed_point == math.inf for limit in limits.values())
+    if abs(chi - 1) <= tolerance:
+        return Phase("critical", chi, tolerance, explodes)
+    return Phase("ordered" if chi < 1 else "chaotic", chi, tolerance, explodes)

@@ -1,0 +1,169 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from lightning_bounds import CannotMeasureError
+from lightning_bounds.gaussian import init
+from lightning_bounds.gaussian.plain_stack import plain_stack
+from lightning_bounds.gaussian.prediction import phase_of, predicted_signals
+from lightning_bounds.gaussian.signals import measure_signals
+from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.inputs import Arguments
+from tests.oracles import gaussian as oracle
+from tests.oracles.gaussian import stack
+
+
+class Custom(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            self.add_module(name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def traced(model, x):
+    return Network(model).trace(Arguments.of(x))
+
+
+def table(signals):
+    return torch.tensor(list(vars(signals).values()), dtype=torch.float64).T
+
+
+def residual():
+    return Custom(lambda m, x: x + m.inner(x), inner=stack([6, 9, 6], nn.ReLU))
+
+
+def two_layers(between):
+    return nn.Sequential(nn.Linear(6, 6), between, nn.Linear(6, 3))
+
+
+def cnn(*between):
+    return nn.Sequential(nn.Conv2d(2, 4, 3), *between, nn.ReLU(inplace=True), nn.Flatten(), nn.LazyLinear(3))
+
+
+ROWS, IMAGES = partial(torch.randn, 5, 6), partial(torch.randn, 5, 2, 6, 6)
+MODELS = {
+    "plain": (lambda: stack([6, 8, 8, 3]), ROWS, None),
+    "frozen": (lambda: stack([6, 8, 3]).requires_grad_(False), ROWS, None),
+    "dropout": (lambda: two_layers(nn.Sequential(nn.PReLU(), nn.Dropout())), ROWS, None),
+    "convolutional": (cnn, IMAGES, None),
+    "residual": (lambda: nn.Sequential(residual(), residual(), nn.Linear(6, 3)), ROWS, "bypasses `0.inner.0`"),
+    "BatchNorm": (lambda: cnn(nn.BatchNorm2d(4)), IMAGES, "batch_norm in `1`"),
+    "LayerNorm": (lambda: two_layers(nn.LayerNorm(6, elementwise_affine=False)), ROWS, "layer_norm in `1`"),
+    "pooling": (lambda: cnn(nn.MaxPool2d(2)), IMAGES, "max_pool2d in `1`"),
+    "running sum": (lambda: two_layers(Custom(lambda _, x: x.cumsum(-1))), ROWS, "cumsum in `1`"),
+    "grouped": (lambda: cnn(nn.Conv2d(4, 4, 1, groups=2)), IMAGES, "grouped"),
+    "tokens": (lambda: nn.Sequential(nn.Embedding(9, 6), stack([6, 8, 3])), lambda: torch.randint(9, (5, 4)), "tokens"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_measured_on_any_model_and_predicted_only_for_plain_ones(name, device):
+    build, inputs, obstacle = MODELS[name]
+    model, x = build(), inputs()
+    model(x)
+    expected = torch.tensor(list(oracle.signals(model, x).values()), dtype=torch.float64)
+    graph = traced(model.to(device), x.to(device))
+    with torch.inference_mode():
+        torch.testing.assert_close(table(measure_signals(graph)), expected, atol=1e-5, rtol=0)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    if obstacle is None:
+        assert table(predicted_signals(plain_stack(graph))).isfinite().all()
+    else:
+        with pytest.raises(CannotMeasureError, match=obstacle):
+            plain_stack(graph)
+
+
+@pytest.mark.parametrize("steps", [3, 5])
+@pytest.mark.parametrize("merges", [False, True])
+def test_examples_are_found_when_time_comes_first(steps, merges):
+    def forward(module, x):
+        x = x.transpose(0, 1)
+        return module.layer(x.flatten(0, 1) if merges else x)
+
+    model, x = Custom(forward, layer=nn.Linear(6, 4)), torch.randn(5, steps, 6)
+    expected = oracle.signals(model.layer, x)[""][1]
+    assert measure_signals(traced(model, x)).correlation == pytest.approx([expected], abs=1e-6)
+
+
+def test_shared_and_constant_weights_get_no_prediction():
+    layer, constant = nn.Linear(6, 6), stack([6, 30, 3])
+    nn.init.constant_(constant[0].weight, 0.1)
+    for model, obstacle in ((nn.Sequential(layer, nn.Tanh(), layer), "more than once"), (constant, "not centred")):
+        with pytest.raises(CannotMeasureError, match=obstacle):
+            plain_stack(traced(model, ROWS()))
+
+
+def wide_cnn():
+    options = [{"padding": 1}, {"padding": 1, "stride": 2}, {"padding": 2, "dilation": 2}]
+    layers = [nn.Conv2d(192 if index else 2, 192, 3, **option) for index, option in enumerate(options)]
+    return nn.Sequential(*(part for layer in layers for part in (layer, nn.Tanh())), nn.Flatten(), nn.Linear(1728, 400))
+
+
+@pytest.mark.parametrize(
+    ("build", "inputs", "ensemble"),
+    [
+        (lambda: stack([6, *[700] * 5]), ROWS, "normal"),
+        (lambda: stack([6, 900, 500, 900, 700], nn.ReLU).append(nn.ReLU()), ROWS, "block_sparse"),
+        (lambda: stack([6, *[700] * 4], lambda: Custom(lambda _, x: x * torch.sigmoid(1.7 * x))), ROWS, "uniform"),
+        (wide_cnn, IMAGES, "normal"),
+    ],
+)
+def test_wide_networks_do_what_is_predicted(build, inputs, ensemble):
+    model = build()
+    init.edge_of_chaos_(model, "linear", weight_variance=3, bias_variance=0.1, ensemble=ensemble, keep_structure=True)
+    graph = traced(model, inputs())
+    torch.testing.assert_close(
+        table(predicted_signals(plain_stack(graph))), table(measure_signals(graph)), atol=0.08, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("activation", "bias_variance", "weight_variances"),
+    [(nn.Tanh, 0.05, (1.3, None, 2.3)), (nn.ReLU, 0, (1.7, None, 2.3))],
+)
+def test_the_phase(activation, bias_variance, weight_variances):
+    model, found = stack([6, *[128] * 6, 3], activation), []
+    for weight_variance in weight_variances:
+        point = init.edge_of_chaos_(model, activation, weight_variance=weight_variance, bias_variance=bias_variance)
+        found.append(phase_of(plain_stack(traced(model, ROWS()))))
+        assert found[-1].chi == pytest.approx(point.chi, abs=0.025)
+    assert [phase.name for phase in found] == ["ordered", "critical", "chaotic"]
+
+
+@pytest.mark.parametrize("power", [-20, 20])
+def test_signals_far_beyond_float64_are_exact(power):
+    """Scaling every weight of a ReLU network without biases shifts the logarithms and changes nothing else."""
+    model, x = stack([6, *[24] * 40], nn.ReLU, bias=False), ROWS()
+    init.edge_of_chaos_(model, "relu")
+
+    def both():
+        graph = traced(model, x)
+        return torch.stack([table(measure_signals(graph)), table(predicted_signals(plain_stack(graph)))])
+
+    expected = both()
+    for layer in model[::2]:
+        layer.weight.data *= 10.0**power
+    expected[..., 0] += 2 * power * torch.arange(1, 41)
+    expected[..., 2] += 2 * power * torch.arange(39, -1, -1)
+    torch.testing.assert_close(both(), expected, atol=1e-4, rtol=0)
+
+
+def test_a_bias_brings_a_faded_signal_back():
+    model, x = stack([6, *[8] * 9], nn.Tanh), ROWS()
+    for layer in model[:14:2]:
+        layer.weight.data *= 1e-20
+        layer.bias.data *= 0
+    expected = torch.tensor(list(oracle.signals(model, x).values()), dtype=torch.float64)
+    assert expected[6, 0] < -280 < -3 < expected[7, 0]
+    graph = traced(model, x)
+    torch.testing.assert_close(table(measure_signals(graph)), expected)
+    assert predicted_signals(plain_stack(graph)).log10_variance[7] == pytest.approx(
+        math.log10(model[14].bias.detach().square().mean())
+    )
