@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lightning_bounds.gaussian.activations import Activation
 from lightning_bounds.gaussian.quadrature import LATTICE_STEP, REACH, nodes_around, stencil
 
-# Takes the correlations of a block, shaped (..., rows, columns), and says which examples those are.
+# Takes the correlations of a block, shaped (..., rows, columns), which it may overwrite, and which examples they are.
 Products = Callable[[Tensor, slice, slice], Tensor]
 
 MAX_NODES = 320
@@ -33,6 +36,8 @@ def products(activation: Activation, deviation: Tensor, gain: Tensor, dtype: tor
 def _two_lines(slopes: tuple[float, float], amplitude: Tensor, dtype: torch.dtype) -> Products:
     """f is p u + m |u|, and E |u| |v| = (2 / pi) (sqrt(1 - c^2) + c asin c) for unit variances."""
     linear, absolute = (slopes[1] + slopes[0]) ** 2 / 4, (slopes[1] - slopes[0]) ** 2 / (2 * math.pi)
+    if absolute and dtype == torch.float32 and amplitude.is_cpu:
+        return _two_lines_without_arcsine(linear, absolute, amplitude)
     factor = (amplitude * math.sqrt(absolute or linear)).to(dtype)
     one = factor.new_ones(())
 
@@ -42,6 +47,36 @@ def _two_lines(slopes: tuple[float, float], amplitude: Tensor, dtype: torch.dtyp
             product = sine.addcmul_(correlation, correlation.asin().add_(linear / absolute))
         else:
             product = correlation.clone()
+        return product.mul_(factor[..., rows, :]).mul_(factor[..., columns, :].mT)
+
+    return block
+
+
+@cache
+def _smooth_part() -> list[float]:
+    """P, highest power first, in sqrt(1 - c^2) + c asin c = (pi / 2) |c| + t^1.5 P(t) with t = 1 - |c|."""
+
+    def exact(t: Any) -> Any:
+        return (np.sqrt(t * (2 - t)) - (1 - t) * np.arccos(1 - t)) / t**1.5
+
+    nodes = (1 + np.polynomial.chebyshev.chebpts1(5)) / 2
+    return [float(coefficient) for coefficient in np.polyfit(nodes, exact(nodes), 4)]
+
+
+def _two_lines_without_arcsine(linear: float, absolute: float, amplitude: Tensor) -> Products:
+    """The arcsine is half a CPU's work. A quartic replaces it to within float32's rounding."""
+    rising, falling = linear + absolute * math.pi / 2, linear - absolute * math.pi / 2
+    factor = (amplitude * math.sqrt(rising)).float()
+    leading, *others = _smooth_part()
+    one, second, *rest = factor.new_tensor([1, *others])
+
+    def block(correlation: Tensor, rows: slice, columns: slice) -> Tensor:
+        t = correlation.abs()
+        smooth = torch.add(second, torch.sub(one, t, out=t), alpha=leading)
+        for coefficient in rest:
+            torch.addcmul(coefficient, smooth, t, out=smooth)
+        product = functional.leaky_relu_(correlation, falling / rising)
+        product.addcmul_(smooth.mul_(t), t.sqrt_(), value=absolute / rising)
         return product.mul_(factor[..., rows, :]).mul_(factor[..., columns, :].mT)
 
     return block

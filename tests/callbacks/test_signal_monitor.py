@@ -39,7 +39,7 @@ from tests.callbacks.test_contract_ranks import TWO_RANKS, Sharded, whole_state
 from tests.oracles import gaussian as oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore::lightning_bounds.MonitorWarning")
-QUICK = ("plain", "generators", "pruned and spectral norm", "bf16-mixed", "manual optimisation", "streams")
+QUICK = ("generators", "pruned and spectral norm", "bf16-mixed", "manual optimisation")
 
 
 @pytest.fixture

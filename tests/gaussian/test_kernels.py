@@ -65,7 +65,7 @@ def test_the_table_agrees_with_closed_forms_at_all_sizes(tabulated, name, weight
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", ["relu", "erf", "tanh"])
+@pytest.mark.parametrize("name", ["relu", "erf", pytest.param("tanh", marks=pytest.mark.slow)])
 def test_exact_for_duplicates_and_zeros_even_when_chaotic(name, dtype):
     x = torch.randn(5, 7).to(dtype)
     x[3], x[4] = x[0], 0
@@ -77,6 +77,15 @@ def test_exact_for_duplicates_and_zeros_even_when_chaotic(name, dtype):
     assert whole[0, 0] == whole[0, 3] == whole[3, 3] == kernel(x[3:], x[:2])[0, 0]
     assert whole[4].tolist() == [0] * 5
     assert torch.linalg.eigvalsh(whole.double())[0] > -1e-6 * variance
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.LeakyReLU(0.3), torch.abs, torch.neg])
+def test_float32_is_within_rounding_of_float64_at_every_angle(activation):
+    angles = torch.linspace(0, torch.pi, 2001, dtype=torch.float64)
+    x = torch.stack([angles.cos(), angles.sin()], 1)
+    kernel = partial(nngp_kernel, depth=1, activation=activation, weight_variance=2, bias_variance=0)
+    exact = kernel(x[:1], x)
+    assert (kernel(x[:1].float(), x.float()) - exact).abs().max() < 5e-7 * exact[0, 0]
 
 
 def test_a_faded_kernel_keeps_its_correlations():
@@ -114,7 +123,7 @@ def test_a_tabulated_convolution_with_empty_positions():
     torch.testing.assert_close(kernel(activation=lambda u: -u.erf()), kernel(activation="erf"))
 
 
-@pytest.mark.parametrize("is_convolutional", [False, True])
+@pytest.mark.parametrize("is_convolutional", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("ensemble", ["normal", "uniform", "orthogonal", "low_rank", "block_sparse"])
 def test_wide_finite_networks_of_every_ensemble(ensemble, is_convolutional):
     x = examples(4, 2, 5, 5).float()

@@ -10,6 +10,7 @@ from lightning_bounds.gaussian import init
 from lightning_bounds.gaussian.plain_stack import plain_stack
 from lightning_bounds.gaussian.prediction import phase_of, predicted_signals
 from lightning_bounds.gaussian.signals import measure_signals
+from lightning_bounds.graph.adjacency import find_layers
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments
 from tests.oracles import gaussian as oracle
@@ -90,6 +91,23 @@ def test_examples_are_found_when_time_comes_first(steps, merges):
     model, x = Custom(forward, layer=nn.Linear(6, 4)), torch.randn(5, steps, 6)
     expected = oracle.signals(model.layer, x)[""][1]
     assert measure_signals(traced(model, x)).correlation == pytest.approx([expected], abs=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["resnet18", "transformer", "lstm"])
+def test_real_architectures(name):
+    if name == "resnet18":
+        model, x = pytest.importorskip("torchvision").models.resnet18(), torch.randn(4, 3, 32, 32)
+    elif name == "transformer":
+        model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(4, 4, 8)
+    else:
+        parts = {"stem": nn.Linear(6, 6), "lstm": nn.LSTM(6, 8, batch_first=True), "head": nn.Linear(8, 3)}
+        model, x = Custom(lambda m, x: m.head(m.lstm(m.stem(x))[0][:, -1]), **parts), torch.randn(4, 7, 6)
+    graph = traced(model, x)
+    found = dict(zip((layer.name for layer in find_layers(graph)), table(measure_signals(graph)).tolist(), strict=True))
+    assert torch.tensor(list(found.values())).isfinite().all()
+    for layer, expected in oracle.signals(model, x).items():
+        assert found[layer] == pytest.approx(expected, abs=1e-3)
 
 
 def test_shared_and_constant_weights_get_no_prediction():
