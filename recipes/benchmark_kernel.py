@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common.options import Count, Run, main
-from common.timing import peak_bytes, ratio, seconds
+from common.timing import peak_bytes, ratio
 from lightning_bounds.gaussian.kernels import nngp_kernel
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -51,11 +51,11 @@ def benchmark(
     variances = {"weight_variance": WEIGHT_VARIANCE, "bias_variance": BIAS_VARIANCE}
     blocked = partial(nngp_kernel, x1, x2, depth=depth, activation="relu", **variances)
     result_bytes, sample = examples**2 * x1.itemsize, slice(None, None, 10)
+    few = min(depth, 2)  # Profiling is slow, and a further layer adds only a few numbers per example.
     row = {
         "speed-up": ratio(partial(on_whole_matrices, x1, x2, depth), blocked, repeats),
-        "time (s)": seconds(blocked),
-        "memory (results)": peak_bytes(blocked) / result_bytes,
-        "whole matrices' memory": peak_bytes(partial(on_whole_matrices, x1, x2, min(depth, 2))) / result_bytes,
+        "memory (results)": peak_bytes(partial(blocked, depth=few)) / result_bytes,
+        "whole matrices' memory": peak_bytes(partial(on_whole_matrices, x1, x2, few)) / result_bytes,
         "relative difference": float((blocked()[sample] / on_whole_matrices(x1[sample], x2, depth) - 1).abs().max()),
     }
     run.report("kernel", [row])

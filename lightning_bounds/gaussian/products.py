@@ -59,8 +59,8 @@ def _smooth_part() -> list[float]:
     def exact(t: Any) -> Any:
         return (np.sqrt(t * (2 - t)) - (1 - t) * np.arccos(1 - t)) / t**1.5
 
-    nodes = (1 + np.polynomial.chebyshev.chebpts1(5)) / 2
-    return [float(coefficient) for coefficient in np.polyfit(nodes, exact(nodes), 4)]
+    nodes = (1 + np.polynomial.chebyshev.chebpts1(32)) / 2
+    return [float(coefficient) for coefficient in np.polyfit(nodes, exact(nodes), 4, w=nodes**1.5)]
 
 
 def _two_lines_without_arcsine(linear: float, absolute: float, amplitude: Tensor) -> Products:
