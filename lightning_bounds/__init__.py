@@ -2,17 +2,34 @@
 
 from lightning_bounds.callbacks.bounds import BoundsMonitor
 from lightning_bounds.callbacks.class_gap import ClassGapMonitor
+from lightning_bounds.callbacks.class_noise import ClassGradientNoise
 from lightning_bounds.callbacks.correlation import CrossLayerCorrelationMonitor
+from lightning_bounds.callbacks.pac_bayes import PacBayesMonitor
 from lightning_bounds.callbacks.path_norm import PathNormMonitor
+from lightning_bounds.callbacks.prior import snapshot_prior
 from lightning_bounds.callbacks.pruning import PathMagnitudePruning
+from lightning_bounds.callbacks.robust_gap import RobustGapMonitor
+from lightning_bounds.callbacks.signal_propagation import SignalPropagationMonitor
 from lightning_bounds.callbacks.writer import MonitorWarning
+from lightning_bounds.classwise.cmi import class_cmi_bounds, group_cmi_bounds
 from lightning_bounds.classwise.counts import ClassCounts
+from lightning_bounds.classwise.formulas import class_kl_bound, class_weight_cmi_bound
 from lightning_bounds.classwise.gaps import class_gaps
 from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.correlation.layers import layer_correlations
+from lightning_bounds.correlation.penalty import cross_layer_penalty, within_layer_penalty
 from lightning_bounds.dashboard import figures
 from lightning_bounds.dashboard.tables import summary_table
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
+from lightning_bounds.experiments.records import RecordError
+from lightning_bounds.experiments.results import gather_supersamples
+from lightning_bounds.experiments.supersample import SupersampleExperiment
+from lightning_bounds.gaussian import init
+from lightning_bounds.gaussian.criticality import edge_of_chaos, mean_field
+from lightning_bounds.gaussian.kernels import convolutional_nngp_kernel, nngp_kernel
+from lightning_bounds.gaussian.posterior import gp_posterior
+from lightning_bounds.pac_bayes.certificate import Certificate
+from lightning_bounds.pac_bayes.examples import split_for_prior
 from lightning_bounds.paths.certified import certified_accuracy, certified_radii
 from lightning_bounds.paths.generalization import generalization_bounds
 from lightning_bounds.paths.lowering import register_rule
@@ -23,26 +40,44 @@ from lightning_bounds.paths.weight_bounds import (
     log10_quantization_bound,
     log10_sharpness_bound,
 )
+from lightning_bounds.robustness.attack import projected_gradient_attack
 from lightning_bounds.robustness.slope import log10_measured_slope
 
 __all__ = [
     "BoundsMonitor",
     "CannotMeasureError",
+    "Certificate",
     "ClassCounts",
     "ClassGapMonitor",
+    "ClassGradientNoise",
     "ConfigurationError",
     "CrossLayerCorrelationMonitor",
     "MonitorWarning",
     "OutcomeCounts",
+    "PacBayesMonitor",
     "PathGraph",
     "PathMagnitudePruning",
     "PathNormMonitor",
+    "RecordError",
+    "RobustGapMonitor",
+    "SignalPropagationMonitor",
+    "SupersampleExperiment",
     "UnsupportedModelError",
     "certified_accuracy",
     "certified_radii",
+    "class_cmi_bounds",
     "class_gaps",
+    "class_kl_bound",
+    "class_weight_cmi_bound",
+    "convolutional_nngp_kernel",
+    "cross_layer_penalty",
+    "edge_of_chaos",
     "figures",
+    "gather_supersamples",
     "generalization_bounds",
+    "gp_posterior",
+    "group_cmi_bounds",
+    "init",
     "layer_correlations",
     "log10_lipschitz_bound",
     "log10_measured_slope",
@@ -50,8 +85,14 @@ __all__ = [
     "log10_path_norm",
     "log10_quantization_bound",
     "log10_sharpness_bound",
+    "mean_field",
+    "nngp_kernel",
     "path_magnitude_scores",
     "path_norm_penalty",
+    "projected_gradient_attack",
     "register_rule",
+    "snapshot_prior",
+    "split_for_prior",
     "summary_table",
+    "within_layer_penalty",
 ]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from common import timing
 from common.options import Count, RecipeError, Run, main
-from lightning_bounds.classwise.cmi import class_cmi_bounds
+from lightning_bounds import class_cmi_bounds
 
 
 def made_up(pairs: int, runs: int, classes: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,8 +9,7 @@ from torch import nn
 
 from common import data, models, timing
 from common.options import Count, Run, main
-from lightning_bounds.callbacks.robust_gap import RobustGapMonitor
-from lightning_bounds.correlation.penalty import cross_layer_penalty, within_layer_penalty
+from lightning_bounds import RobustGapMonitor, cross_layer_penalty, within_layer_penalty
 
 BATCH_SIZE = 128
 

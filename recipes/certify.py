@@ -12,8 +12,7 @@ from torch import Tensor, nn
 
 from common import data, models
 from common.options import Count, Run, main
-from lightning_bounds import PathNormMonitor, certified_radii, path_norm_penalty
-from lightning_bounds.robustness.attack import projected_gradient_attack
+from lightning_bounds import PathNormMonitor, certified_radii, path_norm_penalty, projected_gradient_attack
 
 
 class Penalised(models.Classifier):

@@ -13,10 +13,8 @@ from torch import Tensor
 from common import data
 from common.options import Count, RecipeError, Run, main
 from common.small_runs import Sliced, SmallMlp, as_it_is
-from lightning_bounds import ConfigurationError
+from lightning_bounds import ConfigurationError, RecordError, SupersampleExperiment
 from lightning_bounds.classwise.cmi_results import CmiSummary
-from lightning_bounds.experiments.records import RecordError
-from lightning_bounds.experiments.supersample import SupersampleExperiment
 
 BOUNDS = {"delta-CMI": "delta_cmi_bound", "e-CMI": "e_cmi_bound", "f-CMI": "f_cmi_bound"}
 Summaries = dict[tuple[float, int], CmiSummary]

@@ -15,8 +15,7 @@ from torch.utils.data import DataLoader
 from common import data
 from common.options import Count, RecipeError, Run, main
 from common.small_runs import Sliced, SmallMlp, as_it_is
-from lightning_bounds import ClassCounts, class_gaps
-from lightning_bounds.callbacks.class_noise import ClassGradientNoise
+from lightning_bounds import ClassCounts, ClassGradientNoise, class_gaps
 from lightning_bounds.classwise.gaps import ClassGaps
 
 NONE, WORST, ALL = "none", "worst class", "all classes"

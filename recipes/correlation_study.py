@@ -13,9 +13,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from common import data, models, study_figures, study_tables
 from common.options import Count, RecipeError, Run, main
-from lightning_bounds import CrossLayerCorrelationMonitor
-from lightning_bounds.callbacks.robust_gap import RobustGapMonitor
-from lightning_bounds.correlation.penalty import cross_layer_penalty
+from lightning_bounds import CrossLayerCorrelationMonitor, RobustGapMonitor, cross_layer_penalty
 
 BATCH_SIZE = 128
 COLUMNS = {

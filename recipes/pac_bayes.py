@@ -12,10 +12,7 @@ from torch.utils.data import DataLoader
 
 from common import data, models
 from common.options import Count, RecipeError, Run, main
-from lightning_bounds import ConfigurationError
-from lightning_bounds.callbacks.pac_bayes import PacBayesMonitor
-from lightning_bounds.callbacks.prior import snapshot_prior
-from lightning_bounds.pac_bayes.examples import split_for_prior
+from lightning_bounds import ConfigurationError, PacBayesMonitor, snapshot_prior, split_for_prior
 
 BATCH_SIZE = 128
 

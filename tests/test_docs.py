@@ -34,7 +34,7 @@ def test_every_public_name_is_in_the_manual():
 def test_the_manual_lists_exactly_the_keys_that_exist():
     rows = re.findall(r"^\| `(\S+)`( ±)? \| (\w+) \|", PAGES[ROOT / "docs/keys.md"], re.M)
     documented = [
-        (name.replace("/", f"{end}/"), kind)
+        (name.replace("/<", f"{end}/<") if "<" in name else name + end, kind)
         for name, has_interval, kind in rows
         for end in (("", "_low", "_high") if has_interval else ("",))
     ]

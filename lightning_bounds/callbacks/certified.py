@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.callbacks.classes import ClassTags, logged_classes, pooled
-from lightning_bounds.callbacks.quantity import HeldOutBatch, Moment, Quantity, Reading
+from lightning_bounds.callbacks.held_out import HeldOutBatch
+from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import example_count, take_examples

@@ -79,6 +79,9 @@ class CrossLayerCorrelationMonitor(MeasuringCallback):
         every_n_train_steps: int | None = None,
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
+        summary: bool = True,
     ) -> None:
         schedule = Schedule(every_n_epochs, every_n_train_steps)
-        super().__init__(Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported), [Correlation()])
+        super().__init__(
+            Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, summary), [Correlation()]
+        )

@@ -61,6 +61,7 @@ class PacBayesMonitor(MeasuringCallback):
         every_n_train_steps: int | None = None,
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
+        summary: bool = True,
     ) -> None:
         require_count("max_examples", max_examples)
         if not isinstance(delta, float) or not 1e-100 <= delta < 1:
@@ -75,7 +76,7 @@ class PacBayesMonitor(MeasuringCallback):
         tags = ClassTags(class_names)
         self._certification = Certification(_named(prior), certify_on, max_examples, delta, grid, tags)
         schedule = Schedule(every_n_epochs, every_n_train_steps)
-        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported)
+        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, summary)
         super().__init__(options, [self._certification])
 
     @property

@@ -10,7 +10,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_bounds.callbacks.discovery import evaluating
-from lightning_bounds.callbacks.held_out import HeldOutBatch as HeldOutBatch
+from lightning_bounds.callbacks.held_out import HeldOutBatch
 from lightning_bounds.callbacks.ranks import Ranks
 from lightning_bounds.callbacks.splits import Splits
 from lightning_bounds.errors import CannotMeasureError

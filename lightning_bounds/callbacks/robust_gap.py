@@ -12,8 +12,9 @@ from torch import Tensor
 from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.base import MeasuringCallback
 from lightning_bounds.callbacks.classes import ClassTags, logged_classes, pooled
+from lightning_bounds.callbacks.held_out import HeldOutBatch
 from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.quantity import HeldOutBatch, Moment, Quantity, Reading
+from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.closeness import agree
@@ -279,9 +280,20 @@ class RobustGapMonitor(MeasuringCallback):
         every_n_train_steps: int | None = None,
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
+        summary: bool = True,
     ) -> None:
         schedule = Schedule(every_n_epochs, every_n_train_steps)
-        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, train_loader, probe_size)
+        options = Options(
+            submodule,
+            batch_fn,
+            output_fn,
+            schedule,
+            prefix,
+            on_unsupported,
+            summary,
+            train_loader=train_loader,
+            probe_size=probe_size,
+        )
         is_inferred = isinstance(input_range, str) and input_range == "auto"
         ranges: list[Any] = [(0, 1), None] if is_inferred else [input_range]
         threats = [Threat(norm, ends, mean, std) for ends in ranges]

@@ -5,8 +5,8 @@ work does not grow with their number.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor
 from lightning_bounds.classwise.cmi_inputs import checked_supersample, count_of, indices
 from lightning_bounds.classwise.cmi_results import CmiBounds, PermutedBounds
 from lightning_bounds.classwise.information import Array, count_tables, mutual_information, permuted_masks, renumbered
+
+Metric = Literal["error", "recall", "specificity"]
 
 _BLOCK_ENTRIES = 1 << 15  # Runs times pairs at once: small enough to stay in the processor's cache.
 
@@ -87,10 +89,6 @@ def _result(sums: Array, examples: Array, like: Any) -> CmiBounds:
     return CmiBounds(held_out - train, delta, e, f, PermutedBounds(*permuted[2:]), train, size)
 
 
-def _of_complement(bounds: CmiBounds) -> CmiBounds:
-    return replace(bounds, gap=-bounds.gap, train=1 - bounds.train)
-
-
 def group_cmi_bounds(
     predictions: Any, labels: Any, masks: Any, groups: Any, *, num_groups: int | None = None, seed: int = 0
 ) -> CmiBounds:
@@ -122,7 +120,13 @@ def group_cmi_bounds(
 
 
 def class_cmi_bounds(
-    predictions: Any, labels: Any, masks: Any, *, num_classes: int | None = None, seed: int = 0
+    predictions: Any,
+    labels: Any,
+    masks: Any,
+    *,
+    metric: Metric = "error",
+    num_classes: int | None = None,
+    seed: int = 0,
 ) -> CmiBounds:
     """Each class's held-out error minus its training error, with its delta-CMI, e-CMI and f-CMI bounds.
 
@@ -138,6 +142,8 @@ def class_cmi_bounds(
         predictions: Predicted classes, (runs, pairs, 2).
         labels: True classes, (pairs, 2).
         masks: (runs, pairs); `masks[r, i]` is the example of pair i, 0 or 1, that run r trained on.
+        metric: A gap is positive where the held-out half is worse. So "recall" gives the same as "error", and
+            "specificity" has, for class c, the group Y != c with the loss 1{prediction = c}.
         num_classes: The length of the results. By default, up to the largest label.
         seed: Seeds the permutation of the masks.
 
@@ -147,31 +153,16 @@ def class_cmi_bounds(
     >>> bounds.gap.tolist(), round(bounds.delta_cmi_bound.item(), 3)
     ([1.0], 1.177)
     """
+    if metric not in get_args(Metric):
+        raise ValueError(f"`metric` must be one of {list(get_args(Metric))}, got {metric!r}.")
+    if metric == "specificity":
+        return _false_positive_bounds(predictions, labels, masks, num_classes, seed)
     count = count_of("num_classes", num_classes, indices("labels", labels, ("pairs", 2)))
     return group_cmi_bounds(predictions, labels, masks, labels, num_groups=count, seed=seed)
 
 
-def recall_cmi_bounds(
-    predictions: Any, labels: Any, masks: Any, *, num_classes: int | None = None, seed: int = 0
-) -> CmiBounds:
-    """Held-out recall minus training recall. Recall is 1 minus the class's error, and so has the same bounds.
-
-    >>> recall_cmi_bounds([[[0, 1]], [[1, 0]]], [[0, 0]], [[0], [1]]).gap.tolist()
-    [-1.0]
-    """
-    return _of_complement(class_cmi_bounds(predictions, labels, masks, num_classes=num_classes, seed=seed))
-
-
-def specificity_cmi_bounds(
-    predictions: Any, labels: Any, masks: Any, *, num_classes: int | None = None, seed: int = 0
-) -> CmiBounds:
-    """Held-out specificity minus training specificity of each class c, with its bounds.
-
-    This is `class_cmi_bounds` for the group Y != c and the loss 1{prediction = c}, with the gap's sign turned.
-
-    >>> specificity_cmi_bounds([[[0, 1]], [[1, 0]]], [[0, 0]], [[0], [1]], num_classes=2).gap.tolist()
-    [nan, -1.0]
-    """
+def _false_positive_bounds(predictions: Any, labels: Any, masks: Any, num_classes: int | None, seed: int) -> CmiBounds:
+    """For each class c, the group Y != c with the loss 1{prediction = c}."""
     like = predictions
     predictions, labels, masks = checked_supersample(predictions, labels, masks)
     count = count_of("num_classes", num_classes, labels)
@@ -194,4 +185,4 @@ def specificity_cmi_bounds(
             np.subtract.at(total[4], left[left == right], f_row[left == right])
     sums[:, 4] = np.maximum(sums[:, 4] + f_total[:, None], 0)
     others = labels.size - np.bincount(labels.ravel(), minlength=count)
-    return _of_complement(_result(sums[..., :-1], others, like))
+    return _result(sums[..., :-1], others, like)

@@ -23,7 +23,16 @@ class Key:
 def _with_interval(name: str, meaning: str) -> list[Key]:
     ends = {"": meaning, "_low": f"lower end of the 95% interval of {meaning}"}
     ends["_high"] = f"upper end of the 95% interval of {meaning}"
-    return [Key(name.replace("/", f"{end}/"), "measurement", text) for end, text in ends.items()]
+    stem, *rest = name.partition("/<")
+    return [Key("".join([stem, end, *rest]), "measurement", text) for end, text in ends.items()]
+
+
+def _of_supersample_bound(name: str) -> list[Key]:
+    return [
+        Key(f"supersample_{name}/<class>", "measurement", "estimate of a bound on the class's gap"),
+        Key(f"supersample_{name}_spread/<class>", "measurement", "its standard deviation over the supersamples"),
+        Key(f"supersample_{name}_permuted/<class>", "diagnostic", "the estimate under permuted masks: its bias"),
+    ]
 
 
 KINDS = {
@@ -63,17 +72,22 @@ KEYS = (
     Key("cross_layer/alignment", "diagnostic", "how alike adjacent layers arrange their shared units; 0 is chance"),
     Key("cross_layer/pearson", "diagnostic", "signed correlation of adjacent layers, averaged over the pairs"),
     Key("within_layer/correlation", "diagnostic", "absolute cosine between a layer's units, averaged over the layers"),
+    Key("cross_layer/kl", "diagnostic", "what the correlation of adjacent layers adds to a KL, summed over the pairs"),
+    Key("within_layer/kl", "diagnostic", "what the correlation within layers adds to a KL, summed over the layers"),
     Key("pac_bayes/error_upper", "bound", "true error of the certified network"),
-    Key("pac_bayes/prior_error_upper", "bound", "true error of a network drawn around the prior alone"),
+    Key("pac_bayes/prior_error_upper", "bound", "true error of the prior itself"),
     Key("pac_bayes/error_measured", "measurement", "the certified network's error on the certifying examples"),
-    Key("robust/gap", "measurement", "validation error minus training error, under attack"),
-    Key(
-        "robust/natural_gap",
-        "measurement",
-        "validation error minus training error on the same examples, without attack",
-    ),
-    Key("robust/validation_risk", "measurement", "validation error under attack"),
-    Key("robust/train_risk", "measurement", "training error under attack"),
+    Key("pac_bayes/margin_bound", "diagnostic", "margin bound on the trained weights, with its condition only sampled"),
+    *_with_interval("robust/gap", "validation error minus training error, under attack"),
+    Key("robust/validation_risk", "measurement", "validation error under attack; a stronger one may find more"),
+    Key("robust/train_risk", "measurement", "training error under attack; a stronger one may find more"),
+    *_with_interval("robust/natural_gap", "validation minus training error on the attack's examples, without it"),
+    Key("robust/natural_validation_risk", "measurement", "validation error on the attack's examples, without it"),
+    Key("robust/natural_train_risk", "measurement", "training error on the attack's examples, without it"),
+    Key("signal/log10_variance_growth", "measurement", "log10 of the last layer's variance over the first's"),
+    Key("signal/correlation", "measurement", "mean cosine between two examples at the last layer; 1 means alike"),
+    Key("signal/log10_gradient_growth", "measurement", "log10 of a squared gradient's growth from last layer to first"),
+    Key("signal/chi", "measurement", "a squared gradient's growth per layer: below 1 it vanishes, above 1 it explodes"),
     *_with_interval("class_gap_error/<class>", "validation error minus training error"),
     *_with_interval("class_gap_loss/<class>", "validation cross-entropy minus training cross-entropy"),
     *_with_interval("class_gap_recall/<class>", "training recall minus validation recall"),
@@ -89,6 +103,28 @@ KEYS = (
     Key("cross_layer_alignment/<pair>", "diagnostic", "alignment (debiased CKA) of one pair of layers; 0 is chance"),
     Key("cross_layer_pearson/<pair>", "diagnostic", "signed correlation of one pair"),
     Key("within_layer_correlation/<layer>", "diagnostic", "absolute cosine between one layer's units"),
+    Key("cross_layer_kl/<pair>", "diagnostic", "what one pair's correlation adds to a KL"),
+    Key("within_layer_kl/<layer>", "diagnostic", "what the correlation within one layer adds to a KL"),
+    Key("pac_bayes_error_upper/<class>", "bound", "true error of the certified network on one class"),
+    Key("pac_bayes_draw_upper/<property>", "bound", "true error of the latest draw, which may be worse than the best"),
+    Key("pac_bayes_draw/<property>", "measurement", "how the latest network was drawn, and its measured error"),
+    *_with_interval("robust_gap/<class>", "one class's error gap under attack"),
+    Key("robust_validation_risk/<class>", "measurement", "one class's validation error under attack"),
+    Key("robust_train_risk/<class>", "measurement", "one class's training error under attack"),
+    *_with_interval("robust_natural_gap/<class>", "one class's error gap on the attack's examples, without it"),
+    Key("robust_natural_validation_risk/<class>", "measurement", "one class's validation error without attack"),
+    Key("robust_natural_train_risk/<class>", "measurement", "one class's training error without attack"),
+    Key("robust_probe/<property>", "measurement", "the numbers of attacked examples, and 1 if they are augmented"),
+    Key("signal_log10_variance/<layer>", "measurement", "log10 of the mean square of a layer's output"),
+    Key("signal_correlation/<layer>", "measurement", "mean cosine between two examples at a layer's output"),
+    Key("signal_log10_gradient/<layer>", "measurement", "log10 of a squared gradient's growth back to a layer"),
+    Key("signal_predicted/<name>", "diagnostic", "what an infinitely wide network would have at initialisation"),
+    Key("signal_log10_variance_predicted/<layer>", "diagnostic", "a layer's log10 variance at infinite width"),
+    Key("signal_correlation_predicted/<layer>", "diagnostic", "a layer's cosine between examples at infinite width"),
+    Key("signal_log10_gradient_predicted/<layer>", "diagnostic", "a layer's log10 gradient growth at infinite width"),
+    Key("supersample_gap/<class>", "measurement", "held-out error minus training error, over the runs"),
+    Key("supersample_gap_spread/<class>", "measurement", "the gap's standard deviation over the supersamples"),
+    *(key for name in ("delta_cmi", "e_cmi", "f_cmi") for key in _of_supersample_bound(name)),
 )
 HEADLINES = {key.name: key for key in KEYS if key.is_headline}
 _DETAILS = {key.name.partition("/")[0]: key for key in KEYS if not key.is_headline}

@@ -49,7 +49,7 @@ def is_charted(key: str) -> bool:
     return key in HEADLINES or group in _IN_INTERVALS
 
 
-def _lines(tags: Iterable[str]) -> list[object]:
+def lines(tags: Iterable[str]) -> list[object]:
     return ["Multiline", [f"^{re.escape(charted_tag(tag))}$" for tag in tags]]
 
 
@@ -68,13 +68,13 @@ def layout(logged: Iterable[tuple[str, str]]) -> Layout:
         for category, charts in (("Bounds and measured values", _TOGETHER), ("Generalization gaps", _GAPS)):
             for title, members in charts.items():
                 if not keys.keys().isdisjoint(members[:-1]):
-                    categories[category][title + marker] = _lines(prefix + key for key in members if key in keys)
+                    categories[category][title + marker] = lines(prefix + key for key in members if key in keys)
         if "subtask_gap/error_low" in keys:
             title = f"Sub-task, with its 95% interval{marker}"
             categories["Generalization gaps"][title] = _band(f"{prefix}subtask_gap/error")
         for key in keys:
             group, _, name = key.partition("/")
             if group in _IN_INTERVALS:
-                chart = _band(prefix + group, f"/{name}") if f"{group}_low/{name}" in keys else _lines([prefix + key])
+                chart = _band(prefix + group, f"/{name}") if f"{group}_low/{name}" in keys else lines([prefix + key])
                 categories[_IN_INTERVALS[group] + marker][name] = chart
     return dict(categories)

@@ -1,7 +1,6 @@
 """Each class's gap and bounds by epoch, for TensorBoard."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,8 +8,10 @@ from torch import Tensor
 
 from lightning_bounds.callbacks.classes import MAX_LOGGED_CLASSES
 from lightning_bounds.classwise.cmi_results import CmiSummary
+from lightning_bounds.dashboard.layout import charted_tag, lines
 
 _BOUNDS = ("delta_cmi", "e_cmi", "f_cmi")
+_CHARTED = ("gap", "delta_cmi", "delta_cmi_permuted", "e_cmi", "f_cmi")
 _SUFFIX = ".supersample"
 
 
@@ -30,16 +31,14 @@ def write_curves(folder: Path, by_epoch: Mapping[int, CmiSummary], tags: Sequenc
     classes = sorted(final_gaps.argsort(descending=True, stable=True)[:MAX_LOGGED_CLASSES].tolist())
     earlier = list(folder.glob(f"events.out.tfevents.*{_SUFFIX}"))
     with SummaryWriter(str(folder), purge_step=0, max_queue=1000, filename_suffix=_SUFFIX) as writer:
-        together = ("gap", "delta_cmi", "delta_cmi_permuted", "e_cmi", "f_cmi")
-        charts = {
-            tags[index]: ["Multiline", [f"^supersample_{group}/{re.escape(tags[index])}$" for group in together]]
-            for index in classes
-        }
+        charts = {tags[index]: lines(f"supersample_{group}/{tags[index]}" for group in _CHARTED) for index in classes}
         writer.add_custom_scalars({"Supersample gap and bounds": charts})
         for epoch, summary in by_epoch.items():
             for group, values in _by_group(summary).items():
                 for index in classes:
                     if math.isfinite(value := float(values[index])):
-                        writer.add_scalar(f"supersample_{group}/{tags[index]}", value, epoch)
+                        tag = f"supersample_{group}/{tags[index]}"
+                        for copy in {tag, charted_tag(tag) if group in _CHARTED else tag}:
+                            writer.add_scalar(copy, value, epoch)
     for path in earlier:
         path.unlink(missing_ok=True)

@@ -5,20 +5,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_bounds.callbacks.classes import ClassTags
-from lightning_bounds.classwise.cmi import class_cmi_bounds, group_cmi_bounds, recall_cmi_bounds, specificity_cmi_bounds
+from lightning_bounds.classwise.cmi import Metric, class_cmi_bounds, group_cmi_bounds
 from lightning_bounds.classwise.cmi_inputs import indices
 from lightning_bounds.classwise.cmi_results import CmiSummary
 from lightning_bounds.experiments.curves import write_curves
 from lightning_bounds.experiments.records import Record, RecordError, read_folders
-
-_METRICS = {"error": class_cmi_bounds, "recall": recall_cmi_bounds, "specificity": specificity_cmi_bounds}
 
 
 @dataclass(frozen=True)
@@ -73,14 +71,10 @@ class SupersampleResults:
         position = -1 if epoch is None else self.epochs.index(epoch)
         return [(part.predictions[position], part.labels, part.masks) for part in self.supersamples]
 
-    def class_bounds(
-        self, *, epoch: int | None = None, metric: Literal["error", "recall", "specificity"] = "error"
-    ) -> CmiSummary:
+    def class_bounds(self, *, epoch: int | None = None, metric: Metric = "error") -> CmiSummary:
         """Each class's gap and bounds after `epoch` epochs; by default, at the end."""
-        if metric not in _METRICS:
-            raise ValueError(f"`metric` must be one of {list(_METRICS)}, got {metric!r}.")
-        classes = len(self.class_names)
-        return CmiSummary.of([_METRICS[metric](*runs, num_classes=classes) for runs in self._runs_after(epoch)])
+        classes, parts = len(self.class_names), self._runs_after(epoch)
+        return CmiSummary.of([class_cmi_bounds(*runs, metric=metric, num_classes=classes) for runs in parts])
 
     def group_bounds(self, groups: Any, *, epoch: int | None = None) -> CmiSummary:
         """The same for the error of groups. `groups` has a number for each example of the data set, or -1 for none."""

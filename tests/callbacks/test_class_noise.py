@@ -16,9 +16,8 @@ from torch.nn import functional
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_bounds import BoundsMonitor, CannotMeasureError, ConfigurationError
+from lightning_bounds import BoundsMonitor, CannotMeasureError, ClassGradientNoise, ConfigurationError
 from lightning_bounds.callbacks import class_noise
-from lightning_bounds.callbacks.class_noise import ClassGradientNoise
 from tests.callbacks.harness import TRAIN, Classifier, blobs, fit, make_trainer, seed_all, training_state
 from tests.callbacks.test_contract import SETUPS, Manual, train
 

@@ -14,9 +14,13 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_bounds import CannotMeasureError, ConfigurationError, PathNormMonitor
-from lightning_bounds.callbacks.robust_gap import RobustGapMonitor
-from lightning_bounds.robustness.attack import projected_gradient_attack
+from lightning_bounds import (
+    CannotMeasureError,
+    ConfigurationError,
+    PathNormMonitor,
+    RobustGapMonitor,
+    projected_gradient_attack,
+)
 from tests.callbacks import test_contract_ranks as ranks
 from tests.callbacks import test_contract_resume as resume
 from tests.callbacks.harness import (

@@ -6,10 +6,9 @@ import pytest
 import torch
 from scipy.stats import binom, entropy
 
+from lightning_bounds import class_cmi_bounds, class_kl_bound, class_weight_cmi_bound, group_cmi_bounds
 from lightning_bounds.classwise import cmi
-from lightning_bounds.classwise.cmi import class_cmi_bounds, group_cmi_bounds, recall_cmi_bounds, specificity_cmi_bounds
 from lightning_bounds.classwise.cmi_results import CmiSummary
-from lightning_bounds.classwise.formulas import class_kl_bound, class_weight_cmi_bound
 from lightning_bounds.classwise.information import permuted_masks
 from tests.oracles import cmi as oracle
 
@@ -48,12 +47,12 @@ def test_against_the_loop_in_several_blocks(kind, monkeypatch):
             lambda m: oracle.by_group(predictions, labels, m, groups, 3),
         ),
         "recall": (
-            recall_cmi_bounds(*runs),
-            lambda m: oracle.by_rate(predictions, lambda c: labels == c, lambda c: predictions == labels, m, 3),
+            class_cmi_bounds(*runs, metric="recall"),
+            lambda m: oracle.by_rate(predictions, lambda c: labels == c, lambda c: predictions != labels, m, 3),
         ),
         "specificity": (
-            specificity_cmi_bounds(*runs),
-            lambda m: oracle.by_rate(predictions, lambda c: labels != c, lambda c: predictions != c, m, 3),
+            class_cmi_bounds(*runs, metric="specificity"),
+            lambda m: oracle.by_rate(predictions, lambda c: labels != c, lambda c: predictions == c, m, 3),
         ),
     }[kind]
     assert_close(table(bounds), expected(masks))
@@ -62,12 +61,12 @@ def test_against_the_loop_in_several_blocks(kind, monkeypatch):
     assert_close(three(bounds.permuted), expected(shuffled)[1:4])
 
 
-@pytest.mark.parametrize("function", [class_cmi_bounds, specificity_cmi_bounds])
-def test_order_and_range_and_the_inequality_under_complementary_masks(function):
+@pytest.mark.parametrize("metric", ["error", "specificity"])
+def test_order_and_range_and_the_inequality_under_complementary_masks(metric):
     for _ in range(30):
         predictions, labels, masks = made_up(runs=2 * int(torch.randint(1, 9, ())), pairs=40, errors=torch.rand(2))
         masks[1::2] = 1 - masks[::2]
-        bounds = function(predictions, labels, masks)
+        bounds = class_cmi_bounds(predictions, labels, masks, metric=metric)
         chain = torch.cat([bounds.gap.abs()[None], three(bounds), torch.full_like(bounds.gap, 2 * ONE_BIT)[None]])
         assert (chain.diff(dim=0) >= -1e-12).all()
 

@@ -9,9 +9,15 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from lightning_bounds import BoundsMonitor, CannotMeasureError, layer_correlations, path_norm_penalty
+from lightning_bounds import (
+    BoundsMonitor,
+    CannotMeasureError,
+    cross_layer_penalty,
+    layer_correlations,
+    path_norm_penalty,
+    within_layer_penalty,
+)
 from lightning_bounds.correlation import estimators
-from lightning_bounds.correlation.penalty import cross_layer_penalty, within_layer_penalty
 from lightning_bounds.graph.capture import Network
 from tests.callbacks.harness import Classifier, fit, mlp, seed_all, training_state
 from tests.models import Function, ResidualNet

@@ -17,11 +17,16 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from lightning_bounds import CannotMeasureError, ConfigurationError
-from lightning_bounds.classwise.cmi import class_cmi_bounds, group_cmi_bounds, specificity_cmi_bounds
-from lightning_bounds.experiments.records import RecordError, read_record, record_name, write_record
-from lightning_bounds.experiments.results import gather_supersamples
-from lightning_bounds.experiments.supersample import SupersampleExperiment
+from lightning_bounds import (
+    CannotMeasureError,
+    ConfigurationError,
+    RecordError,
+    SupersampleExperiment,
+    class_cmi_bounds,
+    gather_supersamples,
+    group_cmi_bounds,
+)
+from lightning_bounds.experiments.records import read_record, record_name, write_record
 from tests.callbacks.harness import Classifier, Stream, blobs, mlp, training_state
 from tests.callbacks.test_class_noise import mixup
 from tests.callbacks.test_contract import SETUPS, Standalone
@@ -108,7 +113,7 @@ def test_the_bounds_are_those_of_the_plain_functions(finished):
         torch.testing.assert_close(summary.spread.delta_cmi_bound, values.std(0))
 
     check(results.class_bounds(epoch=1), lambda _, *runs: class_cmi_bounds(*runs), 0)
-    check(results.class_bounds(metric="specificity"), lambda _, *runs: specificity_cmi_bounds(*runs))
+    check(results.class_bounds(metric="specificity"), lambda _, *runs: class_cmi_bounds(*runs, metric="specificity"))
     check(results.group_bounds(groups), lambda part, *runs: group_cmi_bounds(*runs, groups[part.indices]))
     check(results.subtask_bounds([1, 0, 2]), lambda _, *runs: class_cmi_bounds(*runs).subtask([1, 0, 2]))
     with pytest.raises(ValueError, match=r"epochs \[1, 2\]"):

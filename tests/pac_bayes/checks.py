@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_bounds.callbacks.pac_bayes import PacBayesMonitor
+from lightning_bounds import PacBayesMonitor
 from tests.callbacks.harness import TRAIN
 from tests.oracles import pac_bayes as oracle
 

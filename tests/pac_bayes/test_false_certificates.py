@@ -11,9 +11,7 @@ from torch.nn import functional
 from torch.nn.utils import prune
 from torch.utils import data
 
-from lightning_bounds import CannotMeasureError, ConfigurationError
-from lightning_bounds.callbacks.prior import snapshot_prior
-from lightning_bounds.pac_bayes.examples import split_for_prior
+from lightning_bounds import CannotMeasureError, ConfigurationError, snapshot_prior, split_for_prior
 from tests.callbacks.harness import TRAIN, VAL, Classifier, Stream, blobs, fit, loaders, mlp, said
 from tests.pac_bayes.checks import assert_is_certified, small_monitor
 

@@ -1,7 +1,6 @@
 """PacBayesMonitor keeps the contract of all monitors, and hands back what it certified."""
 
 import copy
-import re
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -17,12 +16,16 @@ from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_bounds import CannotMeasureError, ConfigurationError
-from lightning_bounds.callbacks.pac_bayes import PacBayesMonitor
-from lightning_bounds.callbacks.prior import snapshot_prior
+from lightning_bounds import (
+    CannotMeasureError,
+    Certificate,
+    ConfigurationError,
+    PacBayesMonitor,
+    snapshot_prior,
+    split_for_prior,
+)
 from lightning_bounds.pac_bayes import freshness
-from lightning_bounds.pac_bayes.certificate import Certificate
-from lightning_bounds.pac_bayes.examples import Identities, split_for_prior
+from lightning_bounds.pac_bayes.examples import Identities
 from lightning_bounds.pac_bayes.prior import Prior
 from tests.callbacks import test_contract as contract
 from tests.callbacks.harness import (
@@ -222,13 +225,6 @@ def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     state["memory"]["certificate"][0]["format_version"] = 2
     with pytest.raises(ConfigurationError, match="format 2"):
         small_monitor().load_state_dict(state)
-
-
-def test_the_manuals_example(monkeypatch):
-    for public in (PacBayesMonitor, snapshot_prior, split_for_prior):
-        monkeypatch.setattr(f"lightning_bounds.{public.__name__}", public, raising=False)
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/certificate.md").read_text("utf-8"), re.S)
-    exec(example, {"__name__": "example"})
 
 
 def in_two_processes():

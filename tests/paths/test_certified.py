@@ -5,9 +5,15 @@ import torch
 import torchvision
 from torch import nn
 
-from lightning_bounds import PathGraph, certified_accuracy, certified_radii, generalization_bounds, log10_path_norm
+from lightning_bounds import (
+    PathGraph,
+    certified_accuracy,
+    certified_radii,
+    generalization_bounds,
+    log10_path_norm,
+    projected_gradient_attack,
+)
 from lightning_bounds.paths.generalization import Architecture
-from lightning_bounds.robustness.attack import projected_gradient_attack
 from tests.models import Function, with_ones
 from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised

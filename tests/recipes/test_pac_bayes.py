@@ -2,7 +2,7 @@ import pytest
 
 import benchmark_correlation
 import pac_bayes
-from lightning_bounds.pac_bayes.certificate import Certificate
+from lightning_bounds import Certificate
 
 
 def test_the_certificate_recipe(run, tmp_path):
