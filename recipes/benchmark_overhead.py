@@ -30,7 +30,7 @@ BATCHES_PER_TURN = 3
 
 
 class TakingTurns(Callback):
-    """Adds up the seconds of each epoch, with its validation. Those before the first epoch count toward it."""
+    """Adds up the seconds of each epoch, with its validation. Those before and after training count toward the first."""
 
     def __init__(self, mine: threading.Semaphore, theirs: threading.Semaphore) -> None:
         self.seconds: dict[int, float] = defaultdict(float)
@@ -48,6 +48,11 @@ class TakingTurns(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.hand_over()
         self._epoch = trainer.current_epoch
+        self.wait()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.hand_over()
+        self._epoch = 0
         self.wait()
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -91,6 +96,7 @@ def time_overhead(run: Run, model: models.ModelName, splits: data.Splits, epochs
         "model": model,
         "epoch (s)": statistics.median(plain.seconds[epoch] for epoch in range(1, epochs)),
         "median overhead (%)": statistics.median(percents),
+        "mean overhead (%)": statistics.fmean(percents),
         "largest overhead (%)": max(percents),
         "one-off cost (s)": extra[0] - statistics.median(extra[1:]),
     }
@@ -115,7 +121,7 @@ def memory_growth(run: Run, epochs: int) -> list[dict[str, Any]]:
 
     splits = data.load("digits")
     tracemalloc.start()
-    _fit(run, "cnn", splits, epochs, [BoundsMonitor(), LambdaCallback(on_train_epoch_end=measure)])
+    _fit(run, "cnn", splits, epochs, [BoundsMonitor(summary=False), LambdaCallback(on_train_epoch_end=measure)])
     tracemalloc.stop()
     return rows
 

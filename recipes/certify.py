@@ -55,7 +55,7 @@ def certify(
         torch.manual_seed(run.seed)
         classes = len(splits.class_names)
         net = nn.Sequential(nn.Flatten(), nn.Linear(splits.shape.numel(), 256), nn.ReLU(), nn.Linear(256, classes))
-        monitor = PathNormMonitor(certified_radius=radius, class_names=splits.class_names)
+        monitor = PathNormMonitor(certified_radius=radius, class_names=splits.class_names, summary=False)
         logger = TensorBoardLogger(run.output, name=f"penalty-{strength}", default_hp_metric=False)
         run.trainer(max_epochs=epochs, callbacks=[monitor], logger=logger).fit(
             Penalised(net, strength), *splits.loaders(128)

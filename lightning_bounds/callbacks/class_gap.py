@@ -12,10 +12,10 @@ from torch import Tensor
 
 from lightning_bounds.callbacks.base import MeasuringCallback
 from lightning_bounds.callbacks.classes import ClassTags, require_classifier
+from lightning_bounds.callbacks.failure import Failure, attempt
 from lightning_bounds.callbacks.gap_values import gap_reading
 from lightning_bounds.callbacks.groups import GroupBy, Grouping
 from lightning_bounds.callbacks.held_out import HeldOutBatch
-from lightning_bounds.callbacks.measurement import Failure, attempt
 from lightning_bounds.callbacks.options import PROBE_SIZE, Options
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.schedule import Schedule

@@ -1,15 +1,22 @@
-"""One batch of validation or test data, with the scores that the user's own step gave it."""
+"""Batches of validation or test data, with the scores that the user's own step gave them."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from lightning.pytorch import Trainer
 from torch import Tensor
 
+from lightning_bounds.callbacks import trainer_access
+from lightning_bounds.callbacks.discovery import Discovery, evaluating
+from lightning_bounds.callbacks.failure import Failure, attempt
+from lightning_bounds.callbacks.options import Options
+from lightning_bounds.callbacks.ranks import is_spread_over_ranks, padding_in_batch
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.inputs import cloned, example_count, take_examples
-from lightning_bounds.probe.call import ModelCall
+from lightning_bounds.probe.call import ModelCall, Task
 from lightning_bounds.probe.outcomes import Outcomes
 
 
@@ -51,3 +58,36 @@ class HeldOutBatch:
 
     def outcomes(self) -> Outcomes:
         return self.get_call().as_outcomes(*self._scores, self.examples)
+
+
+class HeldOutLoader:
+    """Follows the user's pass over one loader. `first` is the discovery of the first loader, for the others."""
+
+    def __init__(self, trainer: Trainer, index: int, options: Options, first: Discovery | None = None) -> None:
+        self._trainer, self._index, self._first = trainer, index, first
+        self.discovery = Discovery(trainer, options, first)
+        self.examples_seen = 0
+
+    def call(self) -> ModelCall:
+        call = self.discovery.call
+        if self._first is not None and isinstance(call.task, Task) and not call.runs_like(self._first.call):
+            raise CannotMeasureError("The step scores it with other modules or arguments than the first loader.")
+        return call
+
+    def before_step(self, step_name: str, batch: Any, *, wants_scores: bool) -> None:
+        is_first = self.examples_seen == 0
+        if is_first or wants_scores:
+            self.discovery.before_held_out_step(step_name, batch, is_first=is_first, wants_scores=wants_scores)
+
+    def after_step(self, batch: Any) -> HeldOutBatch:
+        discovery, loader = self.discovery, trainer_access.held_out_loaders(self._trainer)[self._index]
+        batch = batch if discovery.batch is None else discovery.batch
+        examples = max(1, example_count(batch))
+        padding = padding_in_batch(loader, self.examples_seen, examples)
+        self.examples_seen += examples
+        discovery.after_step()
+        scores = attempt(discovery.scores_of_step)
+        discovery.batch, discovery.recording = None, None
+        get_call, scores = (scores.throw, None) if isinstance(scores, Failure) else (self.call, scores)
+        own_pass = partial(evaluating, self._trainer)
+        return HeldOutBatch(batch, self._index, padding, is_spread_over_ranks(loader), get_call, own_pass, scores)

@@ -3,44 +3,14 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
+from lightning_bounds.callbacks.failure import Failure, attempt, first_failure
 from lightning_bounds.callbacks.held_out import HeldOutBatch
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.ranks import Ranks
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
 from lightning_bounds.probe.call import ModelCall
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An error in a form that can travel between ranks and holds on to no tensors."""
-
-    error: CannotMeasureError | ConfigurationError
-
-    @classmethod
-    def of(cls, error: Exception) -> "Failure":
-        if isinstance(error, UnsupportedModelError):
-            return cls(UnsupportedModelError(error.operations))
-        if isinstance(error, CannotMeasureError | ConfigurationError):
-            return cls(type(error)(str(error)))
-        return cls(CannotMeasureError(f"It failed with {type(error).__name__}: {error}"))
-
-    def throw(self) -> NoReturn:
-        raise self.error.with_traceback(None)
-
-
-def attempt(function: Callable[[], Any]) -> Any:
-    try:
-        return function()
-    except Exception as error:
-        return Failure.of(error)
-
-
-def first_failure(parts: Sequence[Any]) -> Failure | None:
-    return next((part for part in parts if isinstance(part, Failure)), None)
 
 
 class Measurement:

@@ -1,6 +1,5 @@
 """One monitor's part in one `fit`, `validate` or `test`: what happens at each point of the loop."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -9,24 +8,18 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.callbacks.discovery import Discovery, evaluating
-from lightning_bounds.callbacks.held_out import HeldOutBatch
+from lightning_bounds.callbacks.failure import Failure, attempt, first_failure
+from lightning_bounds.callbacks.held_out import HeldOutLoader
 from lightning_bounds.callbacks.history import History
-from lightning_bounds.callbacks.measurement import Failure, Measurement, attempt, first_failure
+from lightning_bounds.callbacks.measurement import Measurement
 from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
-from lightning_bounds.callbacks.ranks import Ranks, is_spread_over_ranks, padding_in_batch
-from lightning_bounds.callbacks.schedule import watchers_of
+from lightning_bounds.callbacks.ranks import Ranks
 from lightning_bounds.callbacks.splits import Splits
+from lightning_bounds.callbacks.watchers import Watchers
 from lightning_bounds.callbacks.writer import Writer
-from lightning_bounds.dashboard.keys import for_loader
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
-from lightning_bounds.graph.inputs import example_count
-from lightning_bounds.probe.call import ModelCall, Task
+from lightning_bounds.errors import ConfigurationError, UnsupportedModelError
 from lightning_bounds.probe.recording import replaced
-
-# Lightning sets the validation loaders up late if the first epoch has no validation.
-_LOADERS_IF_UNKNOWN = 16
 
 
 class Run:
@@ -48,40 +41,31 @@ class Run:
         self._quantities = quantities
         self._history = history
         self._ranks = Ranks(trainer)
-        self._discovery = Discovery(trainer, options)
-        self._discoveries = {0: self._discovery}
+        self._held_out = {0: HeldOutLoader(trainer, 0, options)}
+        self._discovery = self._held_out[0].discovery
         self._splits = Splits(trainer, options, self._ranks, trained_on)
         self._measurement: Measurement | None = None
-        self._watchers: list[Any] = []
+        self._watchers = Watchers(trainer, writer)
         self._validates = True
         self.is_checked = False
         self._is_due = False
         self._step_before_batch = 0
-        self._held_out_examples = Counter[int]()
 
     def start_training(self) -> None:
         trainer = self.trainer
         has_batches = not trainer_access.held_out_loaders(trainer) or sum(trainer.num_val_batches) > 0
         states = self._ranks.gather((trainer.enable_validation and has_batches, self._discovery.is_settled))
         self._validates, is_settled = map(all, zip(*states, strict=True))
-        self._watchers = watchers_of(trainer, {tag for q in self._quantities for tag in self._tags(q, q.keys)})
         for record in self._history.records:
             if record["stage"] == "fit":
                 self.writer.offer(record)
-        for watcher in self._watchers:
-            self._options.schedule.require_fresh_for(watcher, trainer, validates=self._validates)
-            self.writer.hold_place_for(watcher)
+        self._watchers.find(self._quantities, self._options.schedule, validates=self._validates)
         if self._ranks.rank == 0 and not self._ranks.is_sharded:
             for quantity in self._quantities:
                 attempt(partial(quantity.prepare, trainer.lightning_module, self._history.memory))
         if is_settled:
             self._check()
             self._measure_initial_weights()
-
-    def _tags(self, quantity: Quantity, keys: Sequence[str]) -> list[str]:
-        count = len(trainer_access.held_out_loaders(self.trainer)) or _LOADERS_IF_UNKNOWN
-        loaders = range(count if quantity.uses_every_loader else 1)
-        return [self.writer.tag(for_loader(key, loader)) for key in keys for loader in loaders]
 
     def before_training_batch(self, batch: Any, batch_idx: int) -> None:
         self._step_before_batch = self.trainer.global_step
@@ -127,54 +111,36 @@ class Run:
         trainer = self.trainer
         is_scheduled = self._validates and self._options.schedule.at_validation(trainer.current_epoch)
         self._is_due = not trainer.sanity_checking and (trainer.state.fn != "fit" or is_scheduled)
-        self._measurement, self._held_out_examples = None, Counter()
+        self._measurement = None
+        for loader in self._held_out.values():
+            loader.examples_seen = 0
 
-    def before_held_out_batch(self, step_name: str, batch: Any, loader: int) -> None:
-        if loader not in self._discoveries:
+    def before_held_out_batch(self, step_name: str, batch: Any, index: int) -> None:
+        if index not in self._held_out:
             if not any(quantity.uses_every_loader for quantity in self._quantities):
                 return
-            self._discoveries[loader] = Discovery(self.trainer, self._options, self._discovery)
-        is_first = self._held_out_examples[loader] == 0
+            self._held_out[index] = HeldOutLoader(self.trainer, index, self._options, self._discovery)
         uses_scores = any(quantity.uses_held_out for quantity in self._quantities)
         if uses_scores and not self._is_due and not self.trainer.sanity_checking:
-            self._splits.offer_held_out_batch(batch, loader)
+            self._splits.offer_held_out_batch(batch, index)
         wants_scores = self._measurement is not None and self._measurement.wants_held_out
-        if is_first or wants_scores:
-            self._discoveries[loader].before_held_out_step(
-                step_name, batch, is_first=is_first, wants_scores=wants_scores
-            )
+        self._held_out[index].before_step(step_name, batch, wants_scores=wants_scores)
 
-    def after_held_out_batch(self, batch: Any, loader: int) -> None:
-        if loader in self._discoveries and (self._is_due or self._held_out_examples[loader] == 0):
-            with self._own_passes():
-                self._take_held_out_batch(batch, loader)
-
-    def _take_held_out_batch(self, batch: Any, loader: int) -> None:
-        discovery, before = self._discoveries[loader], self._held_out_examples[loader]
-        examples = max(1, example_count(batch if discovery.batch is None else discovery.batch))
-        self._held_out_examples[loader] += examples
-        discovery.after_step()
-        scores = attempt(discovery.scores_of_step)
-        stale = scores if isinstance(scores, Failure) else None
-        if self._is_due and self._measurement is None:
-            # Weight averaging has its weights in place here, but maybe not at the end of the pass.
-            get_moment = stale.throw if stale and not loader else self._moment
-            self._measurement = Measurement(self._quantities, get_moment, self._ranks)
-        if self._measurement is not None and self._measurement.wants_held_out:
-            if stale and not loader:
-                self._measurement.fail_held_out(stale)
-            source = trainer_access.held_out_loaders(self.trainer)[loader]
-            layout = padding_in_batch(source, before, examples), is_spread_over_ranks(source)
-            get_call = stale.throw if stale else partial(self._call_for, loader)
-            calls = get_call, partial(evaluating, self.trainer)
-            self._measurement.add(HeldOutBatch(discovery.batch, loader, *layout, *calls, None if stale else scores))
-        discovery.batch, discovery.recording = None, None
-
-    def _call_for(self, loader: int) -> ModelCall:
-        call = self._discoveries[loader].call
-        if loader and isinstance(call.task, Task) and not call.runs_like(self._discovery.call):
-            raise CannotMeasureError("The step scores it with other modules or arguments than the first loader.")
-        return call
+    def after_held_out_batch(self, batch: Any, index: int) -> None:
+        if index not in self._held_out or (self._held_out[index].examples_seen and not self._is_due):
+            return
+        with self._own_passes():
+            held_out = self._held_out[index].after_step(batch)
+            unknown = first_failure([attempt(held_out.get_call)]) if index == 0 else None
+            if self._is_due and self._measurement is None:
+                # Weight averaging has its weights in place here, but maybe not at the end of the pass.
+                self._measurement = Measurement(
+                    self._quantities, unknown.throw if unknown else self._moment, self._ranks
+                )
+            if self._measurement is not None:
+                if unknown is not None:
+                    self._measurement.fail_held_out(unknown)
+                self._measurement.add(held_out)
 
     def end_held_out_pass(self) -> None:
         if not self.trainer.sanity_checking:
@@ -190,8 +156,8 @@ class Run:
         self._conclude(measurement)
 
     def close(self) -> None:
-        for discovery in self._discoveries.values():
-            discovery.cancel()
+        for loader in self._held_out.values():
+            loader.discovery.cancel()
 
     @contextmanager
     def _own_passes(self) -> Iterator[None]:
@@ -214,8 +180,8 @@ class Run:
         with self._ranks.with_first_ranks_statistics(), self._own_passes():
             self._discovery.after_step()
             measurement = Measurement(self._quantities, self._moment, self._ranks)
-            for loader in self._discoveries:
-                measurement.add_own_held_out_pass(loader, partial(self._call_for, loader))
+            for index, loader in self._held_out.items():
+                measurement.add_own_held_out_pass(index, loader.call)
         self._conclude(measurement)
         self.writer.flush(at_train_epoch_end=at_train_epoch_end)
 
@@ -228,22 +194,21 @@ class Run:
             found = [attempt(partial(lambda quantity: quantity.check(moment()), q)) for q in self._quantities]
         awaits_validation = self._validates and not self._discovery.saw_held_out
         is_known = not isinstance(call := attempt(lambda: self._discovery.call), Failure)
-        is_combined = (
-            len(trainer_access.training_loaders(self.trainer)) > 1
-        )  # `batch_fn` is not meant for such a batch.
+        # `batch_fn` is not meant for the batch of combined loaders.
+        is_combined = len(trainer_access.training_loaders(self.trainer)) > 1
         may_raise, self.may_raise = self.may_raise, False
         failures: dict[Quantity, Failure] = {}
-        promised: set[str] = set()
+        promised: dict[Quantity, Sequence[str]] = {}
         for quantity, parts in zip(self._quantities, zip(*self._ranks.gather(found), strict=True), strict=True):
             failure = first_failure(parts)
             is_mistake = failure is not None and isinstance(failure.error, ConfigurationError) and not is_combined
             if failure is None:
-                promised.update(self._tags(quantity, parts[0]))
+                promised[quantity] = parts[0]
             elif awaits_validation and (quantity.uses_held_out or not is_known) and not is_mistake:
-                promised.update(self._tags(quantity, quantity.keys))  # Validation may well be plainer than training.
+                promised[quantity] = quantity.keys  # Validation may well be plainer than training.
             else:
                 failures[quantity] = failure
-        error = self._reason_to_stop(failures, promised)
+        error = self._reason_to_stop(failures) or self._watchers.missing_key(promised, failures)
         if error is not None and may_raise:
             self.may_raise = True
             raise error
@@ -252,18 +217,11 @@ class Run:
         self._explain(failures)
         self.writer.flush()
 
-    def _reason_to_stop(self, failures: Mapping[Quantity, Failure], promised: set[str]) -> Exception | None:
+    def _reason_to_stop(self, failures: Mapping[Quantity, Failure]) -> Exception | None:
         for quantity, failure in failures.items():
             is_fatal = quantity.essential and self._options.on_unsupported == "raise"
             if is_fatal or isinstance(failure.error, ConfigurationError):
                 return failure.error
-        for watcher in self._watchers:
-            if watcher.monitor not in promised:
-                causes = [f.error for q, f in failures.items() if watcher.monitor in self._tags(q, q.keys)]
-                return ConfigurationError(
-                    f"{type(watcher).__name__} watches `{watcher.monitor}`, which this model does not have. "
-                    f"Watch one of {sorted(promised)}. {causes[0] if causes else ''}".strip()
-                )
         return None
 
     def _explain(self, failures: Mapping[Quantity, Failure]) -> None:
@@ -274,9 +232,7 @@ class Run:
         failures = {quantity: outcome for quantity, outcome in outcomes.items() if isinstance(outcome, Failure)}
         if self.trainer.state.fn != "fit" and self.may_raise and not self._history.records:
             mistakes = (UnsupportedModelError, ConfigurationError)
-            if error := self._reason_to_stop(
-                {q: f for q, f in failures.items() if isinstance(f.error, mistakes)}, set()
-            ):
+            if error := self._reason_to_stop({q: f for q, f in failures.items() if isinstance(f.error, mistakes)}):
                 raise error
         if not isinstance(call := attempt(lambda: self._discovery.call), Failure):
             self.writer.tell("call", call.summary)

@@ -1,7 +1,7 @@
 """The samples of the Trainer's data that monitors run the model on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -9,12 +9,13 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.utils.data import DataLoader, SequentialSampler
+from torch.utils.data import DataLoader
 
 from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.ranks import Ranks, is_spread_over_ranks
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.callbacks.ranks import Ranks
+from lightning_bounds.callbacks.training_data import TrainingData
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import cloned, map_leaves, tensors_in
 from lightning_bounds.probe import loaders, samples
@@ -55,7 +56,7 @@ class Splits:
     """Samples are drawn when first needed, and again whenever the Trainer reloads its training data."""
 
     def __init__(self, trainer: Trainer, options: Options, ranks: Ranks, trained_on: list[Any]) -> None:
-        self._trained_on = trained_on
+        self._data = TrainingData(trainer, options.train_loader, trained_on)
         self._trainer = trainer
         self._transfer: Callable[..., Any] = partial(trainer_access.transferred, trainer)
         self._options = options
@@ -64,9 +65,7 @@ class Splits:
         self._seen_in_validation = defaultdict[int, CopiedSample](partial(CopiedSample, options.probe_size))
         self._probes: dict[str, Probe] = {}
         self._loaded: object = None
-        self._points: tuple[Probe, ModelCall, ProbePoints] | None = None
-        self._given: list[Any] | None = None
-        self._before_training: list[Any] | None = None
+        self._points: tuple[Probe | None, ModelCall | None, ProbePoints] = None, None, ProbePoints()
 
     def offer_training_batch(self, batch: Any) -> None:
         self._forget_if_reloaded()
@@ -84,46 +83,7 @@ class Splits:
 
     @property
     def copies_training_batches(self) -> bool:
-        """Whether what training sees can only be known by watching it: a stream, or a random part of the data."""
-        if self._given_loaders():
-            return False
-        found = self._training_loaders()
-        is_random_part = self._batch_limit(found) is not None and not all(map(_is_in_order, found))
-        return is_random_part or not all(map(loaders.is_indexable, found))
-
-    def _batch_limit(self, found: list[Any]) -> int | None:
-        limit = self._trainer.num_training_batches
-        is_limited = len(found) == 1 and loaders.is_indexable(found[0]) and 0 < limit < len(found[0])
-        return int(limit) if is_limited else None
-
-    def _given_loaders(self) -> list[Any]:
-        if self._given is None:
-            given = self._options.train_loader
-            if isinstance(given, str):
-                owners = (self._trainer.datamodule, self._trainer.lightning_module)  # type: ignore[attr-defined]
-                method = next((getattr(owner, given) for owner in owners if hasattr(owner, given)), None)
-                if not callable(method):
-                    raise ConfigurationError(
-                        f"`train_loader={given!r}` names no method of the DataModule or the module."
-                    )
-                with preserved():
-                    given = method()
-            is_trainers_stream = not loaders.is_indexable(given) and any(
-                getattr(given, "dataset", given) is getattr(own, "dataset", own) for own in self._training_loaders()
-            )
-            self._given = [] if given is None or is_trainers_stream else [given]
-        return self._given
-
-    def _training_loaders(self) -> list[Any]:
-        if self._trainer.train_dataloader is not None:
-            return trainer_access.training_loaders(self._trainer)
-        if self._before_training is None:
-            try:
-                with preserved():
-                    self._before_training = trainer_access.training_loaders(self._trainer)
-            except Exception:
-                self._before_training = []  # Most DataModules load their training data only for `fit`.
-        return self._before_training or self._trained_on
+        return self._data.must_be_watched
 
     def _cached(self, name: str, build: Callable[[], Probe]) -> Probe:
         self._forget_if_reloaded()
@@ -148,17 +108,9 @@ class Splits:
         origin = f"copies of the first batches as {split} saw them, with any augmentation"
         return Probe([sample], lambda batch: map_leaves(lambda tensor: tensor.to(device), batch), origin)
 
-    def _keys(self, loader: DataLoader[Any]) -> tuple[Sequence[Any], bool]:
-        keys, is_shared = loaders.examples_of(loader)
-        if self._given_loaders():
-            return keys, True
-        if (limit := self._batch_limit([loader])) is not None and self._trainer.train_dataloader is not None:
-            keys = keys[: limit * loaders.batch_size_of(loader) * (self._ranks.count if is_shared else 1)]
-        return keys, is_shared
-
     def _fitting(self, call: ModelCall) -> list[Any]:
         """The training loaders whose batches the model's call can take."""
-        found = self._given_loaders() or self._training_loaders()
+        found = self._data.given() or self._data.own()
         if not found:
             raise CannotMeasureError("This Trainer has no training data. Pass it to the monitor as `train_loader=`.")
         if len(found) == 1:
@@ -180,16 +132,16 @@ class Splits:
 
     def for_class_gap(self, call: ModelCall) -> Probe:
         """This rank's share of a class-stratified sample, or of all that the user's own loader holds."""
-        if self.copies_training_batches and self._training_loaders():
+        if self.copies_training_batches and self._data.own():
             return self._copies(self._seen_in_training, "training")
         return self._cached("stratified", lambda: self._stratify(call))
 
     def _stratify(self, call: ModelCall) -> Probe:
-        found, is_given = self._fitting(call), bool(self._given_loaders())
+        found, is_given = self._fitting(call), bool(self._data.given())
         if not loaders.is_indexable(found[0]):
             return self._given_stream(found[0])
         parts, sizes, is_distinct, is_augmented = [], Counter[int](), True, False
-        populations = [self._keys(loader) for loader in found]
+        populations = [self._data.keys(loader) for loader in found]
         total, has_classes = sum(len(keys) for keys, _ in populations), call.require_task().form is Form.CLASSES
         for loader, (keys, is_shared) in zip(found, populations, strict=True):
             size = len(keys) if is_given else self._options.probe_size * len(keys) // max(total, 1)
@@ -235,13 +187,9 @@ class Splits:
         if call.inputs is not None:
             with suppress(CannotMeasureError):
                 probe = self._uniform(call)
-                if (
-                    self._points is not None
-                    and self._points[0] is probe
-                    and self._points[1] is call
-                    and call.has_fixed_inputs
-                ):
-                    return self._points[2]
+                known_probe, known_call, known = self._points
+                if known_probe is probe and known_call is call and call.has_fixed_inputs:
+                    return known
                 probe.visit(lambda batch: points.include(call.inputs_of(batch)))
                 self._points = probe, call, points
         if points.inputs is None:
@@ -249,14 +197,14 @@ class Splits:
         return points
 
     def _uniform(self, call: ModelCall) -> Probe:
-        if self.copies_training_batches and self._training_loaders():
+        if self.copies_training_batches and self._data.own():
             return self._copies(self._seen_in_training, "training")
 
         def build() -> Probe:
             loader = self._fitting(call)[0]
             if not loaders.is_indexable(loader):
                 return self._given_stream(loader)
-            keys = samples.shuffled(self._keys(loader)[0], self._options.probe_size)
+            keys = samples.shuffled(self._data.keys(loader)[0], self._options.probe_size)
             return self._transferring(
                 [LoaderSample(loader, keys, keep=call.may_drift or not call.has_fixed_inputs)], "the training data"
             )
@@ -276,12 +224,3 @@ class Splits:
             return self._transferring([sample], "the validation data", loader=loader, is_distinct_on_ranks=is_shared)
 
         return self._cached(f"held out {loader}", build)
-
-
-def _is_in_order(loader: Any) -> bool:
-    if not loaders.is_indexable(loader):
-        return False
-    sampler = loaders.sampler_of(loader)
-    if is_spread_over_ranks(loader):
-        return not sampler.shuffle and not hasattr(sampler.dataset, "_sampler")
-    return type(sampler) is SequentialSampler

@@ -21,7 +21,7 @@ from lightning_bounds.errors import CannotMeasureError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["alignment_by_epoch", "class_gap_bars", "class_gap_by_epoch", "lipschitz_growth"]
+__all__ = ["alignment_by_epoch", "class_gap_bars", "class_gap_by_epoch", "lipschitz_growth", "signal_by_layer"]
 
 _MAX_COLUMNS = 300
 _BARS = {
@@ -141,4 +141,32 @@ def lipschitz_growth(history: History) -> "Figure":
     drawing.label_rows(axes, drawing.without_common_module(list(last)), list(last.values()))
     axes.set(xlabel="log10 of the layer's factor: 1 means 10 times", ylabel="layer, from the input down")
     figure.legend(loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+    return figure
+
+
+def signal_by_layer(history: History) -> "Figure":
+    """Variance, correlation and gradient along the depth: first, last, and as the theory predicts for the start."""
+    records = _records(history, "signal_log10_variance", "SignalPropagationMonitor")
+    figure = drawing.new_figure(8, "Do signals survive the depth? (measurement)")
+    names = list({name: None for record in records[::-1] for name in group_of(record, "signal_log10_variance")})
+    titles = {
+        "log10_variance": "log10 variance",
+        "correlation": "cosine of two examples",
+        "log10_gradient": "log10 gradient²",
+    }
+    for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        curves = [(records[0], "", f"step {records[0]['step']}", drawing.BLUE, "-")]
+        curves += [(records[-1], "", f"step {records[-1]['step']}", drawing.VERMILLION, "-")] * (len(records) > 1)
+        for record, suffix, label, colour, style in [
+            *curves,
+            (records[0], "_predicted", "theory at the start", "black", ":"),
+        ]:
+            if found := group_of(record, f"signal_{name}{suffix}"):
+                values = [found.get(layer, np.nan) for layer in names]
+                marker = "." if len(names) < 30 else ""
+                axes.plot(range(1, len(names) + 1), values, style, marker=marker, color=colour, label=label)
+        axes.set_title(title, fontsize=10)
+        axes.set_xlabel("layer")
+        axes.locator_params("x", integer=True)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     return figure

@@ -111,7 +111,13 @@ def _robustness(record: Record) -> Iterator[Finding]:
 
 
 def findings(history: History, notes: Sequence[str] = ()) -> list[Finding]:
-    """What the last record shows, and each measurement that `notes` say was skipped."""
+    """What the last record shows, and what `notes` say of the start and of skipped measurements."""
     readers = (_class_gaps, _lipschitz, _certificate, _robustness)
     found = [finding for record in history[-1:] for read in readers for finding in read(record)]
-    return found + [Finding("Not measured", note) for note in dict.fromkeys(notes) if note.startswith(_FAILURES)]
+    for note in dict.fromkeys(notes):
+        if note.startswith("The network starts"):
+            advice = "Initialise it with `init.edge_of_chaos_`." * (not note.startswith("The network starts critical"))
+            found.append(Finding("Signal propagation", note, advice))
+        elif note.startswith(_FAILURES):
+            found.append(Finding("Not measured", note))
+    return found

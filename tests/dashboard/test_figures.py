@@ -22,6 +22,8 @@ def history(classes, layers, epochs):
         for layer in range(layers):
             record[f"lipschitz_log10_growth/block{layer}"] = 3.0 if layer == layers // 2 else generator.random()
             record[f"cross_layer_alignment/block{layer}-block{layer + 1}"] = generator.random()
+            for group in ("log10_variance", "correlation", "log10_gradient", "correlation_predicted"):
+                record[f"signal_{group}/block{layer}"] = generator.random()
         records.append(record)
     return records
 
@@ -35,7 +37,8 @@ def labels(axes):
 def test_labels_neither_overlap_nor_leave_the_figure(name, sizes):
     figure = getattr(figures, name)(history(*sizes))
     FigureCanvasAgg(figure).draw()
-    boxes = [label.get_window_extent() for label in figure.axes[0].get_yticklabels()]
+    low, high = sorted(figure.axes[0].get_ylim())
+    boxes = [t.get_window_extent() for t in figure.axes[0].get_yticklabels() if low <= t.get_position()[1] <= high]
     assert len(boxes) >= 2
     assert not any(a.overlaps(b) for a, b in pairwise(boxes))
     assert min(box.x0 for box in boxes) >= 0
@@ -54,6 +57,8 @@ def test_the_figures_show_the_historys_numbers():
     assert bars.collections[0].get_segments()[0][:, 0] == pytest.approx([30, 45])
     growth = figures.lipschitz_growth(records).axes[0]
     assert ("block75" in labels(growth), growth.patches[75].get_width()) == (True, 3.0)
+    predicted = figures.signal_by_layer(records).axes[1].lines[-1]
+    assert predicted.get_ydata()[7] == records[0]["signal_correlation_predicted/block7"]
     pairs = figures.alignment_by_epoch(records).axes[0].images[0].get_array()
     assert pairs[7, 2] == records[2]["cross_layer_alignment/block7-block8"]
 

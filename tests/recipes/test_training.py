@@ -10,6 +10,7 @@ import torchvision
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import benchmark_import
 import benchmark_overhead
 import benchmark_paths
 import certify
@@ -106,3 +107,9 @@ def test_every_torchvision_classifier_has_a_finite_sound_bound(run):
     rows = run(supported.supported, "classifiers")
     assert len(rows) >= 80
     assert all(-np.inf < float(row["log10 measured"]) <= float(row["log10 bound"]) < np.inf for row in rows)
+
+
+@pytest.mark.slow
+def test_the_import_benchmark_runs(run):
+    (row,) = run(benchmark_import.benchmark, "import", "--repeats", 1)
+    assert float(row["added, median (%)"]) > 0
