@@ -69,7 +69,7 @@ def plot(best: dict[tuple[str, str], tuple[Deep, dict[str, Any]]]) -> Figure:
     figure = Figure(figsize=(12, 7), layout="constrained")
     panels = dict(zip(ENSEMBLES, figure.subplots(2, 3, sharex="col", sharey="col"), strict=True))
     for (ensemble, phase), (module, initial) in best.items():
-        *profiles, learning = panels[ensemble]  # type: ignore[index]
+        *profiles, learning = panels[ensemble]
         colour, title = f"C{list(FACTORS).index(phase)}", ensemble.replace("_", " ")
         for axes, (group, label) in zip(profiles, PROFILES.items(), strict=True):
             for suffix, style, legend in (("", "-", phase), ("_predicted", ":", f"{phase}, predicted")):

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +79,7 @@ def as_activation(activation: str | Elementwise | Activation) -> Activation:
     return Activation(name, function, values.numpy().tobytes(), slopes, is_erf)
 
 
-def _named_function(activation: str | Elementwise) -> tuple[str, Elementwise]:
+def _named_function(activation: Any) -> tuple[str, Elementwise]:
     if isinstance(activation, str):
         if activation.lower() not in NAMED:
             raise ValueError(f"There is no activation named {activation!r}. Pass a callable, or one of {list(NAMED)}.")

@@ -79,7 +79,8 @@ def _position(deviation: Tensor) -> Tensor:
 def nodes_around(deviation: Tensor) -> Tensor:
     """The lattice's nodes, in order, that interpolation at these standard deviations reads."""
     below = _position(deviation).floor().long().unique()
-    return (below[:, None] + below.new_tensor(_STENCIL)).unique()
+    nodes: Tensor = (below[:, None] + below.new_tensor(_STENCIL)).unique()
+    return nodes
 
 
 def stencil(deviation: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:

@@ -161,7 +161,8 @@ def _backward(sections: list[_Section]) -> dict[Node, float]:
     arriving = [
         (2 * torch.randint(2, end.shape, generator=generator, device="cpu") - 1).to(end) for end in sections[-1].ends
     ]
-    log10_factor, found = -math.log10(sum(signs.numel() for signs in arriving)) / 2, {}
+    log10_factor = -math.log10(sum(signs.numel() for signs in arriving)) / 2
+    found: dict[Node, float] = {}
     while sections:
         section = sections.pop()
         layers = {node: output for node, output in section.layers.items() if output.requires_grad}

@@ -116,6 +116,17 @@ def test_deep_networks_leave_no_value_missing(weight_variance, phase):
     assert f"starts {phase}" in said(monitor)
 
 
+@pytest.mark.slow
+def test_a_compiled_model_without_a_sanity_check_needs_batch_fn_for_its_initial_weights():
+    told, inferring = (
+        SignalPropagationMonitor(submodule="net", batch_fn=lambda batch: batch),
+        SignalPropagationMonitor(prefix="other/"),
+    )
+    train(SETUPS["compiled module"], [told, inferring], 0)
+    assert told.history[0]["step"] == 0 < inferring.history[0]["step"]
+    assert "cannot be watched" in said(inferring)
+
+
 def test_values_and_the_phase_reach_tensorboard(tmp_path):
     logger = TensorBoardLogger(tmp_path)
     fit(Classifier(mlp(noisy=False)), SignalPropagationMonitor(), logger=logger)
