@@ -8,7 +8,7 @@ from torch import Tensor
 
 from common.options import Count, Run, main
 from common.timing import peak_bytes, ratio
-from lightning_bounds.gaussian.kernels import nngp_kernel
+from lightning_bounds import nngp_kernel
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 WEIGHT_VARIANCE, BIAS_VARIANCE = 1.9, 0.1

@@ -30,7 +30,7 @@ BATCHES_PER_TURN = 3
 
 
 class TakingTurns(Callback):
-    """Adds up the seconds of each epoch, with its validation. Those before and after training count toward the first."""
+    """Adds up each epoch's seconds, with its validation. Those before and after training count toward the first."""
 
     def __init__(self, mine: threading.Semaphore, theirs: threading.Semaphore) -> None:
         self.seconds: dict[int, float] = defaultdict(float)

@@ -14,9 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 from common import data, models
 from common.options import Count, RecipeError, Run, main
-from lightning_bounds.callbacks.signal_propagation import SignalPropagationMonitor
-from lightning_bounds.gaussian import init
-from lightning_bounds.gaussian.criticality import edge_of_chaos
+from lightning_bounds import SignalPropagationMonitor, edge_of_chaos, init
 from lightning_bounds.gaussian.whole_model import Ensemble
 
 ENSEMBLES: tuple[Ensemble, ...] = ("block_sparse", "low_rank")

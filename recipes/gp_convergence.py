@@ -13,9 +13,7 @@ from torch.nn import functional
 
 from common import data
 from common.options import Count, Run, main
-from lightning_bounds.gaussian import init
-from lightning_bounds.gaussian.criticality import edge_of_chaos
-from lightning_bounds.gaussian.kernels import convolutional_nngp_kernel, nngp_kernel
+from lightning_bounds import convolutional_nngp_kernel, edge_of_chaos, init, nngp_kernel
 
 BIAS_VARIANCE = 0.05
 EXAMPLES = 6

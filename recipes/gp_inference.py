@@ -14,9 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 from common import data, models
 from common.options import Count, RecipeError, Run, main
-from lightning_bounds.gaussian import init
-from lightning_bounds.gaussian.kernels import nngp_kernel
-from lightning_bounds.gaussian.posterior import gp_posterior
+from lightning_bounds import gp_posterior, init, nngp_kernel
 
 METHODS = ("Gaussian process (%)", "trained network (%)")
 GROUPS = 10

@@ -168,9 +168,10 @@ class SignalPropagationMonitor(MeasuringCallback):
         every_n_train_steps: int | None = None,
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
+        summary: bool = True,
     ) -> None:
         schedule = Schedule(every_n_epochs, every_n_train_steps)
-        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, probe_size=POINTS)
+        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, summary, probe_size=POINTS)
         self._signals = SignalPropagation()
         super().__init__(options, [self._signals])
 

@@ -13,10 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_bounds import CannotMeasureError
+from lightning_bounds import CannotMeasureError, SignalPropagationMonitor, init
 from lightning_bounds.callbacks import signal_propagation
-from lightning_bounds.callbacks.signal_propagation import SignalPropagationMonitor
-from lightning_bounds.gaussian import init
 from tests.callbacks import test_contract_resume as resuming
 from tests.callbacks.harness import (
     CLASSES,

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from lightning_bounds import edge_of_chaos, mean_field
 from lightning_bounds.gaussian.activations import NAMED
-from lightning_bounds.gaussian.criticality import edge_of_chaos, mean_field
 from tests.oracles.gaussian import derivative, expectation, product
 
 

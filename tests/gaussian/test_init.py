@@ -7,8 +7,7 @@ from scipy import stats
 from torch import nn
 from torch.nn.utils import prune
 
-from lightning_bounds import BoundsMonitor
-from lightning_bounds.gaussian import init
+from lightning_bounds import BoundsMonitor, init
 from tests.callbacks.harness import CLASSES, FEATURES, Classifier, all_values, assert_has, fit, said
 from tests.oracles.gaussian import stack
 

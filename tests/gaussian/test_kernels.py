@@ -11,10 +11,9 @@ from torch.nn import functional
 
 from common import data
 from common.options import RecipeError
-from lightning_bounds.gaussian import init, kernels, posterior
+from lightning_bounds import convolutional_nngp_kernel, gp_posterior, init, nngp_kernel
+from lightning_bounds.gaussian import kernels, posterior
 from lightning_bounds.gaussian.activations import NAMED
-from lightning_bounds.gaussian.kernels import convolutional_nngp_kernel, nngp_kernel
-from lightning_bounds.gaussian.posterior import gp_posterior
 from tests.oracles import gaussian as oracle
 
 VARIANCES = {"weight_variance": 1.7, "bias_variance": 0.1}

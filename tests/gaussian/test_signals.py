@@ -5,8 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_bounds import CannotMeasureError
-from lightning_bounds.gaussian import init
+from lightning_bounds import CannotMeasureError, init
 from lightning_bounds.gaussian.plain_stack import plain_stack
 from lightning_bounds.gaussian.prediction import phase_of, predicted_signals
 from lightning_bounds.gaussian.signals import measure_signals
