@@ -17,6 +17,7 @@ from lightning_bounds import (
     path_norm_penalty,
 )
 from tests.callbacks.harness import TRAIN, Classifier, all_values, assert_has, fit, loaders, make_trainer, mlp, seed_all
+from tests.callbacks.test_contract import SETUPS, train
 from tests.callbacks.test_contract_resume import FIXTURES
 from tests.models import Function
 
@@ -46,6 +47,14 @@ def test_one_shot_pruning_removes_the_lowest_scores_for_good_and_logs_its_bound(
     assert (changes - record["pruning/log10_output_change_measured"]).abs().min() < 1e-4
     assert changes.max() < bound
     assert_has(monitor.history[-1], all_values(module.net))
+
+
+@pytest.mark.parametrize("name", ["bf16-mixed", "bf16-true", "accumulation", "manual optimisation", "no validation"])
+def test_pruned_weights_stay_zero_in_other_set_ups(name):
+    module, _ = train(SETUPS[name], [pruning := PathMagnitudePruning(0.5)], sanity_steps=2)
+    (record,) = pruning.history
+    assert zeros(module.net).sum() == 36
+    assert record["pruning/log10_output_change_measured"] < record["pruning/log10_output_change_upper"]
 
 
 def test_iterative_pruning_with_rewinding():
