@@ -4,7 +4,6 @@ import hashlib
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
@@ -13,28 +12,28 @@ from torch import Tensor, distributed
 from torch.optim import LBFGS, Optimizer
 
 from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.callbacks.discovery import Discovery, around_next_step, evaluating
-from lightning_bounds.callbacks.loss_reduction import ReductionWatch
-from lightning_bounds.callbacks.measurement import attempt, first_failure
+from lightning_bounds.callbacks.classes import ClassTags
 from lightning_bounds.callbacks.namespaces import Callback
+from lightning_bounds.callbacks.noise_variance import NoiseVariance
 from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.ranks import Ranks
 from lightning_bounds.callbacks.schedule import Schedule
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
-from lightning_bounds.graph.inputs import cloned
-from lightning_bounds.probe.call import ModelCall
-from lightning_bounds.probe.recording import replaced
+from lightning_bounds.errors import ConfigurationError
 
 FORMAT_VERSION = 1
 
 
-def _class_indices(classes: Any) -> list[int]:
+def _class_indices(classes: Any, tags: ClassTags) -> list[int]:
     listed = classes.tolist() if hasattr(classes, "tolist") else classes
-    listed = list(listed) if isinstance(listed, Sequence | set) else [listed]
+    listed = list(listed) if isinstance(listed, Sequence | set) and not isinstance(listed, str) else [listed]
+    try:
+        listed = [tags.index_of(c) if isinstance(c, str) else c for c in listed]
+    except ConfigurationError as error:
+        raise ConfigurationError(f"In `classes`, {error}") from None
     if not listed or not all(
         isinstance(c, numbers.Integral) and not isinstance(c, bool) and int(c) >= 0 for c in listed
     ):
-        raise ConfigurationError(f"`classes` must be a class index or a list of them, such as [3, 5]; got {classes!r}.")
+        raise ConfigurationError(f"`classes` must be a label, a name or a list, such as [3, 5]; got {classes!r}.")
     return sorted(set(map(int, listed)))
 
 
@@ -65,74 +64,6 @@ def _remaining_loss_scale(trainer: Trainer, optimizer: Optimizer) -> float:
     return float(scaler.get_scale()) if scaler is not None and is_fused else 1.0
 
 
-class _Fit:
-    """What is known during one `fit`. The first training step is watched to learn where its labels are."""
-
-    def __init__(self, trainer: Trainer, options: Options, classes: list[int], reduction: str | None) -> None:
-        self._trainer, self._classes, self._reduction = trainer, classes, reduction
-        self._ranks = Ranks(trainer)
-        self._discovery = Discovery(trainer, options)
-        self._watch, self._patch = ReductionWatch(), ExitStack()
-        self._call: ModelCall | None = None
-        self._batch_variance = 0.0
-        self.variance = 0.0
-        # One seed gives the same numbers only on the same kind of processor.
-        self.has_mixed_hardware = len(set(self._ranks.gather(_hardware(trainer.strategy.root_device)))) > 1
-
-    def before_step(self, batch: Any) -> None:
-        if self._call is not None:
-            self._batch_variance = self._variance_of(self._call, batch)  # The step may edit the batch in place.
-            return
-        self.close()
-        self._discovery.before_training_step(batch)
-        if self._reduction is None and not trainer_access.is_compiled(self._trainer):
-            self._patch = around_next_step(self._trainer, "training_step", lambda: self._watch)
-
-    def before_backward(self) -> None:
-        if self._call is None:
-            with replaced(self._trainer.lightning_module, "log", lambda *_, **__: None):
-                outcome = attempt(self._learn_call)
-            if failure := first_failure(self._ranks.gather(outcome)):
-                raise type(failure.error)(f"ClassGradientNoise cannot follow the training step. {failure.error}")
-        # Lightning divides every loss by the full count, also in an epoch's last, shorter window.
-        self.variance += self._batch_variance / self._trainer.accumulate_grad_batches**2
-
-    def _learn_call(self) -> None:
-        self._discovery.after_step()
-        call = self._discovery.call
-        with evaluating(self._trainer):
-            count = call.classify(cloned(call.first_batch))[0].shape[1]
-        if self._classes[-1] >= count:
-            raise ConfigurationError(f"`classes` has {self._classes[-1]}, but the model scores 0 to {count - 1}.")
-        if self._watch.doubt is not None:
-            raise CannotMeasureError(
-                f"It calls {self._watch.doubt}, so an example's share of the loss is not known. Pass "
-                '`reduction="mean"` to give each example the share 1 / batch size, or `reduction="sum"` to give it 1.'
-            )
-        self._batch_variance, self._call = self._variance_of(call, call.first_batch), call
-
-    def _variance_of(self, call: ModelCall, batch: Any) -> float:
-        """Of one batch's gradient, if each chosen example's has unit variance."""
-        labels = call.labels_of(batch).cpu()
-        if (ignored := call.require_task().ignore_index) is not None:
-            labels = labels[labels != ignored]
-        chosen = int(torch.isin(labels, labels.new_tensor(self._classes)).sum())
-        return chosen if self._reduction == "sum" else chosen / max(1, len(labels)) ** 2
-
-    def take_variance(self) -> float:
-        """Of the gradient that the optimizer gets, which DDP has averaged over the ranks."""
-        variance, self.variance = self.variance, 0.0
-        if self._ranks.count == 1:
-            return variance
-        total = torch.tensor(variance, dtype=torch.float64, device=self._trainer.strategy.root_device)
-        distributed.all_reduce(total)
-        return float(total) / self._ranks.count**2
-
-    def close(self) -> None:
-        self._patch.close()
-        self._discovery.cancel()
-
-
 class ClassGradientNoise(Callback):
     """Adds independent N(0, std^2) noise to every entry of the gradient of each example of the chosen classes.
 
@@ -142,8 +73,9 @@ class ClassGradientNoise(Callback):
     The idea is from Laakom, Gabbouj, Schmidhuber and Bu (arXiv 2401.02904).
 
     Args:
-        classes: The index of a class, or several.
+        classes: The label or name of a class, or several.
         std: The noise's standard deviation on one example's gradient.
+        class_names: One name per class, in label order, if `classes` has names.
         seed: By default, the first rank's `torch.initial_seed()`. A checkpoint's seed takes its place.
         reduction: Whether the step's loss is the "mean" or the "sum" over its examples. By default the mean, and a
             loss that is seen to be anything else is refused.
@@ -152,16 +84,18 @@ class ClassGradientNoise(Callback):
 
     def __init__(
         self,
-        classes: int | Sequence[int],
+        classes: int | str | Sequence[int | str],
         std: float,
         *,
+        class_names: Sequence[str] | None = None,
         seed: int | None = None,
         reduction: Literal["mean", "sum"] | None = None,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
         output_fn: Callable[[Any], Tensor] | None = None,
     ) -> None:
-        self._classes = _class_indices(classes)
+        self._tags = ClassTags(class_names)
+        self._classes = _class_indices(classes, self._tags)
         if isinstance(std, bool) or not hasattr(std, "__float__") or not 0 <= std < math.inf:
             raise ConfigurationError(f"`std` must be a finite number of at least 0, got {std!r}.")
         if not isinstance(seed, int | None):
@@ -172,7 +106,8 @@ class ClassGradientNoise(Callback):
         self._options = Options(submodule, batch_fn, output_fn, Schedule(None, None), "", "raise")
         self._draws = 0
         self._last_std = 0.0
-        self._fit: _Fit | None = None
+        self._has_mixed_hardware = False
+        self._fit: NoiseVariance | None = None
 
     @property
     def last_std(self) -> float:
@@ -199,8 +134,11 @@ class ClassGradientNoise(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _require_supported(trainer)
-        self._seed = Ranks(trainer).gather(torch.initial_seed() if self._seed is None else self._seed)[0]
-        self._fit = _Fit(trainer, self._options, self._classes, self._reduction)
+        ranks = Ranks(trainer)
+        self._seed = ranks.gather(torch.initial_seed() if self._seed is None else self._seed)[0]
+        # One seed gives the same numbers only on the same kind of processor.
+        self._has_mixed_hardware = len(set(ranks.gather(_hardware(trainer.strategy.root_device)))) > 1
+        self._fit = NoiseVariance(trainer, self._options, self._classes, self._tags, self._reduction)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         assert self._fit is not None
@@ -227,7 +165,7 @@ class ClassGradientNoise(Callback):
         for gradient in gradients:
             dtype = torch.promote_types(gradient.dtype, torch.float32)
             noise = torch.randn(gradient.shape, generator=generator, dtype=dtype, device=generator.device)
-            if self._fit.has_mixed_hardware:
+            if self._has_mixed_hardware:
                 distributed.broadcast(noise, src=0)
             gradient.detach().add_(noise.to(gradient.device), alpha=scale)
 

@@ -8,6 +8,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_bounds.probe.evidence import Witness, loss_sighting
 
+_CHANGE_SHARES = ("weight", "pos_weight", "size_average", "reduce")
+
 
 class ReductionWatch(TorchFunctionMode):
     """`doubt` describes the last such loss that was called inside this context."""
@@ -25,6 +27,6 @@ class ReductionWatch(TorchFunctionMode):
                 given = inspect.signature(func).bind(*args, **kwargs).arguments
                 if (reduction := given.get("reduction", "mean")) != "mean":
                     self.doubt = f"`{sighting.name}` with `reduction={reduction!r}`"
-                elif given.get("weight") is not None:
-                    self.doubt = f"`{sighting.name}` with `weight`"
+                elif others := [name for name in _CHANGE_SHARES if given.get(name) is not None]:
+                    self.doubt = f"`{sighting.name}` with `{others[0]}`"
         return result

@@ -100,6 +100,35 @@ def test_ignored_examples_skipped_batches_and_a_summed_loss():
     assert_like_oracle(moves, [LABELS.split(8)[2:4]], 5)
 
 
+def test_masked_examples_do_not_count():
+    class Masked(Still):
+        def training_step(self, batch, batch_idx):
+            losses = functional.cross_entropy(self.net(batch[0]), batch[1], reduction="none")
+            return 0 * (losses * batch[2]).sum() / batch[2].sum()
+
+    kept = torch.arange(37) % 3 > 0
+    data = TensorDataset(*DATA.tensors, kept.float())
+    moves = moves_of(Masked(), ClassGradientNoise(CHOSEN, STD, reduction="mean"), data=data)
+    assert_like_oracle(moves, [[y[k]] for y, k in zip(LABELS.split(8), kept.split(8), strict=True)], 1)
+
+
+def test_classes_by_name():
+    named = ClassGradientNoise(["cat", 0], STD, class_names=["ant", "bee", "cat"])
+    assert named.state_key == ClassGradientNoise(CHOSEN, STD).state_key
+    assert_like_oracle(moves_of(Still(), named, max_steps=1), [[LABELS[:8]]], 1)
+    with pytest.raises(ConfigurationError, match="2 names"):
+        moves_of(Still(), ClassGradientNoise("bee", STD, class_names=["ant", "bee"]))
+
+
+def test_batch_fn_reaches_neither_the_batch_nor_the_generators():
+    states = []
+    for callbacks in ([], [ClassGradientNoise(0, 0.0, batch_fn=lambda b: (b[0].add_(torch.rand(())), b[1]))]):
+        seed_all()
+        fit(module := Classifier(), *callbacks, max_epochs=1, limit_val_batches=0)
+        states.append(training_state(module))
+    assert states[0] == states[1]
+
+
 @pytest.mark.parametrize("options", [dict, scaled])
 def test_the_noise_adds_to_the_gradient_and_is_clipped_with_it(options):
     def first_move(factor, std, **clipping):
@@ -121,7 +150,7 @@ def test_seeds_and_classes_have_their_own_noise():
     torch.testing.assert_close(torch.corrcoef(torch.stack(moves)), expected, atol=0.02, rtol=0)
 
 
-QUICK = ("generators", "collecting hook", "pytorch_lightning", "bf16-true")
+QUICK = ("generators", "pytorch_lightning")
 
 
 @pytest.mark.parametrize(
@@ -192,6 +221,16 @@ def mixup(module, batch):
     return functional.cross_entropy(module.net(share * batch[0] + (1 - share) * batch[0][order]), mixed)
 
 
+def binary(outputs, **options):
+    loss = functional.binary_cross_entropy_with_logits
+    return Classifier(nn.Linear(6, outputs), lambda m, b: loss(m.net(b[0]), (b[0][:, :outputs] > 0).float(), **options))
+
+
+def pixels():
+    net = nn.Sequential(nn.Unflatten(1, (1, 6)), nn.Conv1d(1, 3, 1))
+    return Classifier(net, lambda module, batch: functional.cross_entropy(module.net(batch[0]), (batch[0] > 0).long()))
+
+
 class Searching(Classifier):
     def configure_optimizers(self):
         return torch.optim.LBFGS(self.parameters())
@@ -213,6 +252,9 @@ def sparse():
         (lambda: Classifier(loss=lambda m, b: functional.mse_loss(m.net(b[0]), b[0][:, :3])), 0, "regression"),
         (lambda: Still(reduction="sum"), 0, "reduction='sum'"),
         (lambda: Still(weight=torch.ones(3)), 0, "with `weight`"),
+        (lambda: binary(1, pos_weight=torch.tensor(3.0)), 0, "with `pos_weight`"),
+        (lambda: binary(3), 0, "several labels per example"),
+        (pixels, 0, "per pixel"),
     ],
 )
 def test_refusals_come_before_the_first_step(module, classes, message):
