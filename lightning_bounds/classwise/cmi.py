@@ -143,7 +143,8 @@ def class_cmi_bounds(
         labels: True classes, (pairs, 2).
         masks: (runs, pairs); `masks[r, i]` is the example of pair i, 0 or 1, that run r trained on.
         metric: A gap is positive where the held-out half is worse. So "recall" gives the same as "error", and
-            "specificity" has, for class c, the group Y != c with the loss 1{prediction = c}.
+            "specificity" has, for class c, the group Y != c with the loss 1{prediction = c}. `train` is always a
+            loss: one minus the recall or the specificity.
         num_classes: The length of the results. By default, up to the largest label.
         seed: Seeds the permutation of the masks.
 

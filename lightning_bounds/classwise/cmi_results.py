@@ -24,7 +24,7 @@ class PermutedBounds:
 class CmiBounds:
     """Float64 tensors indexed by class or group, NaN where it has no examples. Measurements, all of them.
 
-    `gap` is the held-out value minus `train`, the training value, both averaged over the runs. Each bound limits the
+    `gap` is the held-out loss minus `train`, the training loss, both averaged over the runs. Each bound limits the
     absolute gap if its information terms are exact; here they are estimated, so read it beside `permuted`.
     `size` is half the number of examples in the supersample.
     """
@@ -57,7 +57,7 @@ class CmiBounds:
 
 @dataclass(frozen=True)
 class SubtaskBounds(CmiBounds):
-    """One number in each field. `train_shift` is the sub-task's training value minus that of the whole training set.
+    """One number in each field. `train_shift` is the sub-task's training loss minus that of the whole training set.
 
     So the sub-task's held-out error exceeds the whole training error by at most a bound plus `train_shift`.
     """

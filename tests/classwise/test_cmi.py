@@ -48,11 +48,11 @@ def test_against_the_loop_in_several_blocks(kind, monkeypatch):
         ),
         "recall": (
             class_cmi_bounds(*runs, metric="recall"),
-            lambda m: oracle.by_rate(predictions, lambda c: labels == c, lambda c: predictions != labels, m, 3),
+            lambda m: oracle.by_rate(predictions, lambda c: labels == c, lambda c: predictions == labels, m, 3),
         ),
         "specificity": (
             class_cmi_bounds(*runs, metric="specificity"),
-            lambda m: oracle.by_rate(predictions, lambda c: labels != c, lambda c: predictions == c, m, 3),
+            lambda m: oracle.by_rate(predictions, lambda c: labels != c, lambda c: predictions != c, m, 3),
         ),
     }[kind]
     assert_close(table(bounds), expected(masks))
@@ -144,6 +144,11 @@ def test_narrow_types_arrays_and_devices(device):
 def test_bad_input(edit, message):
     with pytest.raises(ValueError, match=message):
         class_cmi_bounds(*edit(*made_up()))
+
+
+def test_an_unknown_metric():
+    with pytest.raises(ValueError, match="`metric` must be one of"):
+        class_cmi_bounds(*made_up(), metric="precision")
 
 
 def test_the_bound_from_the_weights_information_on_an_enumerated_learner():

@@ -32,9 +32,13 @@ def by_group(predictions, labels, masks, groups, count):
 
 
 def by_rate(predictions, members_of, success_of, masks, count):
-    """For a rate of successes, such as recall, in the place of a loss. Its information is that of the failures."""
-    rows = []
+    """Training minus held-out rate of successes, such as recall. The other rows are those of the failures."""
+    rows, is_trained = [], masks[..., None].numpy() == np.arange(2)
     for c in range(count):
-        failures = one_group(predictions, ~success_of(c), members_of(c), masks)
-        rows.append([-failures[0], *failures[1:4], 1 - failures[4]])
+        members, failures = members_of(c).numpy(), (~success_of(c)).numpy()
+        train, held_out = (
+            1 - (failures & members & side).sum() / len(masks) / (members.sum() / 2)
+            for side in (is_trained, ~is_trained)
+        )
+        rows.append([train - held_out, *one_group(predictions, ~success_of(c), members_of(c), masks)[1:4], 1 - train])
     return np.array(rows).T
