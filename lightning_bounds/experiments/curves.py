@@ -1,12 +1,12 @@
 """Each class's gap and bounds by epoch, for TensorBoard."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor
 
-from lightning_bounds.callbacks.classes import MAX_LOGGED_CLASSES
+from lightning_bounds.callbacks.classes import MAX_LOGGED_CLASSES, ClassTags
 from lightning_bounds.classwise.cmi_results import CmiSummary
 from lightning_bounds.dashboard.layout import charted_tag, lines
 
@@ -23,7 +23,7 @@ def _by_group(summary: CmiSummary) -> dict[str, Tensor]:
     return groups
 
 
-def write_curves(folder: Path, by_epoch: Mapping[int, CmiSummary], tags: Sequence[str]) -> None:
+def write_curves(folder: Path, by_epoch: Mapping[int, CmiSummary], tags: ClassTags) -> None:
     """Of very many classes, only those with the largest final gaps are written."""
     from torch.utils.tensorboard import SummaryWriter
 

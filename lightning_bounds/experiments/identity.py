@@ -1,15 +1,21 @@
 """Digests of an experiment's data and model, by which the records of another are told apart."""
 
 import hashlib
+import inspect
+import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from lightning_bounds.callbacks.trainer_access import is_a
 from lightning_bounds.errors import ConfigurationError
+from lightning_bounds.experiments.trainers import listed
 from lightning_bounds.graph.inputs import settings_in, tensors_in
 from lightning_bounds.isolation import storage_address
 from lightning_bounds.state import preserved, reachable
@@ -19,6 +25,11 @@ _LEARNING_OPTIONS = (
     *("precision", "gradient_clip_val", "gradient_clip_algorithm"),
     *("accumulate_grad_batches", "max_steps", "limit_train_batches"),
 )
+_ONLOOKERS = (
+    *("MeasuringCallback", "Checkpoint", "ProgressBar", "ModelSummary"),
+    *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor"),
+)
+_LIGHTNINGS_OWN = {"training", "prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices"}
 
 
 def _digest(text: str) -> str:
@@ -79,14 +90,52 @@ def shared_learned_tensors(module: nn.Module, other: nn.Module) -> list[str]:
     return [name for place, name in _learned_tensors(module).items() if place in others]
 
 
+def _is_plain(value: Any) -> bool:
+    """Whether it reads the same in every process. An absolute path may differ between machines."""
+    if isinstance(value, list | tuple):
+        return 0 < len(value) <= 32 and all(map(_is_plain, value))
+    return type(value) in (int, float, bool) or (type(value) is str and not os.path.isabs(value))
+
+
+def _described(owner: Any, values: Mapping[str, Any]) -> str:
+    return f"{type(owner).__name__}({', '.join(f'{k}={v!r}' for k, v in sorted(values.items()) if _is_plain(v))})"
+
+
+def _optimizers(module: Any) -> dict[str, str]:
+    """Nothing, if `configure_optimizers` needs a Trainer. Switches are left out, since releases of torch add them."""
+    with suppress(Exception), warnings.catch_warnings(), preserved():
+        warnings.simplefilter("ignore")
+        found = [o for o in reachable([module.configure_optimizers()]) if isinstance(o, torch.optim.Optimizer)]
+        groups = [
+            _described(optimizer, {k: v for k, v in group.items() if isinstance(v, float | tuple)})
+            for optimizer in found
+            for group in optimizer.param_groups
+        ]
+        return {"optimizers": ", ".join(dict.fromkeys(groups))}
+    return {}
+
+
+def _callbacks(callbacks: Any) -> dict[str, str]:
+    """Those that may change training, with the arguments that they keep under the same name."""
+    described = []
+    for callback in (callback for callback in listed(callbacks) if not is_a(callback, *_ONLOOKERS)):
+        kept = {name.lstrip("_"): value for name, value in vars(callback).items()}
+        arguments = inspect.signature(type(callback).__init__).parameters
+        described.append(_described(callback, {name: kept.get(name) for name in arguments}))
+    return {"callbacks": ", ".join(described)} if described else {}
+
+
 def learner_settings(module: nn.Module, trainer_options: Mapping[str, Any]) -> dict[str, str]:
-    """The module's class, layers and numbers, and the Trainer's options that change what is learned."""
+    """The module's class, layers, plain values and optimizers, and the Trainer's options that affect learning."""
     attributes = {**vars(module), **getattr(module, "hparams", {})}
+    public = {k: v for k, v in attributes.items() if str(k)[:1] != "_" and k not in _LIGHTNINGS_OWN}
     shapes = [tuple(p.shape) for p in module.parameters() if not nn.parameter.is_lazy(p)]
     layers = [type(part).__name__ + re.sub(r"0x\w+", "", part.extra_repr()) for part in module.modules()]
     return {
         "module": type(module).__name__,
         "layers": _digest(f"{layers}{shapes}"),
-        **{f"module.{k}": repr(v) for k, v in attributes.items() if type(v) in (int, float) and str(k)[:1] != "_"},
+        **{f"module.{name}": repr(value) for name, value in public.items() if _is_plain(value)},
+        **_optimizers(module),
+        **_callbacks(trainer_options.get("callbacks")),
         **{name: str(trainer_options[name]) for name in _LEARNING_OPTIONS if name in trainer_options},
     }

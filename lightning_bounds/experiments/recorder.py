@@ -1,5 +1,6 @@
 """Records a run's predictions on the whole supersample, in the order of its pairs."""
 
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.run import Run
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.isolation import storage_address
 from lightning_bounds.probe.loaders import batch_size_of, reading
 from lightning_bounds.state import preserved
 
@@ -88,17 +90,36 @@ class _Predictions(Quantity):
         self.made_at: tuple[int, int] | None = None
 
     def check(self, moment: Moment) -> tuple[str, ...]:
-        moment.call.require_task()
-        if self._examples.labels is None:
-            self._tags.require_classes(self._examples.predict(moment)[1])
+        # Without a sanity check only training has been seen, and validation may well be plainer.
+        awaits_validation = moment.validates and not moment.trainer.num_sanity_val_steps
+        with suppress(CannotMeasureError) if awaits_validation else nullcontext():
+            moment.call.require_classes()
+            if self._examples.labels is None:
+                self._predict(moment)
         return self.keys
+
+    def _predict(self, moment: Moment) -> Tensor:
+        try:
+            predictions, self.classes = self._examples.predict(moment)
+        except CannotMeasureError as error:
+            # The monitors' way to give unmixed examples is no argument of an experiment.
+            raise CannotMeasureError(str(error).replace("`train_loader=`", "`clean_collate_fn=`")) from None
+        self._tags.require_classes(self.classes)
+        return predictions
 
     def measure(self, moment: Moment) -> Reading:
         # Validation comes first, and has any averaged weights in place. The epoch's end must not replace its result.
         if self.made_at != (now := (self.epoch, moment.trainer.global_step)):
-            self.by_epoch[self.epoch], self.classes = self._examples.predict(moment)
+            self.by_epoch[self.epoch] = self._predict(moment)
             self.made_at = now
         return Reading()
+
+
+def _fingerprint(module: LightningModule) -> list[float]:
+    tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if storage_address(tensor)]
+    return [
+        float(tensor.detach().sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).abs()) for tensor in tensors
+    ]
 
 
 class SupersampleRecorder(MeasuringCallback):
@@ -108,17 +129,19 @@ class SupersampleRecorder(MeasuringCallback):
         self._predictions = _Predictions(examples, tags)
         super().__init__(options, [self._predictions])
         self._history.notes = notes  # Shared between the runs, so that each thing is said once.
+        self._weights_after_epoch: list[float] = []
 
     @property
     def classes(self) -> int:
         return self._predictions.classes
 
     def predictions_after(self, epochs: list[int]) -> Tensor:
-        """(epochs, pairs, 2). A run that stopped early keeps its last predictions."""
+        """(epochs, pairs, 2). The last are the trained module's, however many epochs it ran."""
         by_epoch = self._predictions.by_epoch
         if not by_epoch:
             raise CannotMeasureError("The Trainer ran no epoch. Check `trainer_options`.")
-        return torch.stack([by_epoch[min(epoch, max(by_epoch))].view(-1, 2) for epoch in epochs])
+        last = max(by_epoch)
+        return torch.stack([by_epoch[min(epoch, last)].view(-1, 2) for epoch in (*epochs[:-1], last)])
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._predictions.epoch = trainer.current_epoch + 1
@@ -127,8 +150,11 @@ class SupersampleRecorder(MeasuringCallback):
         super().on_train_epoch_end(trainer, pl_module)
         if self._predictions.epoch % (self._options.schedule.every_n_epochs or 1) == 0:
             self._require_current(trainer)
+        self._weights_after_epoch = _fingerprint(pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if _fingerprint(pl_module) != self._weights_after_epoch:  # Averaged or best weights were put in place.
+            self._predictions.made_at = None
         self._pass_on(Run.measure_now, True)
         self._require_current(trainer)
 

@@ -16,6 +16,7 @@ from lightning_bounds.probe.labels import MAX_CLASSES
 
 FORMAT_VERSION = 1
 _ARRAYS = ("indices", "labels", "mask", "epochs", "predictions")
+_IF_KNOWN = ("optimizers",)  # A record need not have these settings.
 
 
 class RecordError(ValueError):
@@ -92,7 +93,7 @@ def require_settings(path: Path, record: Record, settings: Mapping[str, Any], ot
     differences = [
         f"{name} is {found.get(name)!r} against {settings.get(name)!r}"
         for name in {**found, **settings}
-        if found.get(name) != settings.get(name)
+        if found.get(name) != settings.get(name) and (name not in _IF_KNOWN or (name in found and name in settings))
     ]
     if differences:
         raise RecordError(

@@ -1,7 +1,7 @@
 """The gathered runs of a supersample experiment, and their bounds."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -56,12 +56,12 @@ class SupersampleResults:
             raise RecordError(f"Bounds need 2 runs of one supersample, and {len(ordered)} records were found in all.")
         if single:
             warnings.warn(f"The supersamples {single} have only one run so far, and are left out.", stacklevel=3)
-        first, tags = ordered[0], ClassTags(class_names)
-        tags.require_classes(first.classes)
+        first = ordered[0]
+        ClassTags(class_names).require_classes(first.classes)
         return cls(
             tuple(Supersample.of(runs) for runs in by_supersample.values() if len(runs) > 1),
             tuple(first.epochs.tolist()),
-            tuple(tags[index] for index in range(first.classes)),
+            tuple(map(str, range(first.classes) if class_names is None else class_names)),
             first.settings["dataset size"],
         )
 
@@ -85,13 +85,22 @@ class SupersampleResults:
             [group_cmi_bounds(*runs, groups[part.indices.numpy()], num_groups=count) for runs, part in parts]
         )
 
-    def subtask_bounds(self, class_weights: Sequence[float] | Tensor, *, epoch: int | None = None) -> CmiSummary:
-        """The same for the error on a task whose classes have these weights."""
+    def subtask_bounds(
+        self, class_weights: Sequence[float] | Tensor | Mapping[Any, float], *, epoch: int | None = None
+    ) -> CmiSummary:
+        """The same for the error on a task with one weight per class, or a dict from some names or labels to theirs."""
+        if isinstance(class_weights, Mapping):
+            tags, classes = ClassTags(self.class_names), range(len(self.class_names))
+            by_label = {tags.index_of(name): weight for name, weight in class_weights.items()}
+            class_weights = [by_label.pop(label, 0.0) for label in classes]
+            if by_label:
+                raise ValueError(f"`class_weights` names {list(by_label)}, but the classes are 0 to {classes[-1]}.")
         return CmiSummary.of([bounds.subtask(class_weights) for bounds in self.class_bounds(epoch=epoch).each])
 
     def write_tensorboard(self, folder: str | Path) -> None:
         """Each class's gap and bounds by epoch. They replace what this method wrote into the folder before."""
-        write_curves(Path(folder), {epoch: self.class_bounds(epoch=epoch) for epoch in self.epochs}, self.class_names)
+        by_epoch = {epoch: self.class_bounds(epoch=epoch) for epoch in self.epochs}
+        write_curves(Path(folder), by_epoch, ClassTags(self.class_names))
 
 
 def gather_supersamples(*folders: str | Path, class_names: Sequence[str] | None = None) -> SupersampleResults:

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, Subset
 
 from lightning_bounds.callbacks.classes import ClassTags
 from lightning_bounds.callbacks.options import Options
@@ -21,28 +20,13 @@ from lightning_bounds.callbacks.trainer_access import is_a
 from lightning_bounds.classwise.information import Array
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.experiments import identity, records, trainers
+from lightning_bounds.experiments.arguments import OWN_LOADER_OPTIONS, OWN_TRAINER_OPTIONS, size_of, without
 from lightning_bounds.experiments.recorder import Examples, SupersampleRecorder
 from lightning_bounds.experiments.records import Record, RecordError
 from lightning_bounds.experiments.results import SupersampleResults
-from lightning_bounds.state import preserved, reachable
+from lightning_bounds.state import preserved
 
 _PAIRS, _MASK, _TRAINING = range(3)  # Separate random streams: a run's seed must say nothing of its mask.
-_OWN_LOADER_OPTIONS = {"dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "generator", "in_order"}
-_OWN_TRAINER_OPTIONS = {"max_epochs", "fast_dev_run", "overfit_batches"}
-
-
-def _size_of(name: str, dataset: Any) -> int:
-    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise ConfigurationError(
-            f"`{name}` must be a data set with a length and indices, got {type(dataset).__name__}."
-        )
-    return len(dataset)
-
-
-def _without(name: str, options: Mapping[str, Any] | None, own: set[str]) -> dict[str, Any]:
-    if taken := sorted(own & set(options or {})):
-        raise ConfigurationError(f"`{name}` must not set {taken}: the experiment decides what each run trains on.")
-    return dict(options or {})
 
 
 class SupersampleExperiment:
@@ -64,6 +48,7 @@ class SupersampleExperiment:
         class_names: One name per class, in label order.
         every_n_epochs: Record predictions after every nth epoch, and after the last.
         clean_dataset: The same examples in the same order without augmentation, to predict on.
+        clean_collate_fn: Collates for predicting and validation, if the training loader's `collate_fn` mixes examples.
         val_dataset: Other examples, for a module or callback that steers by validation. By default validation gets
             one batch of the run's training examples, so that the held-out half never reaches training.
         prediction_batch_size: By default `batch_size`.
@@ -88,6 +73,7 @@ class SupersampleExperiment:
         class_names: Sequence[str] | None = None,
         every_n_epochs: int = 1,
         clean_dataset: Any = None,
+        clean_collate_fn: Callable[[Any], Any] | None = None,
         val_dataset: Any = None,
         prediction_batch_size: int | None = None,
         trainer_options: Mapping[str, Any] | None = None,
@@ -97,7 +83,7 @@ class SupersampleExperiment:
         output_fn: Callable[[Any], Tensor] | None = None,
         progress: bool = True,
     ) -> None:
-        size = _size_of("dataset", dataset)
+        size = size_of("dataset", dataset)
         pairs = max(1, size // 2) if pairs is None else pairs
         prediction_batch_size = batch_size if prediction_batch_size is None else prediction_batch_size
         counts = {"max_epochs": max_epochs, "pairs": pairs, "runs": runs, "supersamples": supersamples}
@@ -110,8 +96,10 @@ class SupersampleExperiment:
             raise ConfigurationError(f"{pairs:,} pairs need {2 * pairs:,} examples, and `dataset` has {size:,}.")
         if not isinstance(seed, int) or not 0 <= seed < 2**32:
             raise ConfigurationError(f"`seed` must be an integer from 0 to 2**32 - 1, got {seed!r}.")
-        if clean_dataset is not None and _size_of("clean_dataset", clean_dataset) != size:
+        if clean_dataset is not None and size_of("clean_dataset", clean_dataset) != size:
             raise ConfigurationError(f"`clean_dataset` has {len(clean_dataset):,} examples, and `dataset` {size:,}.")
+        if val_dataset is not None and not size_of("val_dataset", val_dataset):
+            raise ConfigurationError("`val_dataset` is empty. Give it examples, or leave it out.")
         if isinstance(build_module, nn.Module) or not callable(build_module):
             raise ConfigurationError(
                 f"`build_module` must be a function that returns a new LightningModule, as in `lambda: Model()`; got "
@@ -124,8 +112,11 @@ class SupersampleExperiment:
         self._plan = [(supersample, run) for supersample in range(supersamples) for run in range(runs)]
         self._epochs = [*range(every_n_epochs, max_epochs, every_n_epochs), max_epochs]
         self._options = Options(submodule, batch_fn, output_fn, Schedule(every_n_epochs, None), "", "raise")
-        self._trainer_options = _without("trainer_options", trainer_options, _OWN_TRAINER_OPTIONS)
-        self._loader_options = _without("loader_options", loader_options, _OWN_LOADER_OPTIONS)
+        self._trainer_options = without("trainer_options", trainer_options, OWN_TRAINER_OPTIONS)
+        self._loader_options = without("loader_options", loader_options, OWN_LOADER_OPTIONS)
+        self._clean_options = {**self._loader_options, "drop_last": False}
+        if clean_collate_fn is not None:
+            self._clean_options["collate_fn"] = clean_collate_fn
         self._clean = self._loader(dataset if clean_dataset is None else clean_dataset, prediction_batch_size)
         self._digests: dict[int, str] = {}
 
@@ -189,7 +180,7 @@ class SupersampleExperiment:
         return order[: 2 * self._pairs].reshape(-1, 2).astype(np.int64)
 
     def _loader(self, dataset: Any, batch_size: int, *, trains: bool = False) -> DataLoader[Any]:
-        options = self._loader_options if trains else {**self._loader_options, "drop_last": False}
+        options = self._loader_options if trains else self._clean_options
         return DataLoader(dataset, batch_size, shuffle=trains, **options)
 
     def _digest(self, supersample: int) -> str:
@@ -214,6 +205,8 @@ class SupersampleExperiment:
             **{"seed": self._seed, "pairs": self._pairs, "batch_size": self._batch_size},
             **{"max_epochs": self._epochs[-1], "every_n_epochs": self._options.schedule.every_n_epochs},
             **{"dataset size": len(self._dataset), "data": identity.examples_digest(self._clean, sample)},
+            **({} if self._val_dataset is None else {"validation size": len(self._val_dataset)}),
+            **({"drop_last": True} if self._loader_options.get("drop_last") else {}),
             **identity.learner_settings(module, self._trainer_options),
         }
 
@@ -230,13 +223,15 @@ class SupersampleExperiment:
         chosen = indices[np.arange(self._pairs), mask].tolist()
         seed = int(self._stream(_TRAINING, supersample, run).randint(2**31, dtype=np.int64))
         recorder = SupersampleRecorder(self._options, examples, self._tags, notes)
-        with preserved(reachable([self._dataset, self._loader_options]), seed=seed), trainers.without_banners():
-            torch.manual_seed(seed)  # For the accelerators.
+        with (
+            trainers.seeded([self._dataset, self._val_dataset, self._loader_options], seed),
+            trainers.without_banners(),
+        ):
             module = self._build_module()
             loaders = [self._loader(Subset(self._dataset, chosen), self._batch_size, trains=True)]
             if trainers.defines_validation(module):
-                own_batch = Subset(self._clean.dataset, chosen[: self._batch_size])
-                loaders.append(self._loader(self._val_dataset or own_batch, self._batch_size))
+                own = Subset(self._clean.dataset, chosen[: self._batch_size])
+                loaders.append(self._loader(own if self._val_dataset is None else self._val_dataset, self._batch_size))
             trainer = trainers.new_trainer(
                 module,
                 recorder,

@@ -10,9 +10,11 @@ from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
+import torch
 
 from lightning_bounds.callbacks.trainer_access import is_a
 from lightning_bounds.errors import ConfigurationError
+from lightning_bounds.state import preserved, reachable
 
 
 def uncompiled(module: Any) -> Any:
@@ -23,7 +25,7 @@ def defines_validation(module: Any) -> bool:
     return bool(type(uncompiled(module)).validation_step.__qualname__ != "LightningModule.validation_step")
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
@@ -31,7 +33,7 @@ def new_trainer(module: Any, recorder: Any, options: Mapping[str, Any], *, root:
     is_standalone = isinstance(uncompiled(module), pytorch_lightning.LightningModule)
     namespace: Any = pytorch_lightning if is_standalone else lightning.pytorch
     options = copy.deepcopy(dict(options))  # A callback such as EarlyStopping must not remember the last run.
-    callbacks, plugins = _listed(options.pop("callbacks", None)), _listed(options.pop("plugins", None))
+    callbacks, plugins = listed(options.pop("callbacks", None)), listed(options.pop("plugins", None))
     if not any(is_a(plugin, "ClusterEnvironment") for plugin in plugins):
         # Otherwise the tasks of a cluster job would be taken for the ranks of one run.
         plugins.append(importlib.import_module(f"{namespace.__name__}.plugins.environments").LightningEnvironment())
@@ -50,6 +52,15 @@ def new_trainer(module: Any, recorder: Any, options: Mapping[str, Any], *, root:
             "process for each, with `train(job=..., jobs=...)`."
         )
     return trainer
+
+
+@contextmanager
+def seeded(owners: list[Any], seed: int) -> Iterator[None]:
+    """Seeds the global generators and those that `owners` hold, and puts them back afterwards."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    with preserved(reachable(owners), devices=[torch.device("cuda", index) for index in gpus], seed=seed):
+        torch.manual_seed(seed)  # For the accelerators.
+        yield
 
 
 @contextmanager

@@ -11,14 +11,16 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import Callback, EarlyStopping, WeightAveraging
+from lightning.pytorch.callbacks import Callback, EarlyStopping, StochasticWeightAveraging, WeightAveraging
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from lightning_bounds import (
+    BoundsMonitor,
     CannotMeasureError,
+    ClassGradientNoise,
     ConfigurationError,
     RecordError,
     SupersampleExperiment,
@@ -28,7 +30,7 @@ from lightning_bounds import (
 )
 from lightning_bounds.experiments.records import read_record, record_name, write_record
 from tests.callbacks.harness import Classifier, Stream, blobs, mlp, training_state
-from tests.callbacks.test_class_noise import mixup
+from tests.callbacks.test_class_noise import binary, mixup, pixels
 from tests.callbacks.test_contract import SETUPS, Standalone
 
 INPUTS, LABELS = blobs(60, 1).tensors
@@ -116,6 +118,11 @@ def test_the_bounds_are_those_of_the_plain_functions(finished):
     check(results.class_bounds(metric="specificity"), lambda _, *runs: class_cmi_bounds(*runs, metric="specificity"))
     check(results.group_bounds(groups), lambda part, *runs: group_cmi_bounds(*runs, groups[part.indices]))
     check(results.subtask_bounds([1, 0, 2]), lambda _, *runs: class_cmi_bounds(*runs).subtask([1, 0, 2]))
+    named = results.subtask_bounds({"a/b": 1, 2: 2})
+    check(named, lambda _, *runs: class_cmi_bounds(*runs).subtask([1, 0, 2]))
+    assert results.class_names == ("a/b", "$c$ (d)", "e")
+    with pytest.raises(ValueError, match=r"names \[3\]"):
+        results.subtask_bounds({0: 1, 3: 1})
     with pytest.raises(ValueError, match=r"epochs \[1, 2\]"):
         results.class_bounds(epoch=0)
     with pytest.raises(ValueError, match=r"`groups` must have the shape \(60\)"):
@@ -127,7 +134,9 @@ def test_tensorboard_has_each_curve_once(finished, copied):
     results.write_tensorboard(copied / "tensorboard")
     [file] = (copied / "tensorboard").iterdir()
     events = EventAccumulator(str(file)).Reload()
-    assert len(events.Tags()["scalars"]) == 3 * 11
+    tags = events.Tags()["scalars"]
+    assert sum(tag.startswith("supersample_") for tag in tags) == 3 * 11
+    assert len(tags) == 3 * 11 + 5  # A chart needs its own copy of a tag with brackets.
     for group, pick in {
         "gap": lambda summary: summary.mean.gap,
         "e_cmi_spread": lambda summary: summary.spread.e_cmi_bound,
@@ -181,9 +190,15 @@ def with_other_layers():
     return module
 
 
-def with_rate():
+def with_attributes(**attributes):
     module = Watched()
-    module.learning_rate = 0.1
+    vars(module).update(attributes)
+    return module
+
+
+def with_other_optimizer():
+    module = Watched()
+    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), lr=0.2, momentum=0.5)
     return module
 
 
@@ -196,13 +211,24 @@ def with_rate():
         ({"data": with_one_other_input(slice(None))}, "data is"),
         ({"data": TensorDataset(INPUTS, (LABELS + 1) % 3, DATA.tensors[2])}, "data is"),
         ({"build": with_other_layers}, "layers is"),
-        ({"build": with_rate}, "module.learning_rate"),
+        ({"build": lambda: with_attributes(learning_rate=0.1)}, "module.learning_rate"),
+        ({"build": lambda: with_attributes(mixes=True, loss_name="focal")}, "module.mixes.*module.loss_name"),
+        ({"build": with_other_optimizer}, "lr=0.1.*lr=0.2"),
+        ({"trainer_options": {"callbacks": ClassGradientNoise(2, 0.3)}}, r"Noise\(classes=\[2\], std=0.3\)"),
+        ({"loader_options": {"drop_last": True}}, "drop_last"),
+        ({"val_dataset": DATA}, "validation size"),
         ({"trainer_options": {"gradient_clip_val": 1.0}}, "gradient_clip_val"),
     ],
 )
 def test_another_experiments_folder_is_refused(copied, options, message):
     with pytest.raises(RecordError, match=f"run-0000.npz is from a different experiment.*{message}"):
         again(**options).run()
+
+
+def test_a_monitor_or_another_machines_path_is_the_same_experiment(finished, copied):
+    options = {"trainer_options": {"callbacks": [BoundsMonitor()]}}
+    results = again(build=lambda: with_attributes(data_dir=str(copied)), **options).gather()
+    assert contents(results) == contents(finished[1])
 
 
 def test_one_changed_example_is_noticed(finished, copied):
@@ -289,8 +315,28 @@ def sorting_collate(examples):
     return default_collate(sorted(examples, key=lambda example: float(example[0][0])))
 
 
+def mixing_collate(examples):
+    inputs, labels, _ = default_collate(examples)
+    return tuple(0.75 * part + 0.25 * part.roll(1, 0) for part in (inputs, functional.one_hot(labels, 3)))
+
+
+MIXING_LOADER = {"loader_options": {"collate_fn": mixing_collate}}
+
+
 def own_loss(module, batch):
     return -module.net(batch[0]).log_softmax(1).gather(1, batch[1][:, None]).mean()
+
+
+def masked(index):
+    def loss(module, batch):
+        return (functional.cross_entropy(module.net(batch[0]), batch[1], reduction="none") * (batch[2] > index)).mean()
+
+    return loss
+
+
+class Shifting(Callback):
+    def on_train_end(self, trainer, module):
+        module.net[-1].bias.data[0] += 5
 
 
 CASES = {
@@ -299,6 +345,11 @@ CASES = {
     "no validation step": (NoValidation, {}),
     "mixup": (mixing, {}),
     "no sanity check": (Classifier, {"trainer_options": {"num_sanity_val_steps": 0}}),
+    "mixup, no sanity check": (mixing, {"trainer_options": {"num_sanity_val_steps": 0}}),
+    "other weights at the end": (NoValidation, {"trainer_options": {"callbacks": Shifting()}}),
+    "an extra epoch": (Classifier, {"trainer_options": {"callbacks": StochasticWeightAveraging(1.0, 1, 1)}}),
+    "a mask that keeps all": (lambda: Classifier(loss=masked(-1)), {}),
+    "mixup in the loader": (NoValidation, {**MIXING_LOADER, "clean_collate_fn": default_collate}),
     "own loss": (lambda: Classifier(loss=own_loss), {"batch_fn": lambda batch: batch[:2], "output_fn": lambda x: x}),
     "sorted batches": (lambda: Classifier(loss=sorting), {"prediction_batch_size": 1}),
     "last epoch off the schedule": (Classifier, {"max_epochs": 3, "every_n_epochs": 2}),
@@ -311,7 +362,10 @@ CASES = {
         for name in ("collecting hook", "manual optimisation", "compiled module", "accumulation", "validation by steps")
     },
 }
-SLOW = ("workers", "compiled module", "collecting hook", "accumulation", "validation by steps")
+SLOW = (
+    *("workers", "compiled module", "collecting hook", "accumulation", "validation by steps", "no sanity check"),
+    *("mixup", "lazy layer", "dropped last batch", "manual optimisation", "no validation step", "sorted batches"),
+)
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in CASES])
@@ -341,6 +395,7 @@ class Unrepeatable(TensorDataset):
         return INPUTS[index] + np.random.default_rng().random(), LABELS[index]
 
 
+@pytest.mark.slow
 def test_augmented_data():
     experiment("seeded", data=Jittered(LABELS)).train(jobs=2)
     assert len(experiment("seeded", data=Jittered(LABELS)).run().supersamples[0].masks) == 2
@@ -367,6 +422,12 @@ SHARED, FROZEN, TABLE = mlp(), mlp().requires_grad_(False), torch.zeros(4, 3)
         ({"loader_options": {"collate_fn": sorting_collate}}, "prediction_batch_size=1"),
         ({"data": TensorDataset(INPUTS, LABELS.masked_fill(INPUTS[:, 0] > 1.5, -100))}, "each example once"),
         ({"build": lambda: Classifier(loss=own_loss)}, "batch_fn="),
+        ({"build": lambda: Classifier(loss=own_loss), "trainer_options": {"num_sanity_val_steps": 0}}, "batch_fn="),
+        ({"build": lambda: Classifier(loss=masked(5))}, "each example once"),
+        ({"build": lambda: binary(3)}, "several labels per example"),
+        ({"build": pixels}, "per pixel"),
+        (MIXING_LOADER, "clean_collate_fn="),
+        ({"val_dataset": []}, "`val_dataset` is empty"),
         ({"trainer_options": {"callbacks": [Diverging()]}}, "after epoch 2.*NaN"),
         ({"clean_dataset": Subset(DATA, range(59, -1, -1))}, "other labels"),
         ({"clean_dataset": Subset(DATA, range(5))}, "`clean_dataset` has 5"),
