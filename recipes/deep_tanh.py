@@ -14,9 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorData
 
 from common import data, models
 from common.options import Count, RecipeError, Run, main
-from lightning_bounds.callbacks.signal_propagation import SignalPropagationMonitor
-from lightning_bounds.gaussian import init
-from lightning_bounds.gaussian.criticality import edge_of_chaos
+from lightning_bounds import SignalPropagationMonitor, edge_of_chaos, init
 from lightning_bounds.gaussian.whole_model import Ensemble
 
 ENSEMBLES: tuple[Ensemble, ...] = ("block_sparse", "low_rank")
@@ -69,7 +67,7 @@ def plot(best: dict[tuple[str, str], tuple[Deep, dict[str, Any]]]) -> Figure:
     figure = Figure(figsize=(12, 7), layout="constrained")
     panels = dict(zip(ENSEMBLES, figure.subplots(2, 3, sharex="col", sharey="col"), strict=True))
     for (ensemble, phase), (module, initial) in best.items():
-        *profiles, learning = panels[ensemble]  # type: ignore[index]
+        *profiles, learning = panels[ensemble]
         colour, title = f"C{list(FACTORS).index(phase)}", ensemble.replace("_", " ")
         for axes, (group, label) in zip(profiles, PROFILES.items(), strict=True):
             for suffix, style, legend in (("", "-", phase), ("_predicted", ":", f"{phase}, predicted")):

@@ -13,10 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_bounds import CannotMeasureError
+from lightning_bounds import CannotMeasureError, SignalPropagationMonitor, init
 from lightning_bounds.callbacks import signal_propagation
-from lightning_bounds.callbacks.signal_propagation import SignalPropagationMonitor
-from lightning_bounds.gaussian import init
 from tests.callbacks import test_contract_resume as resuming
 from tests.callbacks.harness import (
     CLASSES,
@@ -114,6 +112,17 @@ def test_deep_networks_leave_no_value_missing(weight_variance, phase):
     assert abs(record["signal/log10_variance_growth"]) > 90
     assert record["signal/chi"] == pytest.approx(weight_variance / 2, rel=0.3)
     assert f"starts {phase}" in said(monitor)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_without_a_sanity_check_needs_batch_fn_for_its_initial_weights():
+    told, inferring = (
+        SignalPropagationMonitor(submodule="net", batch_fn=lambda batch: batch),
+        SignalPropagationMonitor(prefix="other/"),
+    )
+    train(SETUPS["compiled module"], [told, inferring], 0)
+    assert told.history[0]["step"] == 0 < inferring.history[0]["step"]
+    assert "cannot be watched" in said(inferring)
 
 
 def test_values_and_the_phase_reach_tensorboard(tmp_path):
