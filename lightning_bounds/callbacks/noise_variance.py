@@ -10,8 +10,8 @@ from torch import distributed
 from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.classes import ClassTags
 from lightning_bounds.callbacks.discovery import Discovery, around_next_step, evaluating
+from lightning_bounds.callbacks.failure import attempt, first_failure
 from lightning_bounds.callbacks.loss_reduction import ReductionWatch
-from lightning_bounds.callbacks.measurement import attempt, first_failure
 from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.ranks import Ranks
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError

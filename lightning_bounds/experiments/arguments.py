@@ -16,6 +16,12 @@ def size_of(name: str, dataset: Any) -> int:
         raise ConfigurationError(
             f"`{name}` must be a data set with a length and indices, got {type(dataset).__name__}."
         )
+    is_columns = isinstance(dataset, tuple) and all(hasattr(part, "shape") for part in dataset)
+    if is_columns or (isinstance(dataset, Mapping) and 0 not in dataset):
+        raise ConfigurationError(
+            f"`{name}[i]` must be the ith example, and this {type(dataset).__name__} holds columns or splits. Pass one "
+            "split, or `TensorDataset(inputs, labels)`."
+        )
     return len(dataset)
 
 

@@ -118,7 +118,9 @@ def _optimizers(module: Any) -> dict[str, str]:
 def _callbacks(callbacks: Any) -> dict[str, str]:
     """Those that may change training, with the arguments that they keep under the same name."""
     described = []
-    for callback in (callback for callback in listed(callbacks) if not is_a(callback, *_ONLOOKERS)):
+    for callback in listed(callbacks):
+        if is_a(callback, *_ONLOOKERS) and not is_a(callback, "PathMagnitudePruning"):
+            continue
         kept = {name.lstrip("_"): value for name, value in vars(callback).items()}
         arguments = inspect.signature(type(callback).__init__).parameters
         described.append(_described(callback, {name: kept.get(name) for name in arguments}))

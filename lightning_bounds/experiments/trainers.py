@@ -57,7 +57,7 @@ def new_trainer(module: Any, recorder: Any, options: Mapping[str, Any], *, root:
 @contextmanager
 def seeded(owners: list[Any], seed: int) -> Iterator[None]:
     """Seeds the global generators and those that `owners` hold, and puts them back afterwards."""
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     with preserved(reachable(owners), devices=[torch.device("cuda", index) for index in gpus], seed=seed):
         torch.manual_seed(seed)  # For the accelerators.
         yield
