@@ -71,7 +71,7 @@ class MeasuringCallback(Callback):
         writer = Writer(trainer, type(self).__name__, self._options.prefix, self._history)
         if (refusal := unsupported_strategy(trainer)) is None:
             quantities = [q for q in self._quantities if trainer.state.fn == "fit" or not q.in_training_only]
-            trained_on = (self._trained_on or {}).get(trainer.lightning_module, [])
+            trained_on = self._trained_on.get(trainer.lightning_module, []) if self._trained_on else []
             self._run = Run(trainer, self._options, quantities, self._history, writer, trained_on)
         elif self._options.on_unsupported == "raise":
             raise CannotMeasureError(refusal)

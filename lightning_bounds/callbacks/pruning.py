@@ -131,7 +131,7 @@ class PathMagnitudePruning(MeasuringCallback):
             raise ConfigurationError(
                 f"`rewind_to_epoch` must be from 0 to before {epochs[0]}, got {rewind_to_epoch!r}."
             )
-        self._amount, self._epochs, self._rewind_epoch = amount, epochs, rewind_to_epoch
+        self._amount, self._after_epochs, self._rewind_to_epoch = amount, epochs, rewind_to_epoch
         self._masks = Masks()
         self._choose = _ChooseMasks(self._masks)
         self._steps_done = 0
@@ -162,9 +162,9 @@ class PathMagnitudePruning(MeasuringCallback):
             if trainer.max_epochs not in (None, -1) and not trainer_access.is_dry_run(trainer)
             else None
         )
-        if last is not None and self._epochs[-1] + (self._rewind_epoch is not None) > last:
+        if last is not None and self._after_epochs[-1] + (self._rewind_to_epoch is not None) > last:
             raise ConfigurationError(
-                f"`after_epochs` goes up to {self._epochs[-1]}, but `max_epochs` is {last}. Prune earlier, and leave "
+                f"`after_epochs` goes up to {self._after_epochs[-1]}, but `max_epochs` is {last}. Prune earlier, and leave "
                 "epochs to train after a rewind."
             )
 
@@ -177,7 +177,7 @@ class PathMagnitudePruning(MeasuringCallback):
         super().on_train_start(trainer, pl_module)
         if trainer.global_step == 0:
             if (
-                self._epochs[0] == 0
+                self._after_epochs[0] == 0
                 and self._run is not None
                 and not self._run.is_checked
                 and not trainer_access.is_dry_run(trainer)
@@ -187,12 +187,12 @@ class PathMagnitudePruning(MeasuringCallback):
                     "validation step that calls a loss, or pass `after_epochs=1`."
                 )
             self._advance(trainer, 0, at_train_epoch_end=False)
-        needs_copy = self._rewind_epoch is not None and self._steps_done < len(self._epochs)
-        if needs_copy and not self._rewind and trainer.current_epoch > (self._rewind_epoch or 0):
+        needs_copy = self._rewind_to_epoch is not None and self._steps_done < len(self._after_epochs)
+        if needs_copy and not self._rewind and trainer.current_epoch > (self._rewind_to_epoch or 0):
             raise ConfigurationError(
-                f"The run resumes after epoch {self._rewind_epoch}, and has no weights to rewind to."
+                f"The run resumes after epoch {self._rewind_to_epoch}, and has no weights to rewind to."
             )
-        if self._rewind_epoch == trainer.current_epoch and not self._rewind and needs_copy:
+        if self._rewind_to_epoch == trainer.current_epoch and not self._rewind and needs_copy:
             self._rewind = _host_copy(pl_module)
         self._may_be_behind = True
 
@@ -211,7 +211,7 @@ class PathMagnitudePruning(MeasuringCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
-        if self._rewind_epoch == trainer.current_epoch + 1 and not self._steps_done:
+        if self._rewind_to_epoch == trainer.current_epoch + 1 and not self._steps_done:
             self._rewind = _host_copy(pl_module)
         self._advance(trainer, trainer.current_epoch + 1, at_train_epoch_end=True)
 
@@ -226,10 +226,10 @@ class PathMagnitudePruning(MeasuringCallback):
         self._masks.make_permanent()
 
     def _advance(self, trainer: Trainer, epochs_done: int, *, at_train_epoch_end: bool) -> None:
-        due = sum(epoch <= epochs_done for epoch in self._epochs)
+        due = sum(epoch <= epochs_done for epoch in self._after_epochs)
         if due <= self._steps_done or self._run is None or not self._run.is_checked:
             return
-        self._choose.amount = 1 - (1 - self._amount) ** (due / len(self._epochs))
+        self._choose.amount = 1 - (1 - self._amount) ** (due / len(self._after_epochs))
         self._pass_on(Run.measure_now, at_train_epoch_end)
         masks, self._choose.chosen = self._choose.chosen, None
         if masks is not None:
@@ -245,5 +245,5 @@ class PathMagnitudePruning(MeasuringCallback):
             self._masks.load_weights(trainer.lightning_module, self._rewind)
             for optimizer in trainer.optimizers:
                 optimizer.state.clear()
-        if self._steps_done == len(self._epochs):
+        if self._steps_done == len(self._after_epochs):
             self._rewind = {}
