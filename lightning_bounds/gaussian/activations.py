@@ -47,6 +47,11 @@ class Activation:
     fingerprint: bytes = field(repr=False)
     slopes: tuple[float, float] | None
     is_erf: bool
+    is_sine: bool
+
+    @property
+    def has_closed_form(self) -> bool:
+        return self.slopes is not None or self.is_erf or self.is_sine
 
     def __call__(self, x: Tensor) -> Tensor:
         with torch.no_grad():
@@ -55,8 +60,13 @@ class Activation:
     def derivative(self, x: Tensor) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad():
             leaf = x.flatten().clone().requires_grad_()
-            if not (y := self.function(leaf.clone())).requires_grad:
-                raise ValueError(f"The activation {self.name} has no derivative. Write it with torch operations.")
+            refusal = ValueError(f"The activation {self.name} has no derivative. Write it with torch operations.")
+            try:
+                y = self.function(leaf.clone())
+            except RuntimeError as error:  # NumPy's functions take only tensors that need no gradient.
+                raise refusal from error
+            if not y.requires_grad:
+                raise refusal
             return torch.autograd.grad(y.sum(), leaf)[0].view(x.shape)
 
 
@@ -75,8 +85,8 @@ def as_activation(activation: str | Elementwise | Activation) -> Activation:
     ratios = (values / grid).view(2, -1)
     is_two_lines = bool(ratios.isfinite().all()) and torch.allclose(ratios, ratios[:, :1], rtol=1e-13, atol=0)
     slopes = (float(ratios[0, 240]) + 0.0, float(ratios[1, 240])) if is_two_lines else None
-    is_erf = torch.allclose(values, grid.erf(), rtol=1e-13, atol=0)
-    return Activation(name, function, values.numpy().tobytes(), slopes, is_erf)
+    is_erf, is_sine = (torch.allclose(values, known, rtol=1e-13, atol=0) for known in (grid.erf(), grid.sin()))
+    return Activation(name, function, values.numpy().tobytes(), slopes, is_erf, is_sine)
 
 
 def _named_function(activation: Any) -> tuple[str, Elementwise]:

@@ -4,6 +4,7 @@ import math
 from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -29,5 +30,7 @@ def require_finite_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor) or value.is_complex():
         found = value.dtype if isinstance(value, Tensor) else type(value).__name__
         raise TypeError(f"`{name}` must be a real torch.Tensor, got {found}. Convert it with torch.as_tensor.")
-    if value.numel() and not (value.min().isfinite() and value.max().isfinite()):
+    if value.layout != torch.strided:
+        raise TypeError(f"`{name}` must be a dense tensor, got {value.layout}. Convert it with `.to_dense()`.")
+    if value.is_floating_point() and value.numel() and not (value.min().isfinite() and value.max().isfinite()):
         raise ValueError(f"`{name}` contains NaN or infinity. Remove or replace those examples.")

@@ -118,7 +118,7 @@ def _critical_at_zero(f: Activation) -> float | None:
     """Without biases the fixed point may be 0. The map's slope is 1 there, so its curvature decides."""
     gain = _gain(f, 1e-40)
     attracts = gain > 0 and all(_signal(f, q) <= gain * q * (1 + _ROUNDING) for q in (1e-30, 1e-4, 1e-2, 1.0))
-    return round(1 / gain, 14) if attracts else None
+    return float(f"{1 / gain:.14g}") if attracts else None
 
 
 def _fixed_point(f: Activation, weight_variance: float, bias_variance: float, start: float) -> float:

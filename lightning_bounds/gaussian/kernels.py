@@ -71,6 +71,8 @@ def convolutional_nngp_kernel(
 
 
 def _check_inputs(x1: Tensor, x2: Tensor, dimensions: range, layout: str) -> None:
+    if x2 is None:
+        raise TypeError("`x2` must be a tensor, got None. For the kernel of `x1` with itself, pass it twice.")
     for name, x in (("x1", x1), ("x2", x2)):
         require_finite_tensor(name, x)
         if x.ndim not in dimensions or 0 in x.shape[1:]:
@@ -108,9 +110,9 @@ def _stages(
     return [Stage(f, *variances, windows if layer < depth else ()) for layer, f in enumerate(activations)]
 
 
-def _first_occurrences(*inputs: Tensor) -> Tensor:
+def _first_occurrences(inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """For each example of all `inputs` in turn, the index of the first one that equals it."""
-    parts = (part.flatten(1).double() + 0.0 for x in inputs for part in x.split(256))  # Adding 0 turns -0 into 0.
+    parts = (part.flatten(1).to(dtype) + 0.0 for x in inputs for part in x.split(256))  # Adding 0 turns -0 into 0.
     digests = (hashlib.sha256(row.tobytes()).digest() for part in parts for row in part.cpu().numpy())
     first: dict[bytes, int] = {}
     return torch.tensor([first.setdefault(digest, i) for i, digest in enumerate(digests)], device=inputs[0].device)
@@ -119,20 +121,25 @@ def _first_occurrences(*inputs: Tensor) -> Tensor:
 @torch.no_grad()
 @full_precision()
 def _kernel(x1: Tensor, x2: Tensor, stages: list[Stage]) -> Tensor:
-    kernel = x1.new_empty(len(x1), len(x2), dtype=torch.promote_types(torch.result_type(x1, x2), torch.float32))
+    is_double = torch.float64 in (x1.dtype, x2.dtype)
+    kernel = x1.new_empty(len(x1), len(x2), dtype=torch.float64 if is_double else torch.float32)
     if not kernel.numel():
         return kernel
     # A convolution mixes positions of very different variance, so its blocks hold covariances, and need the range.
-    dtype = kernel.dtype if x1.ndim == 2 else torch.float64
+    # A curved activation can be chaotic, and would then amplify float32's rounding between similar examples.
+    is_benign = x1.ndim == 2 and stages[-1].activation.slopes is not None
+    dtype = kernel.dtype if is_benign else torch.float64
     is_symmetric = x1.dtype == x2.dtype and torch.equal(x1, x2)
     inputs, offset = ((x1,), 0) if is_symmetric else ((x1, x2), len(x1))
     variance = at_input = torch.cat([input_variance(x) for x in inputs], -2)
+    if not bool(variance.isfinite().all()):
+        raise ValueError("The squares of the inputs pass the range of float64. Normalise the inputs.")
     maps = []
     for layer, stage in enumerate(stages, 1):
         before, variance = variance, stage.variance_after(variance)
         _require_range(variance, kernel.dtype if layer == len(stages) else torch.float64, layer)
         maps.append(stage.correlation_map(before, variance, dtype))
-    deviation, first = variance.sqrt(), _first_occurrences(*inputs)
+    deviation, first = variance.sqrt(), _first_occurrences(inputs, kernel.dtype)
     entries = _BLOCK_BYTES.get(x1.device.type, _ACCELERATOR_BLOCK_BYTES) // dtype.itemsize
     side = max(16, math.isqrt(entries // x1.shape[2:].numel()))
 

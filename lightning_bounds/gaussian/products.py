@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,12 +24,15 @@ _NEGLECTED_SHARE = 1e-9
 
 
 def products(activation: Activation, deviation: Tensor, gain: Tensor, dtype: torch.dtype) -> Products:
-    """gain_i gain_j E f(u_i) f(u_j), where u_i has `deviation[..., i, 0]`. Both tensors are float64."""
+    """gain_i gain_j E f(u_i) f(u_j), where u_i has `deviation[..., i, 0]`. Both tensors are float64.
+
+    `dtype` is that of the correlations, and must be float64 too unless the activation is two straight lines.
+    """
     if activation.slopes is not None:
         return _two_lines(activation.slopes, deviation * gain, dtype)
     if activation.is_erf:
-        return _erf(deviation, gain, dtype)
-    return _series(activation, deviation, gain)
+        return _erf(deviation, gain)
+    return _sine(deviation, gain) if activation.is_sine else _series(activation, deviation, gain)
 
 
 def _two_lines(slopes: tuple[float, float], amplitude: Tensor, dtype: torch.dtype) -> Products:
@@ -53,45 +55,70 @@ def _two_lines(slopes: tuple[float, float], amplitude: Tensor, dtype: torch.dtyp
 
 
 @cache
-def _smooth_part() -> list[float]:
-    """P, highest power first, in sqrt(1 - c^2) + c asin c = (pi / 2) |c| + t^1.5 P(t) with t = 1 - |c|."""
-
-    def exact(t: Any) -> Any:
-        return (np.sqrt(t * (2 - t)) - (1 - t) * np.arccos(1 - t)) / t**1.5
-
-    nodes = (1 + np.polynomial.chebyshev.chebpts1(32)) / 2
-    return [float(coefficient) for coefficient in np.polyfit(nodes, exact(nodes), 4, w=nodes**1.5)]
+def _smooth_part() -> tuple[float, float, float, float]:
+    """A, B, C, D in sqrt(1 - c^2) + c asin c = (pi / 2) |c| + t^1.5 (A + B t + C t / (D + t)), with t = 1 - |c|."""
+    t = (1 + np.polynomial.chebyshev.chebpts1(32)) / 2
+    exact = (np.sqrt(t * (2 - t)) - (1 - t) * np.arccos(1 - t)) / t**1.5
+    # Multiplied by D + t, the fit is linear.
+    terms = np.stack([np.ones_like(t), t, t * t, -exact], 1) * t[:, None] ** 1.5
+    constant, linear, square, pole = np.linalg.lstsq(terms, exact * t**2.5, rcond=None)[0].tolist()
+    return constant / pole, square, linear - constant / pole - square * pole, pole
 
 
 def _two_lines_without_arcsine(linear: float, absolute: float, amplitude: Tensor) -> Products:
-    """The arcsine is half a CPU's work. A quartic replaces it to within float32's rounding."""
+    """The arcsine is half a CPU's work. A rational function replaces it to within float32's rounding."""
     rising, falling = linear + absolute * math.pi / 2, linear - absolute * math.pi / 2
     factor = (amplitude * math.sqrt(rising)).float()
-    leading, *others = _smooth_part()
-    one, second, *rest = factor.new_tensor([1, *others])
+    is_scaled = bool((factor != 1).any())
+    a, b, c, d = _smooth_part()
+    one, constant, pole = factor.new_tensor([1, a, d])
 
     def block(correlation: Tensor, rows: slice, columns: slice) -> Tensor:
-        t = correlation.abs()
-        smooth = torch.add(second, torch.sub(one, t, out=t), alpha=leading)
-        for coefficient in rest:
-            torch.addcmul(coefficient, smooth, t, out=smooth)
-        product = functional.leaky_relu_(correlation, falling / rising)
-        product.addcmul_(smooth.mul_(t), t.sqrt_(), value=absolute / rising)
-        return product.mul_(factor[..., rows, :]).mul_(factor[..., columns, :].mT)
+        if float(correlation.amin()) >= 0:  # As after any ReLU.
+            t = one - correlation
+        else:
+            t = one - correlation.abs()
+            functional.leaky_relu_(correlation, falling / rising)
+        smooth = t + pole
+        torch.addcdiv(constant, t, smooth, value=c, out=smooth).add_(t, alpha=b).mul_(t)
+        product = correlation.addcdiv_(smooth, t.rsqrt_(), value=absolute / rising)  # Quicker than `sqrt`.
+        return product.mul_(factor[..., rows, :]).mul_(factor[..., columns, :].mT) if is_scaled else product
 
     return block
 
 
-def _erf(deviation: Tensor, gain: Tensor, dtype: torch.dtype) -> Products:
+def _erf(deviation: Tensor, gain: Tensor) -> Products:
     inner = deviation * (0.5 + deviation.square()).rsqrt()
     outer = gain * math.sqrt(2 / math.pi)
 
     def block(correlation: Tensor, rows: slice, columns: slice) -> Tensor:
-        # In float64: the gain of a faded signal passes float32's range.
-        angle = (correlation * inner[..., rows, :]).mul_(inner[..., columns, :].mT).clamp_(-1, 1).asin_()
-        return angle.mul_(outer[..., rows, :]).mul_(outer[..., columns, :].mT).to(dtype)
+        angle = correlation.mul_(inner[..., rows, :]).mul_(inner[..., columns, :].mT).clamp_(-1, 1).asin_()
+        return angle.mul_(outer[..., rows, :]).mul_(outer[..., columns, :].mT)
 
     return block
+
+
+def _sine(deviation: Tensor, gain: Tensor) -> Products:
+    """exp(-(q1 + q2) / 2) sinh k, arranged so that nothing overflows or cancels."""
+
+    def block(correlation: Tensor, rows: slice, columns: slice) -> Tensor:
+        left, right, size = deviation[..., rows, :], deviation[..., columns, :].mT, correlation.abs()
+        decay = (left * right * (size - 1) - (left - right).square() / 2).exp()
+        product = (decay * (-2 * left * right * size).expm1() / 2).copysign(correlation)
+        return product.mul_(gain[..., rows, :]).mul_(gain[..., columns, :].mT)
+
+    return block
+
+
+def tabulated_mean_square(activation: Activation, deviation: Tensor) -> Tensor:
+    """E f(u)^2 as the table of products has it. Its error is largest there, at correlation 1."""
+    nodes = nodes_around(deviation)
+    at_one = _table(activation, tuple(nodes.tolist()))[0].sum(0).to(deviation.device)
+    found = [
+        (at_one[index[:, :, None], index[:, None]] * weights[:, :, None] * weights[:, None]).sum((1, 2))
+        for index, weights in (stencil(part, nodes) for part in deviation.flatten().split(1 << 12))
+    ]
+    return torch.cat(found).view(deviation.shape)
 
 
 def _series(activation: Activation, deviation: Tensor, gain: Tensor) -> Products:
@@ -112,7 +139,7 @@ def _series(activation: Activation, deviation: Tensor, gain: Tensor) -> Products
 
     def block(correlation: Tensor, rows: slice, columns: slice) -> Tensor:
         left, right = interpolating(rows), interpolating(columns).mT
-        c = correlation.double().reshape(-1, *correlation.shape[-2:])
+        c = correlation.reshape(-1, *correlation.shape[-2:])
         last, before_last = torch.zeros_like(c), torch.zeros_like(c)
         for degree in reversed(range(len(table))):
             if is_used[degree]:
@@ -120,7 +147,7 @@ def _series(activation: Activation, deviation: Tensor, gain: Tensor) -> Products
             else:
                 before_last.neg_()
             last, before_last = before_last.addcmul_(c, last, value=2 if degree else 1), last
-        return last.view(correlation.shape).to(correlation.dtype)
+        return last.view(correlation.shape)
 
     return block
 

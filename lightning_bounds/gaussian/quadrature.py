@@ -47,6 +47,8 @@ def mean_square(activation: Activation, variance: Tensor) -> Tensor:
         return variance * mean_square_of(activation.slopes)
     if activation.is_erf:
         return 2 / math.pi * torch.asin(variance / (0.5 + variance))
+    if activation.is_sine:
+        return -(-2 * variance).expm1() / 2
     return _tabulated(lambda u: activation(u).square(), variance)
 
 
@@ -56,6 +58,8 @@ def mean_square_slope(activation: Activation, variance: Tensor) -> Tensor:
         return torch.full_like(variance, mean_square_of(activation.slopes))
     if activation.is_erf:
         return 4 / math.pi * (1 + 4 * variance).rsqrt()
+    if activation.is_sine:
+        return (1 + (-2 * variance).exp()) / 2
     return _tabulated(lambda u: activation.derivative(u).square(), variance)
 
 

@@ -11,8 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_bounds.gaussian.activations import Activation
-from lightning_bounds.gaussian.products import Products, products
+from lightning_bounds.gaussian.products import Products, products, tabulated_mean_square
 from lightning_bounds.gaussian.quadrature import mean_square
+
+_TABLE_TOLERANCE = 2e-3
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Stage:
         keeps_positions = variance.ndim == 2
         gain = math.sqrt(self.weight_variance) * (scale if keeps_positions else torch.ones_like(variance))
         product_of = products(self.activation, variance.sqrt(), gain, dtype)
+        if not self.activation.has_closed_form:
+            self._require_accurate_table(variance, after)
         bias = (math.sqrt(self.bias_variance) * scale).to(dtype)
 
         def block(correlation: Tensor, rows: slice, columns: slice) -> Tensor:
@@ -72,6 +76,18 @@ class Stage:
             return result.clamp_(-1, 1)
 
         return block
+
+    def _require_accurate_table(self, variance: Tensor, after: Tensor) -> None:
+        """`after` comes from a much finer rule than the table of products does."""
+        tabulated = self.mixed(tabulated_mean_square(self.activation, variance.sqrt()))
+        error = (self.bias_variance + self.weight_variance * tabulated - after).abs()
+        negligible = 1e-12 * self.weight_variance * self.mixed(variance).clamp(max=1)
+        if bool((error > _TABLE_TOLERANCE * after + negligible).any()):
+            raise ValueError(
+                f"{self.activation.name} changes too abruptly to tabulate within {_TABLE_TOLERANCE:.1%} for variances "
+                f"from {float(variance.min()):.3g} to {float(variance.max()):.3g}. Rescale the inputs or "
+                "`weight_variance`, or use a smoother activation."
+            )
 
 
 def inverse_deviation(variance: Tensor) -> Tensor:

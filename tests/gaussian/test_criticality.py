@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -31,6 +32,10 @@ def test_reference_values(activation, bias_variance, weight_variance):
         point = edge_of_chaos(activation, bias_variance)
     assert point.weight_variance == pytest.approx(weight_variance, abs=1e-6)
     assert (point.bias_variance, point.chi, point.depth_scale) == (bias_variance, 1, math.inf)
+
+
+def test_a_steep_activation_keeps_its_digits():
+    assert edge_of_chaos(lambda x: 1e8 * x.tanh(), 0).weight_variance == pytest.approx(1e-16, rel=1e-9, abs=0)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +72,7 @@ def test_the_point_solves_both_equations_and_attracts(name, bias_variance):
         (torch.sum, 0.05, "shape"),
         (torch.log, 0.05, "NaN"),
         (lambda x: x.detach().tanh(), 0.05, "no derivative"),
+        (lambda x: torch.from_numpy(np.tanh(x.numpy())), 0.05, "no derivative"),
         ("tanh", -0.1, "at least 0"),
         ("tanh", math.nan, "finite"),
     ],

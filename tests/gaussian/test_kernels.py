@@ -87,6 +87,23 @@ def test_float32_is_within_rounding_of_float64_at_every_angle(activation):
     assert (kernel(x[:1].float(), x.float()) - exact).abs().max() < 5e-7 * exact[0, 0]
 
 
+@pytest.mark.parametrize("size", [1e-3, 1, 50])
+def test_sine_at_any_size(size):
+    x = size * examples(5, 3)
+    x[1], x[2] = 0, x[0] + 0.1 * x[2] / size
+    expected = 0.1 + 1.7 * x @ x.T / 3
+    for _ in range(2):
+        mean = (expected.diagonal() + expected.diagonal()[:, None]) / 2
+        expected = 0.1 + 1.7 * ((expected - mean).exp() - (-expected - mean).exp()) / 2
+    torch.testing.assert_close(nngp_kernel(x, x, depth=2, activation="sin", **VARIANCES), expected, rtol=1e-10, atol=0)
+
+
+def test_chaos_does_not_amplify_float32s_rounding():
+    x = torch.randn(1, 5) + 1e-4 * torch.randn(4, 5)
+    kernel = partial(nngp_kernel, depth=40, activation="erf", weight_variance=6, bias_variance=0)
+    torch.testing.assert_close(kernel(x, x), kernel(x.double(), x.double()).float())
+
+
 def test_a_faded_kernel_keeps_its_correlations():
     x = torch.randn(4, 6, dtype=torch.float64)
     faded = nngp_kernel(x, x, depth=200, **{**RELU, "weight_variance": 0.2})
@@ -144,6 +161,7 @@ def test_wide_finite_networks_of_every_ensemble(ensemble, is_convolutional):
 def test_shapes_and_dtypes():
     x = torch.randint(5, (3, 2, 2))
     assert torch.equal(nngp_kernel(x, x, depth=1, **RELU), nngp_kernel(*[x.flatten(1).float()] * 2, depth=1, **RELU))
+    assert torch.equal(nngp_kernel(x.to(torch.uint16), x, depth=0, **RELU), nngp_kernel(x, x + 0.0, depth=0, **RELU))
     assert nngp_kernel(x[:0], x, depth=1, **RELU).shape == (0, 3)
     assert nngp_kernel(x.double(), x.half(), depth=1, **RELU).dtype == torch.float64
     with torch.autocast("cpu"):
@@ -160,6 +178,10 @@ X = torch.ones(2, 3)
         (X, X[:, :2], {}, "one shape"),
         (X[0], X[0], {}, "examples, features"),
         (X.numpy(), X, {}, "torch.Tensor"),
+        (X, None, {}, "pass it twice"),
+        (X.to_sparse(), X, {}, "dense tensor"),
+        (X.double() * 1e200, X, {}, "Normalise the inputs"),
+        (X, X, {"activation": lambda u: (30 * u).sin()}, "too abruptly"),
         (X, X / 0, {}, "`x2` contains NaN"),
         (X, X, {"depth": -1}, "`depth`"),
         (X, X, {"bias_variance": -1}, "`bias_variance`"),
