@@ -101,6 +101,8 @@ def masked_normal_(tensor: Tensor, density: float, weight_variance: float, gener
 
 
 def scratch_like(tensor: Tensor, generator: Generator | None) -> Tensor:
+    if not isinstance(generator, (Generator, type(None))):
+        raise TypeError(f"`generator` must be a torch.Generator, got {generator!r}. Seed one with `manual_seed`.")
     device = tensor.device if generator is None else generator.device
     return torch.empty(tensor.shape, dtype=torch.promote_types(tensor.dtype, torch.float32), device=device)
 

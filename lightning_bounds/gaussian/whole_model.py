@@ -1,6 +1,7 @@
 """Initialises every linear layer and convolution of a model in one call."""
 
 import math
+import warnings
 from collections import Counter
 from typing import Any, Literal, get_args
 
@@ -27,9 +28,9 @@ def edge_of_chaos_(
     *,
     bias_variance: float | None = None,
     weight_variance: float | None = None,
-    ensemble: Ensemble = "normal",
-    density: float = 0.25,
-    rank_fraction: float = 0.25,
+    ensemble: Ensemble | None = None,
+    density: float | None = None,
+    rank_fraction: float | None = None,
     keep_structure: bool = False,
     example_input: Any = None,
     generator: Generator | None = None,
@@ -44,10 +45,10 @@ def edge_of_chaos_(
         activation: The model's activation, by name or as a callable.
         bias_variance: By default 0 for ReLU and its kin, and 0.05 for the others.
         weight_variance: Replaces the critical value, to start ordered or chaotic.
-        ensemble: The distribution of the weights after the first layer.
-        density: For `block_sparse`, the share of its inputs that each unit reads.
-        rank_fraction: For `low_rank`, the rank as a share of the full one. The last layer's is that share of its
-            inputs, so that a few outputs stay independent.
+        ensemble: The distribution of the weights after the first layer; `normal` by default.
+        density: For `block_sparse`, the share of its inputs that each unit reads; 0.25 by default.
+        rank_fraction: For `low_rank`, the rank as a share of the full one; 0.25 by default. The last layer's is that
+            share of its inputs, so that a few outputs stay independent.
         keep_structure: Hold the zeros with `torch.nn.utils.prune`, or the rank with a parametrization. Build the
             optimizer afterwards, and make the same call before loading a checkpoint.
         example_input: A batch, to find the first and last layers by the data flow and not by order of registration.
@@ -59,9 +60,17 @@ def edge_of_chaos_(
     >>> float(model[2].weight_mask.mean())
     0.25
     """
+    if ensemble is None and (density is not None or rank_fraction is not None or keep_structure):
+        raise ValueError(
+            '`density`, `rank_fraction` and `keep_structure` need `ensemble="block_sparse"` or `ensemble="low_rank"`.'
+        )
+    ensemble = "normal" if ensemble is None else ensemble
     if ensemble not in get_args(Ensemble):
         raise ValueError(f"`ensemble` must be one of {get_args(Ensemble)}, got {ensemble!r}.")
-    density, rank_fraction = checked_fraction("density", density), checked_fraction("rank_fraction", rank_fraction)
+    if keep_structure and ensemble == "orthogonal":
+        warnings.warn("`keep_structure` keeps zeros or a rank. Training will not keep orthogonality.", stacklevel=2)
+    density = checked_fraction("density", 0.25 if density is None else density)
+    rank_fraction = checked_fraction("rank_fraction", 0.25 if rank_fraction is None else rank_fraction)
     point = _point(activation, weight_variance, bias_variance)
     layers = _layers(model, keeps_structure=keep_structure and ensemble not in _UNSTRUCTURED)
     first, last = _ends(model, list(layers), example_input)
@@ -79,7 +88,8 @@ def edge_of_chaos_(
         elif ensemble == "block_sparse":
             mask = ensembles.masked_normal_(weight, density, variance, generator)
             if keep_structure:
-                prune.custom_from_mask(layer, "weight", mask)
+                with torch.no_grad():  # `copy.deepcopy` refuses a masked weight that has a graph.
+                    prune.custom_from_mask(layer, "weight", mask)
         else:
             full = min(len(weight), weight[0].numel())
             rank = min(full, max(1, round(rank_fraction * (weight[0].numel() if layer in last else full))))

@@ -103,6 +103,7 @@ def test_in_place_and_from_the_generator_alone(name, device):
         (lambda: init.low_rank_(torch.empty(3, 5), 4), "at most 3"),
         (lambda: init.low_rank_(torch.empty(3, 5), 0.5), "integer"),
         (lambda: init.block_sparse_(torch.empty(3, 5), 0), "density"),
+        (lambda: init.normal_(torch.empty(3, 5), generator=0), "torch.Generator"),
         (lambda: init.normal_(prune.identity(nn.Linear(2, 2), "weight").weight), "pruned or parametrized"),
     ],
 )
@@ -161,6 +162,8 @@ def tied():
         (tied, {"ensemble": "low_rank", "keep_structure": True}, "shares its weight"),
         (lambda: nn.Embedding(3, 3), {}, "no linear layer"),
         (lambda: stack([4, 4]), {"ensemble": "sparse"}, "block_sparse"),
+        (lambda: stack([4, 4]), {"density": 0.1}, "need `ensemble="),
+        (lambda: stack([4, 4]), {"keep_structure": True}, "need `ensemble="),
         (lambda: stack([4, 4]), {"activation": "gelu"}, "no stable critical point"),
     ],
 )
@@ -178,9 +181,15 @@ def structured(ensemble, **options):
     return net
 
 
+def test_orthogonality_is_not_kept_in_silence():
+    with pytest.warns(UserWarning, match="will not keep orthogonality"):
+        structured("orthogonal", keep_structure=True)
+
+
 @pytest.mark.parametrize("ensemble", ["block_sparse", "low_rank"])
 def test_structure_survives_training_and_the_other_monitors_are_right(ensemble):
     net, twin, monitor = structured(ensemble, keep_structure=True), structured(ensemble), BoundsMonitor()
+    net = copy.deepcopy(net)  # As `save_hyperparameters` and weight averaging do.
     initial = net[2].weight.detach().clone()
     torch.testing.assert_close(initial, twin[2].weight)
     fit(Classifier(net), monitor, gradient_clip_val=1.0)
