@@ -133,20 +133,23 @@ def _add_prediction(reading: Reading, graph: Graph, stored: dict[Node, Tensor], 
         return
     reading.values.update(_by_key(graph, predicted, "_predicted"))
     if phase is not None:
-        reading.notes.append(_described(phase))
+        reading.notes.append(_described(phase, reading.values["signal_predicted/chi"]))
 
 
-def _described(phase: Phase) -> str:
+def _described(phase: Phase, own_chi: float) -> str:
+    """A stack may end long before its variance reaches the fixed point, so `own_chi` can be far from the phase's."""
     if phase.name == "critical":
-        effect = f"within {phase.tolerance:.2g} of 1, so gradients keep their size"
+        effect = f"within {phase.tolerance:.2g} of 1, so gradients keep their size there"
     else:
         change = "shrinks" if phase.name == "ordered" else "grows"
         layers = 1 / abs(math.log10(phase.chi)) if phase.chi else 0.0
-        effect = f"so a gradient's squared norm {change} tenfold every {layers:.3g} layers on its way back"
+        effect = f"so there a gradient's squared norm {change} tenfold every {layers:.3g} layers on its way back"
     explosion = " The variance grows without limit." if phase.variance_explodes and phase.name != "critical" else ""
+    is_far = abs(own_chi - phase.chi) > 0.1 * phase.chi
+    own = f" Over this network's own layers, the predicted factor averages {own_chi:.3g}." if is_far else ""
     return (
         f"The network starts {phase.name}: at the fixed point of its hidden layers chi is {phase.chi:.3g}, {effect}."
-        f"{explosion} The theory holds at initialisation only."
+        f"{own}{explosion} The theory holds at initialisation only."
     )
 
 

@@ -75,7 +75,7 @@ def _require_plain(layer: Layer, before: Layer | None, examples: int) -> None:
     if shape[0] != examples or (len(shape) != 2 and not layer.is_convolution):
         raise CannotMeasureError(f"`{layer.name}` is applied to several tokens or positions of each example")
     if layer.is_convolution and before is not None and shape != before.node.shape:
-        raise CannotMeasureError(f"the input of `{layer.name}` is reshaped or resized")
+        raise CannotMeasureError(f"the input of `{layer.name}` is reshaped, resized, or padded outside the convolution")
 
 
 def _parameters(layer: Layer, given: dict[Node, Any]) -> tuple[Tensor, Tensor]:

@@ -114,6 +114,14 @@ def test_deep_networks_leave_no_value_missing(weight_variance, phase):
     assert f"starts {phase}" in said(monitor)
 
 
+def test_a_stack_that_ends_before_its_fixed_point_is_told_its_own_factor():
+    net, monitor = oracle.stack([FEATURES, 64, 64, 64, CLASSES], nn.GELU), SignalPropagationMonitor()
+    init.edge_of_chaos_(net, "gelu", weight_variance=1.7, bias_variance=0)
+    fit(Classifier(net), monitor, max_steps=1)
+    assert "starts ordered" in said(monitor)
+    assert f"factor averages {monitor.history[0]['signal_predicted/chi']:.3g}." in said(monitor)
+
+
 @pytest.mark.slow
 def test_a_compiled_model_without_a_sanity_check_needs_batch_fn_for_its_initial_weights():
     told, inferring = (
