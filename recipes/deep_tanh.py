@@ -45,12 +45,12 @@ def standardised(split: Any) -> tuple[Tensor, Tensor]:
     return functional.layer_norm(images, images.shape[1:]).flatten(1), labels
 
 
-def train(run: Run, name: str, module: Deep, examples: list[TensorDataset], steps: int) -> dict[str, Any]:
+def train(run: Run, log_name: str | None, module: Deep, examples: list[TensorDataset], steps: int) -> dict[str, Any]:
     """Returns the monitor's record from before the first step."""
     training, validation = examples
     batches = BatchSampler(RandomSampler(training, num_samples=BATCH_SIZE * steps), BATCH_SIZE, drop_last=False)
-    monitor = SignalPropagationMonitor(every_n_train_steps=steps)
-    logger = TensorBoardLogger(run.output, name=name, default_hp_metric=False)
+    monitor = SignalPropagationMonitor(every_n_train_steps=steps, summary=False)
+    logger = TensorBoardLogger(run.output, name=log_name, default_hp_metric=False) if log_name else False
     trainer = run.trainer(
         max_steps=steps,
         val_check_interval=max(1, steps // CHECKS),
@@ -105,7 +105,7 @@ def deep_tanh(
         steps: Steps of SGD with momentum, on batches of 64 standardised images.
         dataset: The data set.
         data_dir: Where data sets are kept.
-        quick: A few steps of a small network, on the digits.
+        quick: A few steps of a small network, on the digits. Only the first run is logged to TensorBoard.
     """
     if quick:
         depth, width, learning_rates, steps, dataset = 6, 32, (1e-2,), 3, "digits"
@@ -134,7 +134,8 @@ def deep_tanh(
             keep_structure=True,
         )
         module = Deep(net, rate)
-        initial = train(run, f"{ensemble}-{phase}-{rate:g}", module, examples, steps)
+        log_name = None if quick and rows else f"{ensemble}-{phase}-{rate:g}"
+        initial = train(run, log_name, module, examples, steps)
         if module.curve[-1] >= best.setdefault((ensemble, phase), (module, initial))[0].curve[-1]:
             best[ensemble, phase] = module, initial
         with torch.no_grad():

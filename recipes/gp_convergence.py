@@ -1,5 +1,6 @@
 """Do sparse, low-rank and orthogonal networks approach the same Gaussian process as they widen?"""
 
+import math
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -17,12 +18,14 @@ from lightning_bounds import convolutional_nngp_kernel, edge_of_chaos, init, nng
 
 BIAS_VARIANCE = 0.05
 EXAMPLES = 6
+OUTPUTS = 256  # The same at every width, or the distances would fall through sampling alone.
+FLOOR = "the process itself"
 DEPTHS = {"dense": 3, "convolutional": 2}
 MEASURES = ("kernel error", "distance from Gaussian")
 
 
 def low_rank_(tensor: Tensor, *, weight_variance: float) -> Tensor:
-    return init.low_rank_(tensor, max(1, len(tensor) // 4), weight_variance=weight_variance)
+    return init.low_rank_(tensor, max(1, min(tensor.flatten(1).shape) // 4), weight_variance=weight_variance)
 
 
 def cauchy_(tensor: Tensor, *, weight_variance: float) -> Tensor:
@@ -41,15 +44,16 @@ ENSEMBLES: dict[str, Callable[..., Tensor]] = {
 
 
 def random_outputs(images: Tensor, kind: str, width: int, draw: Callable[..., Tensor], variance: float) -> Tensor:
-    """One tanh network's `width` outputs for each image. Its first layer is Gaussian."""
+    """One tanh network's outputs for each image. Its first layer is Gaussian."""
     x = images
     for layer in range(DEPTHS[kind] + 1):
         is_dense = kind == "dense" or layer == DEPTHS[kind]
         x = x.flatten(1) if is_dense else x
-        weight = torch.empty(width, x.shape[1], *(() if is_dense else (3, 3)))
+        units = width if layer < DEPTHS[kind] else OUTPUTS
+        weight = torch.empty(units, x.shape[1], *(() if is_dense else (3, 3)))
         (draw if layer else init.normal_)(weight, weight_variance=variance)
         apply: Any = functional.linear if is_dense else partial(functional.conv2d, stride=2, padding=1)
-        x = apply(x.tanh() if layer else x, weight, BIAS_VARIANCE**0.5 * torch.randn(width))
+        x = apply(x.tanh() if layer else x, weight, BIAS_VARIANCE**0.5 * torch.randn(units))
     return x
 
 
@@ -69,9 +73,11 @@ def plot(rows: list[dict[str, Any]]) -> Figure:
             for name, marker in zip(ENSEMBLES, "os^vDx", strict=True):
                 points = [(r["width"], r[measure]) for r in rows if (r["network"], r["ensemble"]) == (kind, name)]
                 axes.loglog(*zip(*points, strict=True), marker=marker, label=name)
+            (floor,) = (r[measure] for r in rows if (r["network"], r["ensemble"]) == (kind, FLOOR))
+            axes.axhline(floor, color="grey", linestyle=":", label=f"{FLOOR} (sampling error)")
             axes.set(title=kind, xlabel="width, or channels", ylabel=measure)
             axes.label_outer()
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
 
@@ -81,7 +87,7 @@ def converge(
     """Which networks to draw. Their inputs are six standardised 8x8 digits.
 
     Args:
-        widths: Units, or channels, of every layer.
+        widths: Units, or channels, of every hidden layer.
         draws: Networks for each ensemble and width.
         quick: Two small widths and a few draws.
     """
@@ -99,6 +105,9 @@ def converge(
     for kind, name, width in run.track([(k, n, w) for k in kernels for n in ENSEMBLES for w in widths], "Drawing"):
         outputs = [random_outputs(images, kind, width, ENSEMBLES[name], variance) for _ in range(draws)]
         rows.append({"network": kind, "ensemble": name, "width": width, **distances(outputs, kernels[kind])})
+    for kind, kernel in kernels.items():
+        outputs = list(torch.linalg.cholesky(kernel) @ torch.randn(draws, EXAMPLES, OUTPUTS))
+        rows.append({"network": kind, "ensemble": FLOOR, "width": math.inf, **distances(outputs, kernel)})
     plot(rows).savefig(run.output / "convergence.png")
     run.report("convergence", rows)
 

@@ -36,9 +36,7 @@ def trained_network(run: Run, x: Tensor, targets: Tensor, depth: int, width: int
     sizes = [x.shape[1], *[width] * depth, targets.shape[1]]
     net = nn.Sequential(*[part for shape in pairwise(sizes) for part in (nn.Linear(*shape), nn.ReLU())][:-1])
     init.edge_of_chaos_(net, "relu")
-    init.normal_(
-        net[-1].get_parameter("weight"), weight_variance=0
-    )  # Start at the prior's mean, not at a draw from it.
+    nn.init.zeros_(net[-1].get_parameter("weight"))  # Start at the prior's mean, not at a draw from it.
     examples = TensorDataset(x, targets)
     batches = BatchSampler(RandomSampler(examples, num_samples=128 * steps), 128, drop_last=False)
     trainer = run.trainer(max_steps=steps, limit_val_batches=0)

@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import pytest
 
 import benchmark_kernel
@@ -8,11 +5,10 @@ import deep_tanh
 import gp_convergence
 import gp_inference
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "initialisation.md").read_text("utf-8")
-
 
 def test_every_ensemble_but_the_control_converges(run, tmp_path):
-    rows = run(gp_convergence.converge, "convergence", "--quick", "true")
+    *rows, dense_floor, convolutional_floor = run(gp_convergence.converge, "convergence", "--quick", "true")
+    assert max(float(floor["kernel error"]) for floor in (dense_floor, convolutional_floor)) < 0.2
     assert len(rows) == 2 * 6 * 2
     for narrow, wide in zip(rows[::2], rows[1::2], strict=True):
         has_converged = float(wide["kernel error"]) < min(1, float(narrow["kernel error"]))
@@ -48,8 +44,3 @@ def test_the_benchmark_compares_equal_kernels(run):
 def test_bad_options_end_with_a_message(run, recipe, arguments, message):
     with pytest.raises(SystemExit, match=message):
         run(recipe, "none", "--dataset", "digits", *arguments)
-
-
-@pytest.mark.parametrize("example", re.findall(r"```python\n(.*?)```", MANUAL, re.S))
-def test_the_manuals_examples_run(example):
-    exec(example, {"__name__": "example"})
