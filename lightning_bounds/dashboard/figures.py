@@ -147,7 +147,7 @@ def lipschitz_growth(history: History) -> "Figure":
 def signal_by_layer(history: History) -> "Figure":
     """Variance, correlation and gradient along the depth: first, last, and as the theory predicts for the start."""
     records = _records(history, "signal_log10_variance", "SignalPropagationMonitor")
-    figure = drawing.new_figure(8, "Do signals survive the depth? (measurement)")
+    figure = drawing.new_figure(8, "Do signals survive the depth? (measured, and predicted where dotted)")
     names = list({name: None for record in records[::-1] for name in group_of(record, "signal_log10_variance")})
     titles = {
         "log10_variance": "log10 variance",
@@ -156,7 +156,7 @@ def signal_by_layer(history: History) -> "Figure":
     }
     for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
         curves = [(records[0], "", f"step {records[0]['step']}", drawing.BLUE, "-")]
-        curves += [(records[-1], "", f"step {records[-1]['step']}", drawing.VERMILLION, "-")] * (len(records) > 1)
+        curves += [(records[-1], "", f"step {records[-1]['step']}", drawing.VERMILLION, "--")] * (len(records) > 1)
         for record, suffix, label, colour, style in [
             *curves,
             (records[0], "_predicted", "theory at the start", "black", ":"),
@@ -165,7 +165,13 @@ def signal_by_layer(history: History) -> "Figure":
                 values = [found.get(layer, np.nan) for layer in names]
                 marker = "." if len(names) < 30 else ""
                 axes.plot(range(1, len(names) + 1), values, style, marker=marker, color=colour, label=label)
-        axes.set_title(title, fontsize=10)
+        low, high = axes.get_ylim()
+        margin = (
+            max(0.0, (1.0 if name == "correlation" else 2.0) - (high - low)) / 2
+        )  # So that a flat curve looks flat.
+        axes.set(xlim=(0.5, len(names) + 0.5), ylim=(low - margin, high + margin))
+        is_complete = len(group_of(records[-1], f"signal_{name}")) == len(names)
+        axes.set_title(title + "\n(missing where 0 or undefined)" * (not is_complete), fontsize=10)
         axes.set_xlabel("layer")
         axes.locator_params("x", integer=True)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)

@@ -118,6 +118,8 @@ def findings(history: History, notes: Sequence[str] = ()) -> list[Finding]:
         if note.startswith("The network starts"):
             advice = "Initialise it with `init.edge_of_chaos_`." * (not note.startswith("The network starts critical"))
             found.append(Finding("Signal propagation", note, advice))
+        elif note.startswith("No prediction"):
+            found.append(Finding("Signal propagation", note, "Read `signal/chi`: near 1, gradients keep their size."))
         elif note.startswith(_FAILURES):
             found.append(Finding("Not measured", note))
     return found
