@@ -27,7 +27,7 @@ class TimedMonitor(RobustGapMonitor):
 
 
 def costs(run: Run, net: nn.Module, splits: data.Splits, epsilon: float, steps: int, repeats: int) -> dict[str, float]:
-    monitor = TimedMonitor(epsilon)
+    monitor = TimedMonitor(epsilon, summary=False)
     trainer = run.trainer(max_steps=steps, val_check_interval=steps, check_val_every_n_epoch=None, callbacks=[monitor])
     trainer.fit(models.Classifier(net), *splits.loaders(BATCH_SIZE))
     net.to(trainer.strategy.root_device).train()

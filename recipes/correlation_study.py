@@ -154,8 +154,8 @@ def correlation_study(
         torch.manual_seed(setting.seed)
         net = mlp([splits.shape.numel(), *[width] * (setting.depth - 1), len(splits.class_names)])
         order = torch.Generator().manual_seed(setting.seed)
-        correlation = CrossLayerCorrelationMonitor(every_n_epochs=1)
-        robust = RobustGapMonitor(epsilon, input_range=(0, 1), probe_size=examples)
+        correlation = CrossLayerCorrelationMonitor(every_n_epochs=1, summary=False)
+        robust = RobustGapMonitor(epsilon, input_range=(0, 1), probe_size=examples, summary=False)
         trainer = replace(run, progress=False).trainer(
             max_epochs=epochs, check_val_every_n_epoch=epochs, callbacks=[correlation, robust]
         )

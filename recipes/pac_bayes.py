@@ -81,7 +81,7 @@ def pac_bayes(
     by_class: list[dict[str, Any]] = []
 
     def certified(name: str, module: models.Classifier, examples: Any, **prior: Any) -> None:
-        monitor = PacBayesMonitor(delta=delta, class_names=splits.class_names, **prior)
+        monitor = PacBayesMonitor(delta=delta, class_names=splits.class_names, summary=False, **prior)
         logger = TensorBoardLogger(run.output, name=name.replace(" ", "-"), default_hp_metric=False)
         trainer = run.trainer(max_epochs=epochs, callbacks=[monitor], logger=logger, limit_val_batches=0)
         trainer.fit(module, DataLoader(examples, BATCH_SIZE, shuffle=True))

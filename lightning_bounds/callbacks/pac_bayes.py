@@ -10,9 +10,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.certification import Certification
 from lightning_bounds.callbacks.classes import ClassTags
 from lightning_bounds.callbacks.options import Options
+from lightning_bounds.callbacks.pac_bayes_bound import PacBayesBound
 from lightning_bounds.callbacks.schedule import Schedule, require_count
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.pac_bayes.certificate import Certificate
@@ -74,10 +74,10 @@ class PacBayesMonitor(MeasuringCallback):
             )
         grid = Grid(*(tuple(side) if hasattr(side, "__iter__") else (side,) for side in (scales, fractions)))  # type: ignore[arg-type]
         tags = ClassTags(class_names)
-        self._certification = Certification(_named(prior), certify_on, max_examples, delta, grid, tags)
+        self._bound = PacBayesBound(_named(prior), certify_on, max_examples, delta, grid, tags)
         schedule = Schedule(every_n_epochs, every_n_train_steps)
         options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, summary)
-        super().__init__(options, [self._certification])
+        super().__init__(options, [self._bound])
 
     @property
     def certificate(self) -> Certificate | None:
@@ -97,7 +97,7 @@ class PacBayesMonitor(MeasuringCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
         if stage == "fit" and trainer.is_global_zero:
-            self._certification.note_as_built(pl_module)
+            self._bound.note_as_built(pl_module)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         memory = self._history.memory

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils import data
 
 from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.callbacks.certifying import own_sampler
+from lightning_bounds.callbacks.pac_bayes_examples import own_sampler
 from lightning_bounds.callbacks.sharding import sharded_modules
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.pac_bayes.examples import Identities

@@ -12,18 +12,19 @@ from torch import Tensor
 from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.base import MeasuringCallback
 from lightning_bounds.callbacks.classes import ClassTags, logged_classes, pooled
+from lightning_bounds.callbacks.gap_values import interval_values
 from lightning_bounds.callbacks.held_out import HeldOutBatch
 from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
+from lightning_bounds.callbacks.robust_inputs import require_the_steps_classifier, units_note, victim_of
 from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
-from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import cloned, example_count, take_examples, tensors_in
+from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.probe.loaders import is_indexable
 from lightning_bounds.robustness.attack import RESTARTS, STEPS, Search
 from lightning_bounds.robustness.gaps import Risks, RobustGaps, attack_counts, robust_gaps
 from lightning_bounds.robustness.threat import Norm, PerChannel, Threat, checked_radii
-from lightning_bounds.robustness.victim import Victim, differentiating
+from lightning_bounds.robustness.victim import differentiating
 
 ATTACKED_EXAMPLES = 1000
 
@@ -57,46 +58,13 @@ class _Part:
     wanted_from_stream: int = 0
 
 
-def _scored(moment: Moment, batch: Any, limit: int | None = None) -> tuple[Victim, Tensor]:
-    """Those of the batch's first `limit` examples that the loss does not ignore, and their labels."""
-    call, task = moment.call, moment.call.require_task()
-    inputs, labels = call.inputs_of(batch), call.labels_of(cloned(batch))
-    if len(labels) != example_count(inputs):
-        raise CannotMeasureError("The step scores only some rows of a batch. Use the loss's `ignore_index`.")
-    rows = [row for row, label in enumerate(labels[:limit].tolist()) if label != task.ignore_index]
-    are_probabilities = task.are_probabilities and call.has_fixed_inputs
-    return Victim(call.network.function, take_examples(inputs, rows), are_probabilities=are_probabilities), labels[rows]
-
-
-def _require_the_steps_classifier(moment: Moment) -> None:
-    """The attack runs the network alone, which has to predict what the step does."""
-    if moment.ranks.is_sharded:
-        raise CannotMeasureError("Under FSDP2 the attack's backward passes would disturb training. Use a checkpoint.")
-    call = moment.call
-    if call.inputs is None:
-        raise CannotMeasureError("The step's inputs cannot be made again from a batch. Pass `batch_fn=`.")
-    victim, labels = _scored(moment, call.first_batch)
-    if len(labels) == 0:
-        return
-    expected = call.classify(cloned(call.first_batch))[0]
-    logits = victim.logits(victim.source, torch.arange(len(labels)))
-    # The allowance is for near-ties, which another batch size may round the other way.
-    if logits.shape != expected.shape or not agree(
-        expected.softmax(1).amax(1), expected.softmax(1).gather(1, logits.argmax(1, keepdim=True))[:, 0], 0.05
-    ):
-        raise CannotMeasureError(
-            f"The outputs of {call.description} are not the scores that the step classifies by. Attack the whole "
-            "classifier: leave out `submodule=`, or say how to get the scores with `output_fn=`."
-        )
-
-
-def _values(risks: Risks) -> dict[str, Tensor]:
-    gap = {"gap": risks.gap.value, "gap_low": risks.gap.low, "gap_high": risks.gap.high}
-    return {**gap, "validation_risk": risks.validation, "train_risk": risks.train}
-
-
-def _named(adversarial: Risks, natural: Risks) -> dict[str, Tensor]:
-    return {**_values(adversarial), **{f"natural_{name}": value for name, value in _values(natural).items()}}
+def _values(kind: str, overall: Risks, by_class: Risks, tags: list[tuple[int, str]]) -> dict[str, float]:
+    ends = {"": overall.gap.value, "_low": overall.gap.low, "_high": overall.gap.high}
+    values = {f"robust/{kind}gap{end}": float(value) for end, value in ends.items()}
+    for split in ("validation", "train"):
+        values[f"robust/{kind}{split}_risk"] = float(getattr(overall, split))
+        values |= {f"robust_{kind}{split}_risk/{tag}": float(getattr(by_class, split)[index]) for index, tag in tags}
+    return values | interval_values(f"robust_{kind}gap", by_class.gap, tags)
 
 
 def _class_sizes(parts: list[_Part], classes: int) -> Tensor:
@@ -129,10 +97,10 @@ class RobustGap(Quantity):
     def check(self, moment: Moment) -> tuple[str, ...]:
         self._tags.check(moment)
         with moment.evaluating():
-            _require_the_steps_classifier(moment)
+            require_the_steps_classifier(moment)
             if not moment.splits.copies_training_batches:
                 moment.splits.for_class_gap(moment.call)
-            victim, labels = _scored(moment, moment.call.first_batch)
+            victim, labels = victim_of(moment, moment.call.first_batch)
             if len(labels):
                 self._threats[-1].require_admits(victim.source)
                 with differentiating(moment.call.network.root):
@@ -144,7 +112,7 @@ class RobustGap(Quantity):
     def start(self, moment: Moment) -> _Part:
         self._tags.check(moment)
         with moment.evaluating():
-            _require_the_steps_classifier(moment)
+            require_the_steps_classifier(moment)
             probe = moment.splits.for_class_gap(moment.call)
             part = self._new_part(moment, probe.visit)
             part.class_sizes, part.origin, part.is_augmented = probe.class_sizes, probe.origin, probe.is_augmented
@@ -171,7 +139,7 @@ class RobustGap(Quantity):
         threats, ends = list(self._threats), list[float]()
 
         def include(batch: Any) -> None:
-            source = _scored(moment, batch)[0].source
+            source = victim_of(moment, batch)[0].source
             if len(source):
                 threats[:-1] = [threat for threat in threats[:-1] if threat.admits(source)]
                 ends.extend(threats[-1].extent(source)[:2])
@@ -179,32 +147,11 @@ class RobustGap(Quantity):
         visit(include)
         if not ends:  # This rank's share of a small sample may be empty.
             include(moment.call.first_batch)
-        return _Part(threats[0], self._note(moment, threats[0], min(ends, default=0.0), max(ends, default=0.0)))
-
-    def _note(self, moment: Moment, threat: Threat, lowest: float, highest: float) -> str:
-        call = moment.call
-        norm = "l-infinity" if threat.norm == "linf" else "l2"
-        units = f"the first floating-point input of {call.description}"
-        if threat.is_normalised:
-            units += " with `mean` and `std` undone"
-        else:
-            units += ", after any normalisation by the data set, a transfer hook or the step"
-        is_limited = threat.lowest > -torch.inf or threat.highest < torch.inf
-        limit = f"keeps them in [{threat.lowest:g}, {threat.highest:g}]" if is_limited else "gives them no limit"
-        note = (
-            f"The {norm} radius {float(self._radius):.4g} is in the units of {units}. The training sample's values "
-            f"there run from {lowest:.3g} to {highest:.3g}, and the attack {limit}."
-        )
-        if not threat.is_normalised:
-            source = _scored(moment, call.first_batch)[0].source.flatten()
-            given = _as_in_batch(call.first_batch, len(source))
-            if given and not any(agree(source, tensor) for tensor in given):
-                note += " These are not the values in the batch."
-            note += " If they are normalised, pass `mean=` and `std=` for a radius in raw units."
-        return note
+        extent = min(ends, default=0.0), max(ends, default=0.0)
+        return _Part(threats[0], units_note(moment, threats[0], float(self._radius), *extent))
 
     def _attack(self, moment: Moment, threat: Threat, side: _Side, batch: Any, limit: int | None = None) -> None:
-        victim, labels = _scored(moment, batch, limit)
+        victim, labels = victim_of(moment, batch, limit)
         if len(labels) == 0:
             return
         self._threats[-1].require_admits(victim.source)
@@ -219,10 +166,10 @@ class RobustGap(Quantity):
         train = pooled([part.train.counts for part in parts], first.train.is_distinct_on_ranks, "training")
         held_out = pooled([part.held_out.counts for part in parts], first.held_out.is_distinct_on_ranks, "held-out")
         gaps = self.latest = robust_gaps(train, held_out, train_class_sizes=_class_sizes(parts, train.shape[1]))
-        values = {f"robust/{name}": float(value) for name, value in _named(gaps.adversarial, gaps.natural).items()}
-        by_class = _named(gaps.adversarial_by_class, gaps.natural_by_class)
-        for index in logged_classes(by_class["gap"], memory, "least_robust_classes"):
-            values.update({f"robust_{name}/{self._tags[index]}": float(v[index]) for name, v in by_class.items()})
+        logged = logged_classes(gaps.adversarial_by_class.gap.value, memory, "least_robust_classes")
+        tags = [(index, self._tags[index]) for index in logged]
+        values = _values("", gaps.adversarial, gaps.adversarial_by_class, tags)
+        values |= _values("natural_", gaps.natural, gaps.natural_by_class, tags)
         is_augmented = any(part.is_augmented for part in parts)
         values["robust_probe/train_examples"] = float(train[0].sum())
         values["robust_probe/validation_examples"] = float(held_out[0].sum())
@@ -234,10 +181,6 @@ class RobustGap(Quantity):
         examples, _, broken, stalled = (train + held_out).sum(1).tolist()
         warnings = [_AUGMENTED] * is_augmented + [_STALLED] * (stalled > (examples - broken) / 2)
         return Reading(values, [first.note, cost], warnings)
-
-
-def _as_in_batch(batch: Any, entries: int) -> list[Tensor]:
-    return [tensor.flatten() for tensor in tensors_in(batch) if tensor.numel() == entries]
 
 
 class RobustGapMonitor(MeasuringCallback):

@@ -76,7 +76,7 @@ def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None
             values[name] = value
 
     with torch.no_grad(), full_precision():
-        names = _distinct_names(require_layers(graph))
+        names = distinct_names(require_layers(graph))
         for node in graph.nodes:
             if (
                 node.kind is not Kind.CONSTANT
@@ -112,7 +112,7 @@ def _has_weights(node: Node) -> bool:
     return any(isinstance(found.function, Stored) and len(found.shape) > 1 for found in behind)
 
 
-def _distinct_names(layers: list[Layer]) -> dict[Layer, str]:
+def distinct_names(layers: list[Layer]) -> dict[Layer, str]:
     """A reused layer keeps one name; different slices or transposes of one weight get numbers."""
     variants: dict[str, list[Any]] = {}
     names = {}
@@ -126,7 +126,7 @@ def _distinct_names(layers: list[Layer]) -> dict[Layer, str]:
     return names
 
 
-def _shared_units(pair: Pair, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor] | None:
+def shared_units(pair: Pair, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor] | None:
     """Each shared unit's incoming weights, and all the weights that read it."""
     sides = _shared_rows(pair, first, second)
     return None if sides is None else (sides[0].whole(), sides[1].whole())

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_bounds.correlation.estimators import sample_units
-from lightning_bounds.correlation.layers import _distinct_names, _shared_units, require_layers
+from lightning_bounds.correlation.layers import distinct_names, require_layers, shared_units
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.adjacency import find_pairs
 from lightning_bounds.graph.capture import Network
@@ -63,7 +63,7 @@ class _Layers:
             raise CannotMeasureError("A correlation penalty needs whole weights, and these are sharded. Use DDP.")
         self._graph = Network(model).capture(inputs)
         self._structure = Structure(model)
-        names = _distinct_names(require_layers(self._graph))
+        names = distinct_names(require_layers(self._graph))
         self.layers = list({name: layer for layer, name in names.items()}.values())
         pairs = {(names[pair.first], names[pair.second]): pair for pair in find_pairs(self._graph)}
         self.pairs = [pair for pair in pairs.values() if pair.first.groups == pair.second.groups == 1]
@@ -81,7 +81,7 @@ def _cross_layer(model: nn.Module, example_input: Any, squared: bool) -> Tensor:
     pairs = kept_capture(model, example_input, _Layers, is_stale=_Layers.is_stale).pairs
     with full_precision():
         weights = _weights(list(dict.fromkeys(layer for pair in pairs for layer in (pair.first, pair.second))))
-        shared = (_shared_units(pair, weights[pair.first], weights[pair.second]) for pair in pairs)
+        shared = (shared_units(pair, weights[pair.first], weights[pair.second]) for pair in pairs)
         found = [_alignment(*sides) for sides in shared if sides is not None and len(sides[0]) >= 4]
     if not found:
         raise CannotMeasureError(

@@ -55,7 +55,7 @@ def test_the_sample_is_uniform_and_not_stratified_or_the_start_of_the_data():
         None, data.TensorDataset(inputs, labels), max_examples=200, options={"limit_train_batches": 2}
     )
     assert monitor.certificate.examples == 200
-    assert 10 <= monitor._certification._prior_counts.examples[1] <= 30
+    assert 10 <= monitor._bound._prior_counts.examples[1] <= 30
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,7 @@ def test_with_enough_restarts_it_finds_all_that_a_grid_finds(norm):
     grid = grid[grid.norm(ORDERS[norm], dim=1) <= 0.3]
     is_broken = (model(x[:, None] + grid).argmax(2) != labels[:, None]).any(1)
     assert is_broken.sum() > 40
+    assert attack(model, x, labels, 0.3, norm=norm).is_robust[is_broken].double().mean() < 0.05
     assert not attack(model, x, labels, 0.3, norm=norm, restarts=60).is_robust[is_broken].any()
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.callbacks.certifying import CertifyingExamples
 from lightning_bounds.callbacks.classes import ClassTags, logged_classes
 from lightning_bounds.callbacks.measurement import Failure, attempt
+from lightning_bounds.callbacks.pac_bayes_examples import CertifyingExamples
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.pac_bayes import freshness
@@ -33,7 +33,7 @@ _SHARDED = "Under FSDP2 no rank holds the whole model. Certify on one device or 
 _RESULTS = ("examples", "reference", "certificate", "prior_error_upper")
 
 
-class Certification(Quantity):
+class PacBayesBound(Quantity):
     """The first rank does all the work, and its `memory` holds the prior, the account and the best certificate."""
 
     title = "PAC-Bayes certificate"
