@@ -102,7 +102,10 @@ class PacBayesMonitor(MeasuringCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         memory = self._history.memory
         live = Account(*memory.get("account", ()))
+        before = memory.get("account")
         super().load_state_dict(state_dict)
+        if before is not None and memory.get("account") is before:
+            return  # Nothing was loaded, as in `test(ckpt_path="best")`.
         for name, kind in (("prior", Prior), ("certificate", Certificate)):
             for state in memory.get(name, ()):
                 kind.from_state(state)  # Refuses a newer format.

@@ -5,13 +5,13 @@ from dataclasses import astuple
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.classes import ClassTags, logged_classes
 from lightning_bounds.callbacks.measurement import Failure, attempt
+from lightning_bounds.callbacks.pac_bayes_checks import require_function_of_weights
 from lightning_bounds.callbacks.pac_bayes_examples import CertifyingExamples
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.errors import CannotMeasureError
@@ -19,10 +19,10 @@ from lightning_bounds.pac_bayes import freshness
 from lightning_bounds.pac_bayes.bound import ErrorCounts
 from lightning_bounds.pac_bayes.certificate import Certificate, certify
 from lightning_bounds.pac_bayes.confidence import MAX_RESUMES, Account
-from lightning_bounds.pac_bayes.draws import Draws, Grid
+from lightning_bounds.pac_bayes.draws import Grid
 from lightning_bounds.pac_bayes.margin import sampled_margin_bound
 from lightning_bounds.pac_bayes.prior import Prior
-from lightning_bounds.pac_bayes.weights import attributes_of, require_same_layout, weights_of
+from lightning_bounds.pac_bayes.weights import require_same_layout, weights_of
 
 _NAME_THE_PRIOR = (
     "A prior that has seen the certifying examples gives a false certificate. Start from a fresh model, or pass "
@@ -30,7 +30,8 @@ _NAME_THE_PRIOR = (
 )
 _SHARDED = "Under FSDP2 no rank holds the whole model. Certify on one device or with DDP."
 # What belongs to one prior. The account does not: it goes on.
-_RESULTS = ("examples", "reference", "certificate", "prior_error_upper")
+_BOUNDS = ("certificate", "prior_error_upper")
+_RESULTS = ("examples", "labels", "few_labels", "reference", *_BOUNDS)
 
 
 class PacBayesBound(Quantity):
@@ -77,6 +78,10 @@ class PacBayesBound(Quantity):
 
     def prepare(self, model: nn.Module, memory: dict[str, Any]) -> None:
         self._forget_examples()
+        if memory.get("delta", [self._delta])[0] > self._delta:  # The checkpoint's bounds have less confidence.
+            for name in _BOUNDS:
+                memory.pop(name, None)
+        memory["delta"] = [self._delta]
         self._failure = attempt(partial(self._choose_prior, model, memory))
 
     def _choose_prior(self, model: Any, memory: dict[str, Any]) -> None:
@@ -84,7 +89,7 @@ class PacBayesBound(Quantity):
         is_other_model = self._owner is not None and self._owner() is not model and not is_late
         self._owner = weakref.ref(model)
         if "prior" in memory and isinstance(self._named, Prior):
-            if _stored_prior(memory).has_weights(self._named.weights):
+            if _stored_prior(memory).is_like(self._named):
                 return
         elif "prior" in memory and not is_other_model:
             return
@@ -112,7 +117,7 @@ class PacBayesBound(Quantity):
             raise self._failure.error.with_traceback(None)
         if "prior" not in moment.memory:
             raise CannotMeasureError(_SHARDED)
-        moment.call.require_task()
+        moment.call.require_classes()
         prior = _stored_prior(moment.memory)
         require_same_layout(moment.trainer.lightning_module, prior.weights, "its prior")
         examples = self._current_examples(moment, prior)
@@ -122,7 +127,7 @@ class PacBayesBound(Quantity):
             self._failure = attempt(partial(_refuse_start, sign))  # Finding it took many passes.
             _refuse_start(sign)
             del moment.memory["unchecked"]
-        _require_function_of_weights(moment, prior, examples)
+        require_function_of_weights(moment, prior, examples)
         return prior, examples
 
     def _current_examples(self, moment: Moment, prior: Prior) -> CertifyingExamples:
@@ -135,6 +140,7 @@ class PacBayesBound(Quantity):
                     "are no uniform sample. Pass one fixed data set as `certify_on=`, and seed any random split."
                 )
             self._examples, self._loaded = examples, loaded
+        self._examples.read_few_again()
         return self._examples
 
     def measure(self, moment: Moment) -> Reading:
@@ -189,6 +195,9 @@ class PacBayesBound(Quantity):
         )
         if examples.population > self._max_examples:
             reading.notes.append(f"Errors are counted on {self._max_examples:,} of {examples.population:,} examples.")
+        counts = self._prior_counts
+        if counts is not None and (ignored := examples.size - counts.total - int(counts.dropped.sum())):
+            reading.notes.append(f"The step ignores {ignored:,} examples, and the bounds say nothing of their kind.")
         if examples.repeats:
             reading.notes.append(
                 f"Examples that equal another, or one that the prior saw, count only as errors ({examples.repeats:,})."
@@ -213,52 +222,3 @@ def _checksum(model: nn.Module) -> float:
 def _refuse_start(sign: str | None) -> None:
     if sign is not None:
         raise CannotMeasureError(f"The model does not look freshly initialised: {sign}. {_NAME_THE_PRIOR}")
-
-
-def _differ(first: Tensor, second: Tensor, *, up_to_scale: bool = False) -> bool:
-    """Beyond what another device or kernel would change. No shift of an example's scores changes its class."""
-    if first.shape != second.shape:
-        return True
-    tolerance = 0.05 if min(first.itemsize, second.itemsize) < 4 else 3e-3
-    sides = [side.double().reshape(len(side), -1) for side in (first, second)]
-    if up_to_scale:
-        sides = [side - side.mean(1, keepdim=True) if side.shape[1] > 1 else side for side in sides]
-        sides = [nn.functional.normalize(side.flatten(), dim=0) for side in sides]
-    return not bool((sides[0] - sides[1]).norm() <= tolerance * sides[0].norm())
-
-
-def _require_function_of_weights(moment: Moment, prior: Prior, examples: CertifyingExamples) -> None:
-    """One fixed network near the prior must score a few examples as it did at first, and each by itself.
-
-    Otherwise training has changed something that is neither drawn nor put back, such as a fitted threshold. The
-    network has some noise, since a layer that starts at zero would hide all that comes before it.
-    """
-    weights = Draws(prior, prior.weights, np.random.default_rng(0)).weights(0.0, 0.01)
-
-    def scores(attributes: dict[str, Any] | None = None) -> Tensor:
-        return torch.cat(list(map(torch.atleast_1d, examples.scores_of_few(moment, weights, attributes=attributes))))
-
-    if "reference" not in moment.memory:
-        pairs = examples.scores_in_other_company(moment, weights)
-        if pairs and _differ(*map(torch.cat, zip(*pairs, strict=True))):
-            raise CannotMeasureError(
-                "In eval mode an example's scores depend on the rest of its batch or on chance, so the errors are not "
-                "independent. BatchNorm needs running statistics, and dropout must be off."
-            )
-        moment.memory["reference"] = [scores(prior.attributes)]
-    if _differ(moment.memory["reference"][0], scores(), up_to_scale=True):
-        now = attributes_of(moment.trainer.lightning_module)
-        changed = [
-            name.lstrip(".")
-            for name, old in prior.attributes.items()
-            if "._current_" not in name and name in now and not np.array_equal(_plain(old), _plain(now[name]))
-        ]
-        raise CannotMeasureError(
-            "With the prior's parameters and buffers the model no longer gives the scores that it gave at first, so "
-            f"something else has changed ({', '.join(changed[:6]) or 'the preprocessing, or the step'}). What is "
-            "learnt outside the parameters cannot be certified. Make it a parameter or a buffer."
-        )
-
-
-def _plain(value: Any) -> Any:
-    return value.double() if isinstance(value, Tensor) else value

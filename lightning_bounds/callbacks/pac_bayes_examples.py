@@ -1,6 +1,7 @@
 """The examples that a certificate counts errors on, and running the model on them with other weights."""
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,12 +13,22 @@ from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.quantity import Moment
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import example_count, take_examples, tensors_in
+from lightning_bounds.graph.inputs import (
+    Place,
+    cloned,
+    example_count,
+    map_leaves,
+    placed_tensors,
+    take_examples,
+    tensor_at,
+    tensors_in,
+)
 from lightning_bounds.pac_bayes.bound import ErrorCounts
 from lightning_bounds.pac_bayes.examples import Identities, find_repeats
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import Weights, substituted
 from lightning_bounds.probe import loaders
+from lightning_bounds.probe.labels import class_labels
 from lightning_bounds.probe.samples import LoaderSample, shuffled
 from lightning_bounds.state import preserved, reachable
 
@@ -68,7 +79,8 @@ def _population(loader: data.DataLoader[Any]) -> Sequence[int]:
 class _Sample(LoaderSample):
     def __init__(self, loader: data.DataLoader[Any], keys: Sequence[int]) -> None:
         super().__init__(loader, keys)
-        self.batch_sizes = [len(batch) for batch in self._keys]
+        size = loaders.batch_size_of(loader)
+        self.batch_sizes = [min(size, len(keys) - start) for start in range(0, len(keys), size)]
 
 
 class CertifyingExamples:
@@ -78,7 +90,8 @@ class CertifyingExamples:
         loader = _resolve(moment.trainer, given)
         population = _population(loader)
         keys = shuffled(population, size)
-        self._few = _Sample(loader, keys[:_FEW_EXAMPLES])
+        self._loader, self._keys, self._attributes = loader, keys, prior.attributes
+        self.read_few_again()
         identities = Identities.of(loader, keys)
         if identities.is_random or self._differs_between_reads(moment):
             raise CannotMeasureError(f"The examples differ from one read to the next, so they are augmented. {_ADVICE}")
@@ -87,8 +100,12 @@ class CertifyingExamples:
         self._search = _Sample(loader, firsts[:_SEARCH_EXAMPLES])
         self._parts = self._search, _Sample(loader, firsts[_SEARCH_EXAMPLES:]), _Sample(loader, repeats)
         self.repeats = len(repeats)
-        self.population = len(population)
+        self.size, self.population = len(keys), len(population)
         self.fingerprint = int(identities.contents.sum())
+
+    def read_few_again(self) -> None:
+        """A kept copy would hide that the data set has been changed in place."""
+        self._few = _Sample(self._loader, self._keys[:_FEW_EXAMPLES])
 
     def _differs_between_reads(self, moment: Moment) -> bool:
         """A collate function or a transfer hook can augment too."""
@@ -108,14 +125,15 @@ class CertifyingExamples:
         weights: Weights,
         samples: Sequence[_Sample],
         function: Any,
-        attributes: Mapping[str, Any] | None = None,
+        *,
+        with_own_attributes: bool = False,
     ) -> list[Any]:
         """`function(batch, its number of examples, its sample)` for each batch, with `weights` in the model."""
         trainer, results = moment.trainer, []
         with (
             moment.evaluating(),
             preserved(reachable([getattr(trainer, "datamodule", None)])),
-            substituted(trainer.lightning_module, weights, attributes),
+            substituted(trainer.lightning_module, weights, {} if with_own_attributes else self._attributes),
         ):
             for sample in samples:
                 sizes = iter(sample.batch_sizes)
@@ -126,7 +144,9 @@ class CertifyingExamples:
                 )
         return results
 
-    def _count(self, moment: Moment, weights: Weights, samples: Sequence[_Sample]) -> ErrorCounts:
+    def _count(self, moment: Moment, weights: Weights, samples: Sequence[_Sample]) -> tuple[ErrorCounts, Tensor]:
+        """The counts, and the labels behind them."""
+
         def judge(batch: Any, size: int, sample: _Sample) -> tuple[Tensor, Tensor, Tensor, int]:
             logits, labels = _classify(moment, batch, size)
             is_wrong = (logits.argmax(1) != labels).cpu()
@@ -134,14 +154,16 @@ class CertifyingExamples:
 
         *columns, classes = zip(*self._run(moment, weights, samples, judge), strict=True)
         is_wrong, labels, is_repeat = map(torch.cat, columns)
-        return ErrorCounts.of(is_wrong, labels, max(classes), is_repeat=is_repeat)
+        return ErrorCounts.of(is_wrong, labels, max(classes), is_repeat=is_repeat), labels
 
     def count_errors(self, moment: Moment, weights: Weights) -> ErrorCounts:
-        return self._count(moment, weights, self._parts)
+        counts, labels = self._count(moment, weights, self._parts)
+        require_same_labels(moment, "labels", labels)
+        return counts
 
     def estimate_error(self, moment: Moment, weights: Weights) -> float:
         try:
-            counts = self._count(moment, weights, [self._search])
+            counts = self._count(moment, weights, [self._search])[0]
         except CannotMeasureError:
             return 1.0  # Too much noise overflows half precision.
         return int(counts.errors.sum()) / max(1, counts.total)
@@ -151,11 +173,32 @@ class CertifyingExamples:
         logits, labels = (torch.cat(column).cpu() for column in zip(*found, strict=True))
         return logits, labels
 
-    def scores_of_few(
-        self, moment: Moment, weights: Weights, *, attributes: Mapping[str, Any] | None = None
-    ) -> list[Tensor]:
-        """Each batch's scores, in the dtype that the model gave."""
-        return self._run(moment, weights, [self._few], lambda b, *_: moment.call.scores_of(b)[0].cpu(), attributes)
+    def scores_of_few(self, moment: Moment, weights: Weights, *, with_own_attributes: bool = False) -> Tensor:
+        """In the dtype that the model gave."""
+
+        def scores(batch: Any, *_: Any) -> Tensor:
+            return torch.atleast_1d(moment.call.scores_of(batch)[0]).cpu()
+
+        return torch.cat(self._run(moment, weights, [self._few], scores, with_own_attributes=with_own_attributes))
+
+    def scores_under_other_labels(self, moment: Moment, weights: Weights) -> list[tuple[Tensor, Tensor]]:
+        """For each batch, its scores, and those when its examples have swapped their labels."""
+
+        def places_of_labels(batch: Any, *_: Any) -> set[Place]:
+            targets = moment.call.scores_of(batch)[1].flatten().tolist()
+            candidates = ((place, t) for place, t in placed_tensors(batch) if t.ndim and t.numel() == len(targets))
+            return {place for place, tensor in candidates if tensor.flatten().tolist() == targets}
+
+        def both(batch: Any, *_: Any) -> tuple[Tensor, Tensor]:
+            labels = {id(tensor_at(batch, *place)) for place in places}
+            swapped = cloned(map_leaves(lambda tensor: tensor.roll(1, 0) if id(tensor) in labels else tensor, batch))
+            first, second = (moment.call.scores_of(side)[0].reshape(-1, 1).cpu() for side in (batch, swapped))
+            return first, second
+
+        # In one small batch, another input can equal the labels by chance.
+        places = set.intersection(*self._run(moment, weights, [self._few], places_of_labels))
+        is_swappable = places and not moment.call.require_task().row_selectors
+        return self._run(moment, weights, [self._few], both) if is_swappable else []
 
     def scores_in_other_company(self, moment: Moment, weights: Weights) -> list[tuple[Tensor, Tensor]]:
         """For each batch, its first example's scores, and those when it takes the place of all the others too."""
@@ -170,15 +213,26 @@ class CertifyingExamples:
         return list(filter(None, self._run(moment, weights, [self._few], both)))
 
 
+def require_same_labels(moment: Moment, name: str, labels: Tensor) -> None:
+    """The first labels are remembered under `name`. Later ones might be the model's own guesses."""
+    digest = zlib.crc32(labels.numpy().tobytes())
+    if moment.memory.setdefault(name, [digest]) != [digest]:
+        raise CannotMeasureError(
+            "The certifying examples' labels, or which of them the loss ignores, have changed since the run began. "
+            "Pass one fixed data set with the true labels as `certify_on=`."
+        )
+
+
 def _are_equal(first: Tensor, second: Tensor) -> bool:
     return agree(first, second, 0.0)
 
 
 def _classify(moment: Moment, batch: Any, size: int) -> tuple[Tensor, Tensor]:
-    logits, labels = moment.call.classify(batch)
-    if len(labels) > size:
+    scores, targets = moment.call.scores_of(batch)
+    # Before any are ignored, since the few that remain may still share an example.
+    if (count := len(class_labels(targets))) > size:
         raise CannotMeasureError(
-            f"{size} examples of the data set gave {len(labels)} predictions. Tokens, pixels, nodes or crops of one "
+            f"{size} examples of the data set gave {count} predictions. Tokens, pixels, nodes or crops of one "
             "example are not independent, so they cannot be certified."
         )
-    return logits, labels
+    return moment.call.as_classes(scores, targets, size)

@@ -33,6 +33,11 @@ def snapshot_prior(model: nn.Module, *, trained_on: Any = None) -> Prior:
             "The model has no Trainer that says what it was trained on. Pass its training and validation data sets "
             "as `trained_on=[...]`, or `trained_on=[]` if none of them can hold a certifying example."
         )
+    if trained_on is None and model.trainer.reload_dataloaders_every_n_epochs:  # type: ignore[union-attr]
+        raise ConfigurationError(
+            "The Trainer reloads its data, so earlier epochs may have seen other examples than the last. Pass data "
+            "sets with all of them as `trained_on=[...]`, or `trained_on=[]` if every epoch had the same."
+        )
     named = [] if trained_on is None else trained_on if isinstance(trained_on, list | tuple) else [trained_on]
     readable = list(filter(loaders.is_indexable, observed))
     if trained_on is None and len(readable) < len(observed):

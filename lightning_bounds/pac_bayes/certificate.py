@@ -33,14 +33,16 @@ class Certificate:
     log_ratio: float
     delta: float
     weights: Weights = field(repr=False)
+    attributes: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def network(self, model: Model) -> Model:
-        """The certified network: a copy of `model`, in eval mode, with these weights."""
-        return copy_with(model, self.weights)
+        """The certified network: a copy of `model`, in eval mode, with these weights and plain attributes."""
+        return copy_with(model, self.weights, self.attributes)
 
     def state(self) -> dict[str, Any]:
         """Tensors and builtins only."""
-        return {**vars(self), "format_version": FORMAT_VERSION}
+        state = {**vars(self), "format_version": FORMAT_VERSION}
+        return {name: value for name, value in state.items() if name != "attributes" or value}
 
     @classmethod
     def from_state(cls, state: Any) -> "Certificate":
@@ -78,7 +80,7 @@ def certify(
         ratio = draws.log_ratio(*point) if point[1] else 0.0
         bounds = counts.overall_upper(ratio, share / 2), counts.class_upper(ratio, share / 2)
         measured = int(counts.errors.sum()) / max(1, counts.total)
-        return Certificate(*bounds, measured, counts.total, *point, ratio, delta, weights)
+        return Certificate(*bounds, measured, counts.total, *point, ratio, delta, weights, prior.attributes)
 
     each = delta / 2 / len(grid)
     point = search(draws, grid, estimate_error, max(1, prior_counts.total), each / 2, start=start)

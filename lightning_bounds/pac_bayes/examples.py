@@ -79,7 +79,10 @@ def _fingerprints(loader: data.DataLoader[Any], keys: Sequence[int], seed: int) 
     )
     chunks = [list(keys[start : start + _CHUNK]) for start in range(0, len(keys), _CHUNK)]
     with loaders.reading(hashing, chunks, seed=seed) as batches:
-        return torch.tensor([value for batch in batches for value in batch], dtype=torch.int64, device="cpu")
+        found = [value for batch in batches for value in batch]
+        if len(found) != len(keys):  # `__getitems__` gives a collated batch, and not a list of examples.
+            found = [_fingerprint(loader.dataset[key]) for key in keys]
+    return torch.tensor(found, dtype=torch.int64, device="cpu")
 
 
 @dataclass(frozen=True)

@@ -12,27 +12,63 @@ from lightning_bounds.pac_bayes.weights import Weights
 
 _SHUFFLES = 500
 _MAX_SIDE = 1024
+# Vision transformers draw their biases with a spread of 1e-6.
+_ALMOST_CONSTANT = 2e-5
 
 
-def _layers(model: nn.Module) -> dict[str, list[Tensor]]:
-    """The weight and bias of each linear layer and convolution that stores them plainly."""
-    return {
-        path: [tensor for key in ("weight", "bias") if (tensor := module._parameters.get(key)) is not None]
-        for module, path in module_paths(model).items()
-        if isinstance(module, nn.Linear | nn.modules.conv._ConvNd)
-        and module._parameters.get("weight") is not None
-        and not nn.parameter.is_lazy(module.weight)
-    }
+def _layers(model: nn.Module) -> dict[str, tuple[Tensor, Tensor | None]]:
+    """The weight and bias of each linear layer and convolution. A pruned or parametrized weight is its largest part."""
+    layers = {}
+    for module, path in module_paths(model).items():
+        if isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+            parts = [t for t in module.parameters() if not nn.parameter.is_lazy(t) and t.ndim > 1 and t.numel()]
+            if parts:
+                own = dict(module.named_parameters(recurse=False))
+                layers[path] = own.get("weight", max(parts, key=Tensor.numel)), own.get("bias")
+    return layers
+
+
+def _writes(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _varies(bias: Tensor) -> bool:
+    return float(bias.detach().max() - bias.detach().min()) > _ALMOST_CONSTANT
+
+
+def _in_default_units(tensor: Tensor, weight: Tensor) -> Tensor:
+    """Magnitudes that are uniform on [0, 1] under torch's default initialisation."""
+    return tensor.detach().abs().float() * math.sqrt(weight[0].numel())
+
+
+def _is_reset(weight: Tensor, bias: Tensor) -> bool:
+    """`reset_parameters()` fills an interval up to its ends, and training soon crosses or leaves them."""
+    widest, widest_bias = (float(_in_default_units(tensor, weight).max()) for tensor in (weight, bias))
+    return max(widest, widest_bias) <= 1 + 1e-6 and widest >= 1 - 1e-6 - 20 / weight.numel()
+
+
+def _is_near_default(weight: Tensor, bias: Tensor) -> bool:
+    """As after loading a model that was trained a little. If its class redraws the weight, that is a third write."""
+    spread, bias_spread = (3 * float(_in_default_units(tensor, weight).square().mean()) for tensor in (weight, bias))
+    return 1 / 4 < bias_spread < 4 and (1 / 2 < spread < 2 or _writes(weight) > 2)
 
 
 def sign_of_overwriting(model: nn.Module) -> str | None:
-    """A constructor writes a tensor once. Other initialisations write it again, but make the bias constant."""
-    for path, tensors in _layers(model).items():
-        if len(tensors) == 2 and all(not tensor.is_inference() and tensor._version > 1 for tensor in tensors):
-            bias = tensors[1].detach()
-            if len(bias.unique()) > 1:
-                return f"`{path}` was loaded or trained after it was built"
-    return None
+    """A constructor writes a tensor once. Most initialisations that write it again make the bias constant.
+
+    Those that draw the biases do so once, in every layer. Loading a whole model looks the same, but leaves either
+    nearly the constructor's spreads, or the signs of much training.
+    """
+    layers = _layers(model)
+    varied = {path: (w, b) for path, (w, b) in layers.items() if b is not None and _varies(b)}
+    suspects = [path for path, layer in varied.items() if min(map(_writes, layer)) > 1 and not _is_reset(*layer)]
+    are_all_redrawn = all(
+        _writes(weight) > 1 if bias is None else _writes(bias) == 2 and (path in varied or bias.numel() == 1)
+        for path, (weight, bias) in layers.items()
+    )
+    if not suspects or (are_all_redrawn and 2 * sum(_is_near_default(*pair) for pair in varied.values()) < len(varied)):
+        return None
+    return f"`{suspects[0]}` was loaded or trained after it was built"
 
 
 def sign_of_training(model: nn.Module) -> str | None:
@@ -40,20 +76,31 @@ def sign_of_training(model: nn.Module) -> str | None:
         batches = module._buffers.get("num_batches_tracked")
         if batches is not None and batches > 1:  # One batch of zeros is a common way to find a layer's size.
             return f"`{path}` holds the statistics of {int(batches):,} batches"
-    for path, (weight, *_) in _layers(model).items():
-        if _has_structure(weight.detach().flatten(1)[:_MAX_SIDE, :_MAX_SIDE].cpu().float()):
+    for path, (weight, _) in _layers(model).items():
+        matrix = weight.detach().flatten(1)
+        if _has_structure(matrix[:_MAX_SIDE, :_MAX_SIDE].cpu().float()) and not _is_random_of_low_rank(matrix):
             return f"the weights of `{path}` are not independent of each other"
     return None
 
 
-def _has_structure(matrix: Tensor) -> bool:
+def _largest_by_chance(norm: Tensor, rows: int, columns: int) -> Tensor:
     """Independent entries of spread s give a largest singular value near s (sqrt(rows) + sqrt(columns))."""
+    return norm / math.sqrt(rows * columns) * (1.1 * (math.sqrt(rows) + math.sqrt(columns)) + 4)
+
+
+def _has_structure(matrix: Tensor) -> bool:
     matrix = matrix - matrix.mean()
-    limit = matrix.square().mean().sqrt() * (1.1 * sum(map(math.sqrt, matrix.shape)) + 4)
     vector = torch.randn(matrix.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
     for _ in range(20):
         vector = nn.functional.normalize(matrix.T @ (matrix @ vector), dim=0)
-    return bool((matrix @ vector).norm() > limit)
+    return bool((matrix @ vector).norm() > _largest_by_chance(matrix.norm(), *matrix.shape))
+
+
+def _is_random_of_low_rank(matrix: Tensor) -> bool:
+    """Whether, within the few directions that it spans, it has the singular values of independent entries."""
+    values = torch.linalg.svdvals(matrix.cpu().float())
+    rank = int((values > 0.01 * values[0]).sum())
+    return rank < len(values) and bool(values[0] <= _largest_by_chance(values.norm(), rank, matrix.shape[1]))
 
 
 def sign_of_skill(prior: Prior, classify: Callable[[Weights], tuple[Tensor, Tensor]]) -> str | None:
@@ -70,8 +117,10 @@ def sign_of_skill(prior: Prior, classify: Callable[[Weights], tuple[Tensor, Tens
     def shuffled(tensor: Tensor) -> Tensor:
         return tensor.flatten()[torch.randperm(tensor.numel(), generator=generator, device="cpu")].view(tensor.shape)
 
+    # The skill may lie in frozen weights or in buffers, as under adapters.
+    names = [name for name, t in prior.weights.items() if name in prior.drawn or (t.ndim > 1 and t.is_floating_point())]
     for _ in range(_SHUFFLES):
-        weights = {**prior.weights, **{name: shuffled(prior.weights[name]) for name in prior.drawn}}
+        weights = {**prior.weights, **{name: shuffled(prior.weights[name]) for name in names}}
         if nn.functional.cross_entropy(*classify(weights)) <= loss:
             return None
     return f"it already gets {float((logits.argmax(1) == labels).double().mean()):.0%} of the examples right"

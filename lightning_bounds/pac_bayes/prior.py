@@ -48,9 +48,11 @@ class Prior:
         )
         return cls({name: host_copy(t) for name, t in weights.items()}, drawn, attributes_of(model), tuple(seen))
 
-    def has_weights(self, weights: Weights) -> bool:
-        return weights.keys() == self.weights.keys() and all(
-            torch.equal(own.to(weights[name]), weights[name]) for name, own in self.weights.items()
+    def is_like(self, other: "Prior") -> bool:
+        """Whether both have the same weights, and own up to the same examples."""
+        mine, theirs = ([part.positions.tolist() for part in prior.seen] for prior in (self, other))
+        return (mine, self.weights.keys()) == (theirs, other.weights.keys()) and all(
+            torch.equal(own.to(other.weights[name]), other.weights[name]) for name, own in self.weights.items()
         )
 
     def state(self) -> dict[str, Any]:

@@ -10,10 +10,14 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.inputs import tensors_in
 from lightning_bounds.graph.nodes import module_paths
 
 Weights = dict[str, Tensor]
 Model = TypeVar("Model", bound=nn.Module)
+
+# Lightning's own notes. Without `_trainer`, a DataModule's transfer hooks would not run.
+_FRAMEWORK = ("_trainer", "_fabric", "_compiler_ctx", "_current_")
 
 
 def _slots(model: nn.Module) -> list[tuple[str, Tensor, Any, str]]:
@@ -45,8 +49,23 @@ def attributes_of(model: nn.Module) -> dict[str, Any]:
         for module, path in module_paths(model).items()
         if not isinstance(module, Metric)
         for key, value in vars(module).items()
-        if key != "training" and type(value) in (type(None), bool, int, float, Tensor)
+        if key != "training"
+        and not key.startswith(_FRAMEWORK)
+        and type(value) in (type(None), bool, int, float, Tensor)
     }
+
+
+def _attribute_changes(model: nn.Module, attributes: Mapping[str, Any]) -> Iterator[tuple[Any, str, Any]]:
+    """The table, key and new value of each plain attribute that `attributes` names."""
+    device = next((tensor.device for tensor in model.parameters()), None)
+    for module, path in module_paths(model).items():
+        for key, own in vars(module).items():
+            value = attributes.get(f"{path}.{key}", own)
+            if value is not own and not key.startswith(_FRAMEWORK):
+                if isinstance(value, Tensor):
+                    value = value.to(own.device if isinstance(own, Tensor) else device, copy=True)
+                    value = value.to(own.dtype) if isinstance(own, Tensor) and own.is_floating_point() else value
+                yield vars(module), key, value
 
 
 def require_same_layout(model: nn.Module, weights: Mapping[str, Tensor], owner: str) -> None:
@@ -60,19 +79,12 @@ def require_same_layout(model: nn.Module, weights: Mapping[str, Tensor], owner: 
 
 
 @contextmanager
-def substituted(
-    model: nn.Module, weights: Mapping[str, Tensor], attributes: Mapping[str, Any] | None = None
-) -> Iterator[None]:
+def substituted(model: nn.Module, weights: Mapping[str, Tensor], attributes: Mapping[str, Any]) -> Iterator[None]:
     """Inside, the model holds copies of `weights`. Its own tensors are not written to, so no cache of them is hit."""
     slots = _slots(model)
     copies = {name: weights[name].to(own.device, own.dtype, copy=True) for name, own, _, _ in slots}
     changes = [(table, key, copies[name]) for name, _, table, key in slots]
-    for module, path in module_paths(model).items() if attributes else ():
-        for key, own in vars(module).items():
-            value = (attributes or {}).get(f"{path}.{key}", own)
-            if value is not own and not key.startswith("_current_"):  # Lightning's note of the running hook.
-                is_tensor = isinstance(value, Tensor) and isinstance(own, Tensor)
-                changes.append((vars(module), key, value.to(own, copy=True) if is_tensor else value))
+    changes += _attribute_changes(model, attributes)
     with ExitStack() as stack:
         for table, key, value in changes:
             stack.callback(table.__setitem__, key, table[key])
@@ -80,18 +92,20 @@ def substituted(
         yield
 
 
-def copy_with(model: Model, weights: Mapping[str, Tensor]) -> Model:
-    """A copy of the model in eval mode that holds `weights`, in their own dtype."""
+def copy_with(model: Model, weights: Mapping[str, Tensor], attributes: Mapping[str, Any]) -> Model:
+    """A copy of the model in eval mode that holds `weights`, in their own dtype, and the plain `attributes`."""
     require_same_layout(model, weights, "the certified network")
     memo: dict[int, Any] = {}
     for module in model.modules():
-        for value in vars(module).values():
-            if isinstance(value, Tensor) and not value.is_leaf:  # Pruning leaves these, and `deepcopy` refuses them.
+        for value in tensors_in(vars(module)):
+            if not value.is_leaf:  # Pruning and kept step outputs leave these, and `deepcopy` refuses them.
                 memo[id(value)] = value.detach().clone()
     for name, own in weights_of(model).items():
         tensor = weights[name].to(own.device, copy=True)
         memo[id(own)] = nn.Parameter(tensor, own.requires_grad) if isinstance(own, nn.Parameter) else tensor
     twin = copy.deepcopy(model, memo)
+    for table, key, value in list(_attribute_changes(twin, attributes)):
+        table[key] = value
     for module in twin.modules():
         module.training = False  # As when it was certified. Overrides of `eval()` may change weights.
     return twin

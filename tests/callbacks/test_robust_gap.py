@@ -47,7 +47,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore::
 EPSILON = 0.1
 PIXELS = [TensorDataset((0.3 + 0.5 * split[:][0]).clamp(0, 1), split[:][1]) for split in (TRAIN, VAL)]
 MEAN, STD = torch.linspace(0.2, 0.7, 6), torch.linspace(0.2, 0.5, 6)
-QUICK_SETUPS = ("plain", "generators", "pruned and spectral norm", "bf16-mixed", "weight averaging", "streams")
+QUICK_SETUPS = ("plain", "generators", "weight averaging", "bf16-mixed")
 
 
 def exact(weight, bias, splits=(TRAIN, VAL), epsilon=EPSILON, **threat):
@@ -161,6 +161,21 @@ def test_ignored_labels_and_declared_calls():
     for monitor in monitors:
         assert_has(monitor.history[-1], exact(*module.parameters(), kept))
         assert "robust_gap/2" not in monitor.history[-1]
+
+
+def test_masked_examples_are_left_out_and_other_forms_of_target_are_refused():
+    def loss(self, batch):
+        return (functional.cross_entropy(self.net(batch[0]), batch[1], reduction="none") * batch[2]).mean()
+
+    def several(self, batch):
+        return functional.binary_cross_entropy_with_logits(self.net(batch[0]), (batch[0][:, :3] > 0).float())
+
+    splits = [TensorDataset(*split[:], (torch.arange(len(split)) % 3 > 0).float()) for split in (TRAIN, VAL)]
+    monitor = measured(module := Classifier(nn.Linear(6, 3), loss), data=splits)
+    kept = [TensorDataset(*split[split[:][2] > 0][:2]) for split in splits]
+    assert_has(monitor.history[-1], exact(*module.parameters(), kept))
+    with pytest.raises(CannotMeasureError, match="one class per example"):
+        measured(Classifier(loss=several))
 
 
 def test_samples_are_bounded_and_stand_for_their_splits():

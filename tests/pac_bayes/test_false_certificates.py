@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from torch.nn import functional
 from torch.nn.utils import prune
 from torch.utils import data
 
-from lightning_bounds import CannotMeasureError, ConfigurationError, snapshot_prior, split_for_prior
+from lightning_bounds import CannotMeasureError, Certificate, ConfigurationError, snapshot_prior, split_for_prior
+from lightning_bounds.pac_bayes import freshness
+from lightning_bounds.pac_bayes.prior import Prior
 from tests.callbacks.harness import TRAIN, VAL, Classifier, Stream, blobs, fit, loaders, mlp, said
 from tests.pac_bayes.checks import assert_is_certified, small_monitor
 
@@ -133,6 +136,58 @@ def test_examples_chosen_along_the_way_end_the_certificates_and_not_the_run():
     assert "not those that the run began with" in said(monitor)
 
 
+@pytest.mark.parametrize("epoch", [0, 1])
+def test_labels_that_change_in_place_end_the_certificates(epoch):
+    examples = blobs(200, 1)
+
+    def relabel(trainer, module):
+        if trainer.current_epoch == epoch:
+            examples.tensors[1].copy_(module.net(examples.tensors[0]).argmax(1))
+
+    _, monitor = certified(None, examples, LambdaCallback(on_train_epoch_start=relabel), options={"max_epochs": 2})
+    assert len(monitor.history) == epoch
+    assert "have changed since the run began" in said(monitor)
+
+
+def test_scores_that_depend_on_the_label_are_refused():
+    def loss(self, batch):
+        return functional.cross_entropy(self.net(batch[0]) + 9 * functional.one_hot(batch[1], 3), batch[1])
+
+    assert_refused("depend on its label", Classifier(loss=loss))
+
+
+def test_masked_examples_do_not_count():
+    def loss(self, batch):
+        return (functional.cross_entropy(self.net(batch[0]), batch[1], reduction="none") * batch[2]).mean()
+
+    train, val = (data.TensorDataset(*part[:], (torch.arange(len(part)) % 3 > 0).float()) for part in (TRAIN, VAL))
+    fit(module := Classifier(loss=loss), monitor := small_monitor(), data=loaders(train, val), max_epochs=1)
+    assert_is_certified(module, monitor, data.TensorDataset(*TRAIN[train[:][2] > 0]))
+    assert "ignores 30 examples" in said(monitor)
+
+
+def test_a_few_scored_tokens_of_one_example_and_several_labels_are_refused():
+    def loss(self, batch):
+        labels = functional.pad(batch[1][:, None], (0, 1), value=-100)
+        return functional.cross_entropy(self.net(batch[0]).view(-1, 3), labels.flatten())
+
+    def several(self, batch):
+        return functional.binary_cross_entropy_with_logits(self.net(batch[0]), (batch[0][:, :3] > 0).float())
+
+    assert_refused("not independent", Classifier(mlp(6), loss))
+    assert_refused("one class per example", Classifier(loss=several))
+
+
+def test_a_data_set_that_gives_whole_batches_is_still_read_by_example():
+    class Sliced(data.TensorDataset):
+        def __getitems__(self, rows):
+            return [tensor[rows] for tensor in self.tensors]
+
+    loader = data.DataLoader(Sliced(*TRAIN[:]), 16, collate_fn=list)
+    assert_is_certified(*certified(None, loader))
+    assert_refused("saw 90 of the 90", prior=snapshot_prior(Classifier(), trained_on=loader))
+
+
 # The prior
 
 
@@ -151,6 +206,12 @@ def test_trained_weights_are_recognised_in_a_copy():
     backbone = nn.Sequential(nn.Linear(6, 64), nn.Linear(64, 64), nn.Linear(64, 3))
     backbone[1].weight.data += 0.05 * torch.randn(64, 1) * torch.randn(64)
     assert_refused("`net.1` are not independent", Classifier(backbone))
+
+
+def test_skill_in_frozen_weights_is_recognised():
+    skilled = copy.deepcopy(trained(blobs(600, 1), mlp(noisy=False), max_epochs=2).net).requires_grad_(False)
+    classify = lambda weights: (torch.func.functional_call(skilled, weights, TRAIN[:][0]), TRAIN[:][1])  # noqa: E731
+    assert "already gets" in freshness.sign_of_skill(Prior.of(skilled), classify)
 
 
 def test_a_late_start_is_refused_unless_the_prior_is_named(tmp_path):
@@ -206,6 +267,8 @@ def test_a_prior_must_say_what_it_saw():
         snapshot_prior(Classifier())
     with pytest.raises(ConfigurationError, match="snapshot_prior"):
         small_monitor(prior=Classifier().state_dict())
+    with pytest.raises(ConfigurationError, match="reloads its data"):
+        snapshot_prior(trained(reload_dataloaders_every_n_epochs=1))
     module = Classifier()
     assert_refused("saw 90 of the 90", module, prior=snapshot_prior(module, trained_on=TRAIN))
 
@@ -267,6 +330,15 @@ def test_what_is_learnt_in_a_plain_attribute_is_refused(as_number):
     assert_refused("net.0.offset", module(), options={"num_sanity_val_steps": 0})
 
 
+def test_an_attribute_that_is_fitted_later_is_not_in_the_certified_network(tmp_path):
+    module, monitor = certified(Classifier(nn.Sequential(Shift(False).eval(), mlp(noisy=False))))
+    module.net[0].offset = torch.full((6,), 5.0)
+    assert_is_certified(module, monitor)
+    monitor.certificate.save(tmp_path / "saved.pt")
+    assert not Certificate.load(tmp_path / "saved.pt").network(module).net[0].offset.any()
+    assert module.net[0].offset.all()
+
+
 def test_preprocessing_fitted_during_the_run_is_refused_and_a_temperature_is_not():
     fitted = {"shift": 0.0, "temperature": 1.0}
 
@@ -310,6 +382,17 @@ def test_resumes_from_an_old_checkpoint_never_spend_a_share_twice(tmp_path):
         assert_is_certified(module, monitor, prior=start)
         ratios += [record["pac_bayes_draw/log_ratio"] for record in monitor.history[1:]]
     assert len(set(ratios)) == 9
+
+
+def test_a_resume_keeps_no_bound_that_its_arguments_contradict(tmp_path):
+    prior = partial(snapshot_prior, Classifier())
+    module, first = certified(prior=prior(trained_on=[]), delta=0.9)
+    module.trainer.save_checkpoint(tmp_path / "last.ckpt")
+    options = {"ckpt_path": tmp_path / "last.ckpt", "max_epochs": 2}
+    _, stricter = certified(options=options, prior=prior(trained_on=[]), delta=0.01)
+    assert stricter.certificate.delta == pytest.approx(0.01 * 5e-6)
+    assert stricter.history[-1]["pac_bayes/prior_error_upper"] > first.history[-1]["pac_bayes/prior_error_upper"]
+    assert_refused("saw 90 of the 90", options=options, prior=prior(trained_on=TRAIN))
 
 
 def test_a_checkpoint_from_before_the_first_measurement_starts_a_new_leg_too(tmp_path):

@@ -21,6 +21,7 @@ from lightning_bounds import (
     Certificate,
     ConfigurationError,
     PacBayesMonitor,
+    init,
     snapshot_prior,
     split_for_prior,
 )
@@ -47,7 +48,7 @@ from tests.pac_bayes.checks import assert_is_certified, small_monitor
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
-QUICK_SETUPS = ("plain", "generators", "pruned and spectral norm", "bf16-mixed", "weight averaging", "no validation")
+QUICK_SETUPS = ("plain", "generators", "bf16-mixed", "no validation")
 SETUPS = [pytest.param(name, marks=[] if name in QUICK_SETUPS else [pytest.mark.slow]) for name in contract.SETUPS]
 MANY = blobs(1500, 1)
 
@@ -105,6 +106,7 @@ def test_tied_and_recurrent_weights_are_drawn_once():
             return self.second(self.first(self.rnn(x.view(-1, 2, 3))[1][0]))
 
     fit(module := Classifier(Recurrent()), monitor := small_monitor(), max_epochs=1)
+    module.step_outputs = [{"loss": module.loss(TRAIN[:4])}]  # These cannot be deep-copied.
     assert_is_certified(module, monitor)
     network = monitor.certified_network(module)
     assert network.net.first.weight is network.net.second.weight is not module.net.first.weight
@@ -119,6 +121,51 @@ def test_usual_initialisations_look_fresh(initialise):
         if initialise is not None:
             initialise(layer.weight), nn.init.zeros_(layer.bias)
         assert freshness.sign_of_overwriting(layer) is freshness.sign_of_training(layer) is None
+
+
+def each_layer(weight, bias):
+    return lambda net: [(weight(layer.weight), bias(layer.bias)) for layer in net[::2]]
+
+
+REDRAWN = {
+    "reset": lambda net: [layer.reset_parameters() for layer in net[::2]],
+    "normal biases": each_layer(nn.init.xavier_normal_, nn.init.normal_),
+    "small biases": each_layer(nn.init.kaiming_normal_, partial(nn.init.normal_, std=0.01)),
+    "vision transformer": each_layer(nn.init.trunc_normal_, partial(nn.init.normal_, std=1e-6)),
+    **{
+        f"{ensemble}, kept {kept}": partial(
+            init.edge_of_chaos_, activation="tanh", ensemble=ensemble, keep_structure=kept
+        )
+        for ensemble in ("orthogonal", "low_rank", "block_sparse")
+        for kept in (False, True)
+    },
+}
+
+
+@pytest.mark.parametrize("name", REDRAWN)
+def test_redrawn_biases_look_fresh_until_they_are_trained_and_loaded(name):
+    def build():
+        net = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 4))
+        REDRAWN[name](net)
+        return net
+
+    net, loaded = build(), build()
+    assert freshness.sign_of_overwriting(net) is freshness.sign_of_training(net) is None
+    net(torch.randn(8, 64)).square().mean().backward()
+    torch.optim.Adam(net.parameters()).step()
+    loaded.load_state_dict(net.state_dict())
+    assert "was loaded or trained" in freshness.sign_of_overwriting(loaded)
+
+
+@pytest.mark.parametrize("head", [None, (3, False), (1, True)])
+def test_a_slightly_trained_default_model_is_recognised_once_loaded(head):
+    net, loaded = mlp(noisy=False), mlp(noisy=False)
+    with torch.no_grad():
+        for weight in net.parameters():
+            weight.mul_(1.2 if head is None else 3)
+    loaded.load_state_dict(net.state_dict())
+    loaded[-1] = loaded[-1] if head is None else nn.Linear(8, *head)
+    assert "was loaded or trained" in freshness.sign_of_overwriting(loaded)
 
 
 def test_a_lucky_initialisation_looks_fresh():
@@ -151,6 +198,22 @@ def test_the_best_network_is_kept_and_watchers_see_it(tmp_path):
     restored = small_monitor(prefix="p/")
     restored.load_state_dict(torch.load(saving.best_model_path, weights_only=True)["callbacks"][monitor.state_key])
     torch.testing.assert_close(restored.certificate.weights, monitor.certificate.weights, rtol=0, atol=0)
+
+
+def test_testing_the_best_checkpoint_is_no_resume(tmp_path):
+    trainer = fit(module := Classifier(), monitor := small_monitor(), ModelCheckpoint(tmp_path), max_epochs=1)
+    trainer.test(module, loaders()[1], ckpt_path="best", verbose=False)
+    assert monitor.state_dict()["memory"]["account"] == [0, 1]
+
+
+def test_a_prior_from_outside_a_trainer_runs_the_data_modules_hooks():
+    class Shifted(contract.Data):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0] + 1, batch[1]
+
+    monitor = small_monitor(prior=snapshot_prior(module := Classifier(), trained_on=[]))
+    make_trainer(monitor, max_epochs=1).fit(module, datamodule=Shifted())
+    assert_is_certified(module, monitor, TensorDataset(TRAIN[:][0] + 1, TRAIN[:][1]))
 
 
 def test_the_tuner_costs_neither_the_prior_nor_confidence():

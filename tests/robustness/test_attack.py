@@ -75,7 +75,7 @@ def test_the_scale_of_the_logits_does_not_matter(outputs, head, norm):
         assert torch.equal(attack(model, x, labels, 0.15, norm=norm).is_robust, expected)
 
 
-@pytest.mark.parametrize("norm", ORDERS)
+@pytest.mark.parametrize("norm", ["linf", pytest.param("l2", marks=pytest.mark.slow)])
 def test_with_enough_restarts_it_finds_all_that_a_grid_finds(norm):
     model = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 3))
     x = torch.randn(200, 2)
