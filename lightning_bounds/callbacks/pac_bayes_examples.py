@@ -177,7 +177,8 @@ class CertifyingExamples:
         """In the dtype that the model gave."""
 
         def scores(batch: Any, *_: Any) -> Tensor:
-            return torch.atleast_1d(moment.call.scores_of(batch)[0]).cpu()
+            found = moment.call.scores_of(batch)[0].cpu()
+            return found if found.ndim else found[None]
 
         return torch.cat(self._run(moment, weights, [self._few], scores, with_own_attributes=with_own_attributes))
 

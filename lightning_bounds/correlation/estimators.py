@@ -175,7 +175,9 @@ def _mean_absolute_cosines(vectors: Tensor) -> Tensor:
     chosen, units = sample_units(vectors.shape[1]), min(vectors.shape[1], MAX_UNITS)
     parts = vectors.split(max(1, _BLOCK_ENTRIES // units), dim=2)
     lengths = torch.stack([part[:, chosen].double().norm(dim=2, keepdim=True) for part in parts]).norm(dim=0)
-    divisor = lengths.masked_fill(lengths == 0, 1).to(torch.promote_types(vectors.dtype, torch.float32))
+    divisor = lengths.masked_fill(lengths == 0, 1)
+    if bool((divisor.log10().abs() < 30).all()):  # Near its ends, float32 would lose a length's digits.
+        divisor = divisor.to(torch.promote_types(vectors.dtype, torch.float32))
     total: Tensor = lengths.new_zeros(len(vectors))
     for strip in _upper_products((part[:, chosen] / divisor).float().contiguous() for part in parts):
         strip[:, :, :_STRIP_ROWS].triu_(1)

@@ -18,7 +18,7 @@ _ALMOST_CONSTANT = 2e-5
 
 def _layers(model: nn.Module) -> dict[str, tuple[Tensor, Tensor | None]]:
     """The weight and bias of each linear layer and convolution. A pruned or parametrized weight is its largest part."""
-    layers = {}
+    layers: dict[str, tuple[Tensor, Tensor | None]] = {}
     for module, path in module_paths(model).items():
         if isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
             parts = [t for t in module.parameters() if not nn.parameter.is_lazy(t) and t.ndim > 1 and t.numel()]
@@ -89,11 +89,15 @@ def _largest_by_chance(norm: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _has_structure(matrix: Tensor) -> bool:
+    is_sparse = 2 * matrix.count_nonzero() < matrix.numel()
     matrix = matrix - matrix.mean()
+    limit = _largest_by_chance(matrix.norm(), *matrix.shape)
+    if is_sparse:  # With few entries each, some rows and columns are far longer than the rest by chance.
+        limit = limit.maximum(matrix.norm(dim=0).max() + matrix.norm(dim=1).max())
     vector = torch.randn(matrix.shape[1], generator=torch.Generator().manual_seed(0), device="cpu")
     for _ in range(20):
         vector = nn.functional.normalize(matrix.T @ (matrix @ vector), dim=0)
-    return bool((matrix @ vector).norm() > _largest_by_chance(matrix.norm(), *matrix.shape))
+    return bool((matrix @ vector).norm() > limit)
 
 
 def _is_random_of_low_rank(matrix: Tensor) -> bool:

@@ -168,6 +168,12 @@ def test_a_slightly_trained_default_model_is_recognised_once_loaded(head):
     assert "was loaded or trained" in freshness.sign_of_overwriting(loaded)
 
 
+def test_a_very_sparse_initialisation_looks_fresh():
+    for shape in [(64, 64), (64, 10), (256, 10)] * 10:
+        init.block_sparse_((layer := nn.Linear(*shape)).weight, 0.03)
+        assert freshness.sign_of_training(layer) is None
+
+
 def test_a_lucky_initialisation_looks_fresh():
     inputs = 30 * torch.tensor([[1.0, 0.0], [-1.0, 0.0]])
     lucky = Prior({"w": torch.tensor([[0.3, -0.2], [-0.5, 0.1]])}, ("w",), {}, ())
