@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils import data
 
 from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.callbacks.certifying import own_sampler
+from lightning_bounds.callbacks.pac_bayes_examples import own_sampler
 from lightning_bounds.callbacks.sharding import sharded_modules
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.pac_bayes.examples import Identities
@@ -32,6 +32,11 @@ def snapshot_prior(model: nn.Module, *, trained_on: Any = None) -> Prior:
         raise ConfigurationError(
             "The model has no Trainer that says what it was trained on. Pass its training and validation data sets "
             "as `trained_on=[...]`, or `trained_on=[]` if none of them can hold a certifying example."
+        )
+    if trained_on is None and model.trainer.reload_dataloaders_every_n_epochs:  # type: ignore[union-attr]
+        raise ConfigurationError(
+            "The Trainer reloads its data, so earlier epochs may have seen other examples than the last. Pass data "
+            "sets with all of them as `trained_on=[...]`, or `trained_on=[]` if every epoch had the same."
         )
     named = [] if trained_on is None else trained_on if isinstance(trained_on, list | tuple) else [trained_on]
     readable = list(filter(loaders.is_indexable, observed))
