@@ -1,5 +1,6 @@
 """Lightning callbacks for path-norm Lipschitz bounds, cross-layer correlation and per-class generalization gaps."""
 
+from lightning_bounds import figures, init
 from lightning_bounds.callbacks.bounds import BoundsMonitor
 from lightning_bounds.callbacks.class_gap import ClassGapMonitor
 from lightning_bounds.callbacks.class_noise import ClassGradientNoise
@@ -18,13 +19,11 @@ from lightning_bounds.classwise.gaps import class_gaps
 from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.correlation.layers import layer_correlations
 from lightning_bounds.correlation.penalty import cross_layer_penalty, within_layer_penalty
-from lightning_bounds.dashboard import figures
 from lightning_bounds.dashboard.tables import summary_table
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
 from lightning_bounds.experiments.records import RecordError
 from lightning_bounds.experiments.results import gather_supersamples
 from lightning_bounds.experiments.supersample import SupersampleExperiment
-from lightning_bounds.gaussian import init
 from lightning_bounds.gaussian.criticality import edge_of_chaos, mean_field
 from lightning_bounds.gaussian.kernels import convolutional_nngp_kernel, nngp_kernel
 from lightning_bounds.gaussian.posterior import gp_posterior

@@ -24,6 +24,7 @@ def _per_class(gaps: ClassGaps, tags: ClassTags, memory: dict[str, Any], loader:
     classes, reading = len(gaps.outliers), Reading()
     badness = gaps.error.value + 2 * (gaps.outliers > 0)
     logged = [(index, tags[index]) for index in logged_classes(badness, memory, for_loader("followed_classes", loader))]
+    logged = [(index, tag) for index, tag in logged if not gaps.error.value[index].isnan()]
     for name in ("error", "loss", "recall", "specificity"):
         reading.values.update(interval_values(f"class_gap_{name}", getattr(gaps, name), logged))
     ranked = badness.nan_to_num(-2.0).argsort(descending=True, stable=True)

@@ -11,8 +11,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+import lightning_bounds.figures as figures
 from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.dashboard import figures
 from lightning_bounds.dashboard.findings import findings
 from lightning_bounds.dashboard.keys import KINDS, entry_of, without_loader
 from lightning_bounds.dashboard.layout import charted_tag, is_charted, layout

@@ -154,7 +154,7 @@ def test_combined_loaders_count_each_labelled_example_once():
     fit(module, monitor, data=(CombinedLoader(train, "max_size_cycle"), [VAL_LOADER, DataLoader(extra, 8)]))
     both = TensorDataset(*default_collate(list(ConcatDataset([TRAIN, extra]))))
     assert_has(monitor.history[-1], all_values(module.net, both))
-    assert "measured on the first" in said(monitor)
+    assert "loader1_class_gap/worst" in monitor.history[-1]
 
 
 def test_a_class_missing_from_validation_has_no_key():

@@ -11,9 +11,8 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch import nn
 
-from lightning_bounds import BoundsMonitor, ClassGapMonitor, MonitorWarning, PathNormMonitor
+from lightning_bounds import BoundsMonitor, ClassGapMonitor, MonitorWarning, PathNormMonitor, figures
 from lightning_bounds.callbacks import tensorboard
-from lightning_bounds.dashboard import figures
 from lightning_bounds.dashboard.keys import HEADLINES
 from tests.callbacks.harness import Classifier, fit, mlp, seed_all, training_state
 from tests.models import Function
