@@ -37,3 +37,12 @@ class UnsupportedModelError(CannotMeasureError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.operations,)
+
+
+def require_format(state: Any, version: int, what: str, otherwise: str) -> None:
+    """Refuse stored state of another format. `otherwise` says what can be done without upgrading."""
+    if (found := state.get("format_version") if isinstance(state, dict) else None) != version:
+        raise ConfigurationError(
+            f"The stored {what} has format {found!r}, and this release reads format {version}. Upgrade "
+            f"lightning_bounds if a newer one wrote it, or {otherwise}."
+        )

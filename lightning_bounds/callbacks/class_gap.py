@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.classes import ClassTags, require_classifier
+from lightning_bounds.callbacks.classes import ClassTags, real_class_sizes, require_classifier
 from lightning_bounds.callbacks.failure import Failure, attempt
 from lightning_bounds.callbacks.gap_values import gap_reading
 from lightning_bounds.callbacks.groups import GroupBy, Grouping
@@ -64,16 +64,6 @@ def _pooled(sides: list[_Side], split: str) -> OutcomeCounts:
     # Without a distributed sampler every rank may hold the same data, which must not narrow the intervals.
     are_replicas = not sides[0].is_distinct_on_ranks and all(map(counts[0].equals, counts))
     return counts[0] if are_replicas else reduce(operator.add, counts)
-
-
-def _class_sizes(parts: list[_Part], classes: int) -> Tensor:
-    sizes = torch.zeros(classes, dtype=torch.float64)
-    for part in parts:
-        if part.class_sizes is not None:
-            sizes[list(part.class_sizes)] += sizes.new_tensor(list(part.class_sizes.values()))
-        elif part.train.counts.classes:
-            sizes += part.train.counts.totals().examples
-    return sizes
 
 
 class ClassGap(Quantity):
@@ -148,7 +138,9 @@ class ClassGap(Quantity):
     def finish(self, parts: list[_Part], memory: dict[str, Any]) -> Reading:
         train = _pooled([part.train for part in parts], "training")
         self._tags.require_classes(train.classes)
-        sizes, weights = _class_sizes(parts, train.classes), self._subtask_weights(train.classes)
+        own = [part.train.counts.totals().examples if part.train.counts.classes else None for part in parts]
+        sizes = real_class_sizes(zip((part.class_sizes for part in parts), own, strict=True), train.classes)
+        weights = self._subtask_weights(train.classes)
 
         def read(loader: int) -> Reading:
             held_out = _pooled([part.held_out[loader] for part in parts], "held-out")

@@ -18,7 +18,7 @@ from lightning_bounds.callbacks.noise_variance import NoiseVariance
 from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.ranks import Ranks
 from lightning_bounds.callbacks.schedule import Schedule
-from lightning_bounds.errors import ConfigurationError
+from lightning_bounds.errors import ConfigurationError, require_format
 
 FORMAT_VERSION = 1
 
@@ -122,11 +122,7 @@ class ClassGradientNoise(Callback):
         return {"format_version": FORMAT_VERSION, "seed": self._seed, "draws": self._draws}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("format_version") != FORMAT_VERSION:
-            raise ConfigurationError(
-                f"The checkpoint's noise state has format {state_dict.get('format_version')!r}, and this release reads "
-                f"format {FORMAT_VERSION}. Upgrade lightning_bounds, or resume without ClassGradientNoise."
-            )
+        require_format(state_dict, FORMAT_VERSION, "noise state", "resume without ClassGradientNoise")
         self._seed, self._draws = state_dict["seed"], state_dict["draws"]
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What the per-class quantities share: pooling counts over ranks, and which classes are logged under which names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,17 @@ def pooled(by_rank: Sequence[Tensor | None], are_distinct: bool, split: str) -> 
     # Without a distributed sampler every rank may hold the same data, which must not narrow the intervals.
     are_replicas = not are_distinct and all(torch.equal(counts[0], other) for other in counts)
     return counts[0] if are_replicas else torch.stack(counts).sum(0)
+
+
+def real_class_sizes(by_rank: Iterable[tuple[dict[int, float] | None, Tensor | None]], classes: int) -> Tensor:
+    """From each rank's estimate or, where its sample was not stratified, from the examples that it counted."""
+    sizes = torch.zeros(classes, dtype=torch.float64)
+    for estimated, counted in by_rank:
+        if estimated is not None:
+            sizes[list(estimated)] += sizes.new_tensor(list(estimated.values()))
+        elif counted is not None:
+            sizes += counted
+    return sizes
 
 
 def require_classifier(moment: Moment) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from lightning_bounds.dashboard.keys import is_headline
-from lightning_bounds.errors import ConfigurationError
+from lightning_bounds.errors import require_format
 
 FORMAT_VERSION = 1
 _DETAIL_BYTES = 600_000
@@ -57,11 +57,7 @@ class History:
         }
 
     def load(self, state: dict[str, Any]) -> None:
-        if state.get("format_version") != FORMAT_VERSION:
-            raise ConfigurationError(
-                f"The checkpoint's monitor state has format {state.get('format_version')!r}, and this release reads "
-                f"format {FORMAT_VERSION}. Upgrade lightning_bounds, or resume without this monitor."
-            )
+        require_format(state, FORMAT_VERSION, "monitor state", "resume without this monitor")
         labels = state["labels"]
         self.records[:] = [dict(zip(labels, row, strict=True)) for row in zip(*labels.values(), strict=True)]
         _unpack_into(self.records, state["headlines"])

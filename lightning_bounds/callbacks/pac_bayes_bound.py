@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.classes import ClassTags, logged_classes
-from lightning_bounds.callbacks.measurement import Failure, attempt
+from lightning_bounds.callbacks.failure import Failure, attempt
 from lightning_bounds.callbacks.pac_bayes_checks import require_function_of_weights
 from lightning_bounds.callbacks.pac_bayes_examples import CertifyingExamples
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
+from lightning_bounds.dashboard.wording import listed
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.pac_bayes import freshness
 from lightning_bounds.pac_bayes.bound import ErrorCounts
@@ -204,7 +205,7 @@ class PacBayesBound(Quantity):
             )
         undrawn = {name: own for name, own in prior.weights.items() if name not in prior.drawn}
         if kept := [name for name, own in undrawn.items() if not torch.equal(own.to(now[name]), now[name])]:
-            names = ", ".join(kept[:3]) + (", ..." if len(kept) > 3 else "")
+            names = listed(kept, 3)
             reading.notes.append(
                 f"What gets no noise keeps the prior's values in the certified network, at a cost in accuracy: {names}"
             )

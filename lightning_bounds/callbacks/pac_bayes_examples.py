@@ -11,7 +11,8 @@ from torch.utils import data
 
 from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.quantity import Moment
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.callbacks.training_data import resolved
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import (
     Place,
@@ -44,13 +45,7 @@ def own_sampler(loader: data.DataLoader[Any]) -> Any:
 
 
 def _resolve(trainer: Trainer, given: Any) -> data.DataLoader[Any]:
-    if isinstance(given, str):
-        owners = (trainer.datamodule, trainer.lightning_module)  # type: ignore[attr-defined]
-        method = next((getattr(owner, given) for owner in owners if hasattr(owner, given)), None)
-        if not callable(method):
-            raise ConfigurationError(f"`certify_on={given!r}` names no method of the DataModule or the module.")
-        with preserved():
-            given = method()
+    given = resolved(trainer, given, "certify_on")
     training = trainer_access.training_loaders(trainer)
     if given is None and len(training) != 1:
         raise CannotMeasureError(f"A certificate is for one distribution, and there are several loaders. {_ADVICE}")
@@ -113,7 +108,7 @@ class CertifyingExamples:
 
         def read(seed: int) -> list[Tensor]:
             batches: list[Any] = []
-            with moment.evaluating(), preserved(reachable([getattr(trainer, "datamodule", None)]), seed=seed):
+            with moment.evaluating(), preserved(reachable([trainer_access.datamodule(trainer)]), seed=seed):
                 self._few.read(lambda batch: batches.append(trainer_access.transferred(trainer, batch)), seed=seed)
                 return tensors_in(batches if call.inputs is None else list(map(call.inputs_of, batches)))
 
@@ -132,7 +127,7 @@ class CertifyingExamples:
         trainer, results = moment.trainer, []
         with (
             moment.evaluating(),
-            preserved(reachable([getattr(trainer, "datamodule", None)])),
+            preserved(reachable([trainer_access.datamodule(trainer)])),
             substituted(trainer.lightning_module, weights, {} if with_own_attributes else self._attributes),
         ):
             for sample in samples:

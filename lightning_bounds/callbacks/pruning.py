@@ -18,6 +18,7 @@ from lightning_bounds.callbacks.run import Run
 from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.capture import Graph
+from lightning_bounds.graph.inputs import host_copy
 from lightning_bounds.graph.nodes import Node, evaluate
 from lightning_bounds.paths.norm import PathSums
 from lightning_bounds.paths.scores import magnitude_scores, masks_for, scored_weights
@@ -87,8 +88,8 @@ class _ChooseMasks(Quantity):
         return super().finish(parts, memory)
 
 
-def _host_copy(model: nn.Module) -> dict[str, Tensor]:
-    return {name: t.detach().to("cpu", copy=True) for name, t in model.state_dict().items() if isinstance(t, Tensor)}
+def _saved_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {name: host_copy(t) for name, t in model.state_dict().items() if isinstance(t, Tensor)}
 
 
 class PathMagnitudePruning(MeasuringCallback):
@@ -164,8 +165,8 @@ class PathMagnitudePruning(MeasuringCallback):
         )
         if last is not None and self._after_epochs[-1] + (self._rewind_to_epoch is not None) > last:
             raise ConfigurationError(
-                f"`after_epochs` goes up to {self._after_epochs[-1]}, but `max_epochs` is {last}. Prune earlier, and leave "
-                "epochs to train after a rewind."
+                f"`after_epochs` goes up to {self._after_epochs[-1]}, but `max_epochs` is {last}. Prune earlier, "
+                "and leave epochs to train after a rewind."
             )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -193,7 +194,7 @@ class PathMagnitudePruning(MeasuringCallback):
                 f"The run resumes after epoch {self._rewind_to_epoch}, and has no weights to rewind to."
             )
         if self._rewind_to_epoch == trainer.current_epoch and not self._rewind and needs_copy:
-            self._rewind = _host_copy(pl_module)
+            self._rewind = _saved_tensors(pl_module)
         self._may_be_behind = True
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -212,7 +213,7 @@ class PathMagnitudePruning(MeasuringCallback):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_train_epoch_end(trainer, pl_module)
         if self._rewind_to_epoch == trainer.current_epoch + 1 and not self._steps_done:
-            self._rewind = _host_copy(pl_module)
+            self._rewind = _saved_tensors(pl_module)
         self._advance(trainer, trainer.current_epoch + 1, at_train_epoch_end=True)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,6 +1,5 @@
 """Natural and adversarial risk, and their generalization gaps, during training."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from lightning_bounds.callbacks import trainer_access
 from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.classes import ClassTags, logged_classes, pooled
+from lightning_bounds.callbacks.classes import ClassTags, logged_classes, pooled, real_class_sizes
 from lightning_bounds.callbacks.gap_values import interval_values
 from lightning_bounds.callbacks.held_out import HeldOutBatch
 from lightning_bounds.callbacks.options import Options
@@ -65,14 +64,6 @@ def _values(kind: str, overall: Risks, by_class: Risks, tags: list[tuple[int, st
         values[f"robust/{kind}{split}_risk"] = float(getattr(overall, split))
         values |= {f"robust_{kind}{split}_risk/{tag}": float(getattr(by_class, split)[index]) for index, tag in tags}
     return values | interval_values(f"robust_{kind}gap", by_class.gap, tags)
-
-
-def _class_sizes(parts: list[_Part], classes: int) -> Tensor:
-    sizes = Counter[int]()
-    for part in parts:
-        seen = [] if part.train.counts is None else part.train.counts[0].tolist()
-        sizes.update(part.class_sizes or dict(enumerate(seen)))
-    return torch.tensor([sizes[index] for index in range(classes)], dtype=torch.float64)
 
 
 class RobustGap(Quantity):
@@ -165,7 +156,8 @@ class RobustGap(Quantity):
             raise CannotMeasureError("Only some ranks' inputs lie in [0, 1]. Pass `input_range=`, or None for none.")
         train = pooled([part.train.counts for part in parts], first.train.is_distinct_on_ranks, "training")
         held_out = pooled([part.held_out.counts for part in parts], first.held_out.is_distinct_on_ranks, "held-out")
-        gaps = self.latest = robust_gaps(train, held_out, train_class_sizes=_class_sizes(parts, train.shape[1]))
+        known = ((part.class_sizes, None if part.train.counts is None else part.train.counts[0]) for part in parts)
+        gaps = self.latest = robust_gaps(train, held_out, train_class_sizes=real_class_sizes(known, train.shape[1]))
         logged = logged_classes(gaps.adversarial_by_class.gap.value, memory, "least_robust_classes")
         tags = [(index, self._tags[index]) for index in logged]
         values = _values("", gaps.adversarial, gaps.adversarial_by_class, tags)

@@ -99,7 +99,7 @@ class Splits:
 
     def _transferring(self, parts: list[Any], origin: str, *, loader: int = 0, **properties: Any) -> Probe:
         transfer = partial(self._transfer, dataloader_idx=loader)
-        return Probe(parts, transfer, origin, **properties, hook_owner=getattr(self._trainer, "datamodule", None))
+        return Probe(parts, transfer, origin, **properties, hook_owner=trainer_access.datamodule(self._trainer))
 
     def _copies(self, sample: CopiedSample, split: str) -> Probe:
         if sample.examples == 0:

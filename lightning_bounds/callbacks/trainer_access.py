@@ -34,6 +34,10 @@ def callbacks(trainer: Trainer) -> list[Any]:
     return list(trainer.callbacks)  # type: ignore[attr-defined]
 
 
+def datamodule(trainer: Trainer) -> Any:
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
 def is_dry_run(trainer: Trainer) -> bool:
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
@@ -90,7 +94,7 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     """The loaders that training uses or, before any training, those that the module or DataModule would give."""
     if (combined := trainer.fit_loop._combined_loader) is not None:
         return list(combined.flattened)
-    for owner in (trainer.datamodule, trainer.lightning_module):  # type: ignore[attr-defined]
+    for owner in (datamodule(trainer), trainer.lightning_module):
         if owner is not None and type(owner).train_dataloader.__qualname__ != "DataHooks.train_dataloader":
             return loaders_in(owner.train_dataloader())
     return []

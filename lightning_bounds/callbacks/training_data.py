@@ -13,6 +13,18 @@ from lightning_bounds.probe import loaders
 from lightning_bounds.state import preserved
 
 
+def resolved(trainer: Trainer, given: Any, argument: str) -> Any:
+    """`given`, or what the DataModule's or module's method of that name returns."""
+    if not isinstance(given, str):
+        return given
+    owners = (trainer_access.datamodule(trainer), trainer.lightning_module)
+    method = next((getattr(owner, given) for owner in owners if hasattr(owner, given)), None)
+    if not callable(method):
+        raise ConfigurationError(f"`{argument}={given!r}` names no method of the DataModule or the module.")
+    with preserved():
+        return method()
+
+
 class TrainingData:
     """`trained_on` are the loaders of an earlier `fit`, for a Trainer that no longer knows any."""
 
@@ -40,16 +52,7 @@ class TrainingData:
     def given(self) -> list[Any]:
         """The monitor's own `train_loader`, unless it is the stream that training reads."""
         if self._given is None:
-            given = self._train_loader
-            if isinstance(given, str):
-                owners = (self._trainer.datamodule, self._trainer.lightning_module)  # type: ignore[attr-defined]
-                method = next((getattr(owner, given) for owner in owners if hasattr(owner, given)), None)
-                if not callable(method):
-                    raise ConfigurationError(
-                        f"`train_loader={given!r}` names no method of the DataModule or the module."
-                    )
-                with preserved():
-                    given = method()
+            given = resolved(self._trainer, self._train_loader, "train_loader")
             is_trainers_stream = not loaders.is_indexable(given) and any(
                 getattr(given, "dataset", given) is getattr(own, "dataset", own) for own in self.own()
             )

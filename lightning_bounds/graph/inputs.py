@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from lightning_bounds.state import ATOMS
@@ -83,6 +84,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, leaf_type: type = Tens
 
 def cloned(tree: Any) -> Any:
     return map_leaves(lambda tensor: tensor.detach().clone(), tree)
+
+
+def host_copy(tree: Any) -> Any:
+    """Ordinary tensors in host memory, also when made in inference mode."""
+    with torch.inference_mode(False):
+        return map_leaves(lambda tensor: tensor.detach().to("cpu", copy=True), tree)
 
 
 def example_count(batch: Any) -> int:

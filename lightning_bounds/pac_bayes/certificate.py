@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_bounds.errors import require_format
 from lightning_bounds.pac_bayes import draws as drawing
 from lightning_bounds.pac_bayes.bound import ErrorCounts
-from lightning_bounds.pac_bayes.prior import FORMAT_VERSION, Prior, require_format
+from lightning_bounds.pac_bayes.prior import FORMAT_VERSION, Prior
 from lightning_bounds.pac_bayes.search import search
 from lightning_bounds.pac_bayes.weights import Model, Weights, copy_with
 
@@ -46,7 +47,7 @@ class Certificate:
 
     @classmethod
     def from_state(cls, state: Any) -> "Certificate":
-        require_format(state, "certificate")
+        require_format(state, FORMAT_VERSION, "certificate", "load a file that `Certificate.save` wrote")
         return cls(**{name: value for name, value in state.items() if name != "format_version"})
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -8,20 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, require_format
+from lightning_bounds.graph.inputs import host_copy
 from lightning_bounds.pac_bayes.examples import Identities
-from lightning_bounds.pac_bayes.weights import Weights, attributes_of, host_copy, weights_of
+from lightning_bounds.pac_bayes.weights import Weights, attributes_of, weights_of
 
 FORMAT_VERSION = 1
-
-
-def require_format(state: Any, what: str) -> None:
-    found = state.get("format_version") if isinstance(state, dict) else None
-    if found != FORMAT_VERSION:
-        raise ConfigurationError(
-            f"The stored {what} has format {found!r}, and this release reads format {FORMAT_VERSION}. If a newer "
-            "lightning_bounds wrote it, upgrade. Plain weights must go through `snapshot_prior` first."
-        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +53,7 @@ class Prior:
 
     @classmethod
     def from_state(cls, state: Any) -> "Prior":
-        require_format(state, "prior")
+        require_format(state, FORMAT_VERSION, "prior", "pass plain weights through `snapshot_prior` first")
         seen = tuple(Identities(**part) for part in state["seen"])
         return cls(state["weights"], tuple(state["drawn"]), state["attributes"], seen)
 

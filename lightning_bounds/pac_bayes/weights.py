@@ -5,12 +5,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.graph.inputs import tensors_in
+from lightning_bounds.graph.inputs import host_copy, tensors_in
 from lightning_bounds.graph.nodes import module_paths
 
 Weights = dict[str, Tensor]
@@ -35,11 +34,6 @@ def _slots(model: nn.Module) -> list[tuple[str, Tensor, Any, str]]:
 def weights_of(model: nn.Module) -> Weights:
     """The parameters and buffers themselves, under names that `torch.compile` does not change."""
     return {name: tensor for name, tensor, _, _ in _slots(model)}
-
-
-def host_copy(tensor: Tensor) -> Tensor:
-    with torch.inference_mode(False):
-        return tensor.detach().to("cpu", copy=True)
 
 
 def attributes_of(model: nn.Module) -> dict[str, Any]:

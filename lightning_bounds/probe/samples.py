@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_bounds.graph.inputs import cloned, example_count, map_leaves, settings_in, take_examples, tensors_in
+from lightning_bounds.graph.inputs import (
+    cloned,
+    example_count,
+    host_copy,
+    settings_in,
+    take_examples,
+    tensors_in,
+)
 from lightning_bounds.probe.loaders import batch_size_of, reading
 
 CACHE_BYTES = 256 << 20
@@ -20,11 +27,6 @@ Visitor = Callable[[Any], object]
 
 def _size_in_bytes(batch: Any) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
-
-
-def _host_copy(batch: Any) -> Any:
-    with torch.inference_mode(False):
-        return map_leaves(lambda tensor: tensor.detach().to("cpu", copy=True), batch)
 
 
 class CopiedSample:
@@ -50,7 +52,7 @@ class CopiedSample:
         has_lists = bool(settings_in(batch))  # Those would not be cut with the tensors.
         if self.examples + example_count(batch) > self._size and not has_lists:
             batch = take_examples(batch, slice(int(self._size) - self.examples))
-        self._batches.append(_host_copy(batch))
+        self._batches.append(host_copy(batch))
         self._bytes += _size_in_bytes(batch)
         self.examples += example_count(batch)
 
@@ -86,7 +88,7 @@ class LoaderSample:
         def keep_and_visit(batch: Any) -> None:
             # Cloning only protects the tensors that can be found, so other kinds of batch are read again.
             if self._keep and 0 < _size_in_bytes(batch) * len(self._keys) <= CACHE_BYTES:
-                kept.append(_host_copy(batch))
+                kept.append(host_copy(batch))
             visitor(batch)
 
         self.read(keep_and_visit)

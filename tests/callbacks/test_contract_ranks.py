@@ -68,6 +68,10 @@ def fails_on_rank_1_in_the_first_epoch(module):
     return batch_fn
 
 
+def first_feature_sign(batch):
+    return batch[0][:, 0] > 0
+
+
 def scenarios():
     """Runs in both processes. Each entry is (module, monitor arguments, data, Trainer options)."""
     data = loaders(TRAIN, VAL)
@@ -76,9 +80,14 @@ def scenarios():
     return {
         "ddp": (Classifier, {"certified_radius": 0.05}, data, ddp()),
         "ddp without sanity check": (Classifier, {}, data, ddp(num_sanity_val_steps=0)),
-        "ddp stratified": (Classifier, {"probe_size": 40}, data, ddp()),
+        "ddp stratified": (Classifier, {"probe_size": 40, "group_by": first_feature_sign}, data, ddp()),
         "ddp by steps": (Classifier, {"every_n_train_steps": 3}, data, ddp()),
-        "ddp own shards": (OwnShards, {}, (None, None), ddp(use_distributed_sampler=False)),
+        "ddp own shards": (
+            OwnShards,
+            {"group_by": first_feature_sign},
+            (None, None),
+            ddp(use_distributed_sampler=False),
+        ),
         "ddp replicas": (Classifier, {}, data, ddp(use_distributed_sampler=False)),
         "ddp failure": (Classifier, None, data, ddp()),
         "fsdp": (Sharded, {}, data, fsdp),
