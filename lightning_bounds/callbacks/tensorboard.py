@@ -22,7 +22,7 @@ from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.state import preserved
 
 # Figures are drawn at the first and the last measurement, and between them for at most this share of the time.
-_FIGURE_SHARE = 0.004
+_FIGURE_SHARE = 0.002
 
 # TensorBoard serves only a run's last layout, so all monitors of a logger add to one. Tags map to (prefix, key).
 _LOGGED: WeakKeyDictionary[Any, dict[str, tuple[str, str]]] = WeakKeyDictionary()

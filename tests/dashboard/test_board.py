@@ -74,9 +74,9 @@ def test_figures_leave_training_as_it_is(tmp_path):
 
 
 def test_figures_take_a_fixed_share_of_the_time(tmp_path, drawn, monkeypatch):
-    # Reading the clock takes a second, and an epoch 100: a drawing of one second is due after 250.
+    # Reading the clock takes a second, and an epoch 200: a drawing of one second is due after 500.
     clock, epochs = count(), []
-    monkeypatch.setattr(tensorboard, "perf_counter", lambda: next(clock) + 100 * len(epochs))
+    monkeypatch.setattr(tensorboard, "perf_counter", lambda: next(clock) + 200 * len(epochs))
     each_epoch = LambdaCallback(on_train_epoch_start=lambda *_: epochs.append(1))
     fit(Classifier(), each_epoch, ClassGapMonitor(), logger=TensorBoardLogger(tmp_path), max_epochs=8)
     assert drawn == [1, 4, 7, 8]
