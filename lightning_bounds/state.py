@@ -23,6 +23,7 @@ SEARCH_WIDTH = 256
 _FOREIGN = frozenset(
     {"builtins", "typing", "abc", "logging", "threading", "queue", "multiprocessing", "asyncio", "concurrent", "numpy"}
     | {"lightning", "pytorch_lightning", "lightning_bounds", "tensorboard", "wandb", "mlflow", "tqdm", "rich", "torch"}
+    | {"torchmetrics", "lightning_utilities", "matplotlib"}
 )
 
 

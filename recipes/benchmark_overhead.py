@@ -109,7 +109,7 @@ def memory_growth(run: Run, epochs: int) -> list[dict[str, Any]]:
     def measure(trainer: Trainer, module: LightningModule) -> None:
         if trainer.current_epoch + 1 in (max(1, epochs // 10), epochs // 2, epochs):
             gc.collect()
-            tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor]
+            tensors = [item for item in gc.get_objects() if type(item) is torch.Tensor and item.layout == torch.strided]
             rows.append(
                 {
                     "epoch": trainer.current_epoch + 1,

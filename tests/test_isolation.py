@@ -4,10 +4,12 @@ import random
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from torch import nn
 
 from lightning_bounds import log10_path_norm
 from lightning_bounds.isolation import untouched
+from lightning_bounds.state import reachable
 
 
 class Meddling(nn.Module):
@@ -76,3 +78,11 @@ def test_a_capture_between_forward_and_backward_does_not_break_the_gradient():
     loss = model(x).sum()
     log10_path_norm(model, x)
     torch.testing.assert_close(torch.autograd.grad(loss, model[0].weight), expected, rtol=0, atol=0)
+
+
+def test_a_metric_is_restored_without_searching_its_library():
+    metric = torchmetrics.Accuracy("multiclass", num_classes=3)
+    assert len(list(reachable([metric]))) < 200
+    with untouched(metric):
+        metric.update(torch.randn(5, 3), torch.zeros(5, dtype=torch.long))
+    assert (int(metric.tp + metric.fn), metric.update_count) == (0, 0)
