@@ -79,7 +79,7 @@ class ClassGradientNoise(Callback):
         seed: By default, the first rank's `torch.initial_seed()`. A checkpoint's seed takes its place.
         reduction: Whether the step's loss is the "mean" or the "sum" over its examples. By default the mean, and a
             loss that is seen to be anything else is refused.
-        submodule, batch_fn, output_fn: As for `ClassGapMonitor`, but for the training step.
+        ignore_index, submodule, batch_fn, output_fn: As for `ClassGapMonitor`, but for the training step.
     """
 
     def __init__(
@@ -90,6 +90,7 @@ class ClassGradientNoise(Callback):
         class_names: Sequence[str] | None = None,
         seed: int | None = None,
         reduction: Literal["mean", "sum"] | None = None,
+        ignore_index: int | None = None,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
         output_fn: Callable[[Any], Tensor] | None = None,
@@ -103,7 +104,9 @@ class ClassGradientNoise(Callback):
         if reduction not in (None, "mean", "sum"):
             raise ConfigurationError(f'`reduction` must be "mean", "sum" or None, got {reduction!r}.')
         self._std, self._seed, self._reduction = float(std), seed, reduction
-        self._options = Options(submodule, batch_fn, output_fn, Schedule(None, None), "", "raise")
+        self._options = Options(
+            submodule, batch_fn, output_fn, Schedule(None, None), "", "raise", ignore_index=ignore_index
+        )
         self._draws = 0
         self._last_std = 0.0
         self._has_mixed_hardware = False

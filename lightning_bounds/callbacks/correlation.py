@@ -13,10 +13,9 @@ from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.correlation.layers import graph_correlations, require_layers
+from lightning_bounds.dashboard.keys import MAX_LOGGED_LAYERS
 from lightning_bounds.graph.adjacency import find_pairs
 from lightning_bounds.graph.nodes import Stored, ancestors
-
-MAX_LOGGED_LAYERS = 256
 
 
 class Correlation(Quantity):

@@ -54,6 +54,7 @@ class PacBayesMonitor(MeasuringCallback):
         scales: Sequence[float] = Grid.scales,
         fractions: Sequence[float] = Grid.fractions,
         class_names: Sequence[str] | None = None,
+        ignore_index: int | None = None,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
         output_fn: Callable[[Any], Tensor] | None = None,
@@ -76,7 +77,9 @@ class PacBayesMonitor(MeasuringCallback):
         tags = ClassTags(class_names)
         self._bound = PacBayesBound(_named(prior), certify_on, max_examples, delta, grid, tags)
         schedule = Schedule(every_n_epochs, every_n_train_steps)
-        options = Options(submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, summary)
+        options = Options(
+            submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, summary, ignore_index=ignore_index
+        )
         super().__init__(options, [self._bound])
 
     @property

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from lightning_bounds.callbacks.base import MeasuringCallback
 from lightning_bounds.callbacks.certified import Certification
-from lightning_bounds.callbacks.correlation import MAX_LOGGED_LAYERS
 from lightning_bounds.callbacks.movement import Movement
 from lightning_bounds.callbacks.options import Options
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.callbacks.schedule import Schedule
+from lightning_bounds.dashboard.keys import MAX_LOGGED_LAYERS
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.paths.growth import Growth
 from lightning_bounds.paths.norm import PathSums

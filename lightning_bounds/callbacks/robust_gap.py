@@ -208,6 +208,7 @@ class RobustGapMonitor(MeasuringCallback):
         class_names: Sequence[str] | None = None,
         train_loader: Any = None,
         probe_size: int = ATTACKED_EXAMPLES,
+        ignore_index: int | None = None,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
         output_fn: Callable[[Any], Tensor] | None = None,
@@ -228,6 +229,7 @@ class RobustGapMonitor(MeasuringCallback):
             summary,
             train_loader=train_loader,
             probe_size=probe_size,
+            ignore_index=ignore_index,
         )
         is_inferred = isinstance(input_range, str) and input_range == "auto"
         ranges: list[Any] = [(0, 1), None] if is_inferred else [input_range]

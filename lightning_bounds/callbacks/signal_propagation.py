@@ -24,7 +24,7 @@ from lightning_bounds.isolation import untouched
 from lightning_bounds.probe.points import POINTS
 from lightning_bounds.state import preserved
 
-MAX_LOGGED_LAYERS = 1024
+MAX_SIGNAL_LAYERS = 1024
 
 
 class SignalPropagation(Quantity):
@@ -85,7 +85,7 @@ def _by_key(graph: Graph, signals: Signals, suffix: str) -> dict[str, float]:
         "chi": 10 ** min(growth / (depths[last] - 1), 300) if depths[last] > 1 else math.nan,
     }
     values = {f"signal{suffix}/{name}": value for name, value in headlines.items()}
-    stride = math.ceil(len(names) / MAX_LOGGED_LAYERS)
+    stride = math.ceil(len(names) / MAX_SIGNAL_LAYERS)
     for group, column in vars(signals).items():
         values.update(
             (f"signal_{group}{suffix}/{name}", value)
@@ -113,8 +113,8 @@ def _gaps(graph: Graph, signals: Signals) -> list[str]:
     ]
     if example_count(graph.example) < 2:
         notes.append("Correlations are between the examples of one batch, and the batches hold only one.")
-    if len(names) > MAX_LOGGED_LAYERS:
-        notes.append(f"Of {len(names)} layers, at most {MAX_LOGGED_LAYERS} evenly spaced ones get their own keys.")
+    if len(names) > MAX_SIGNAL_LAYERS:
+        notes.append(f"Of {len(names)} layers, at most {MAX_SIGNAL_LAYERS} evenly spaced ones get their own keys.")
     return notes
 
 

@@ -37,16 +37,16 @@ class CmiBounds:
     train: Tensor
     size: Tensor
 
-    def subtask(self, class_weights: Sequence[float] | Tensor) -> "SubtaskBounds":
-        """The task whose classes have the shares Q, proportional to `class_weights`: sum_y Q(y) value_y of each field.
+    def subtask(self, subtask_weights: Sequence[float] | Tensor) -> "SubtaskBounds":
+        """The task with class shares Q, proportional to `subtask_weights`: sum_y Q(y) value_y of each field.
 
         The weights `self.size` give the ordinary gap.
         """
-        weights = torch.as_tensor(class_weights, dtype=torch.float64).to(self.gap.device)
+        weights = torch.as_tensor(subtask_weights, dtype=torch.float64).to(self.gap.device)
         if weights.shape != self.gap.shape or not bool((weights >= 0).all() and 0 < weights.sum() < math.inf):
             raise ValueError(
-                f"`class_weights` must be {self.gap.numel()} finite numbers, none negative and not all 0; got "
-                f"{class_weights!r}."
+                f"`subtask_weights` must be {self.gap.numel()} finite numbers, none negative and not all 0; got "
+                f"{subtask_weights!r}."
             )
         if absent := ((weights > 0) & (self.size == 0)).nonzero().flatten().tolist():
             raise ValueError(f"The classes {absent} have no examples in the supersample. Give them the weight 0.")

@@ -129,6 +129,7 @@ KEYS = (
 HEADLINES = {key.name: key for key in KEYS if key.is_headline}
 _DETAILS = {key.name.partition("/")[0]: key for key in KEYS if not key.is_headline}
 _LOADER = re.compile(r"loader\d+_")
+MAX_LOGGED_LAYERS = 256
 # The most classes that a figure names.
 SHOWN_CLASSES = 30
 

@@ -86,16 +86,16 @@ class SupersampleResults:
         )
 
     def subtask_bounds(
-        self, class_weights: Sequence[float] | Tensor | Mapping[Any, float], *, epoch: int | None = None
+        self, subtask_weights: Sequence[float] | Tensor | Mapping[Any, float], *, epoch: int | None = None
     ) -> CmiSummary:
         """The same for the error on a task with one weight per class, or a dict from some names or labels to theirs."""
-        if isinstance(class_weights, Mapping):
+        if isinstance(subtask_weights, Mapping):
             tags, classes = ClassTags(self.class_names), range(len(self.class_names))
-            by_label = {tags.index_of(name): weight for name, weight in class_weights.items()}
-            class_weights = [by_label.pop(label, 0.0) for label in classes]
+            by_label = {tags.index_of(name): weight for name, weight in subtask_weights.items()}
+            subtask_weights = [by_label.pop(label, 0.0) for label in classes]
             if by_label:
-                raise ValueError(f"`class_weights` names {list(by_label)}, but the classes are 0 to {classes[-1]}.")
-        return CmiSummary.of([bounds.subtask(class_weights) for bounds in self.class_bounds(epoch=epoch).each])
+                raise ValueError(f"`subtask_weights` names {list(by_label)}, but the classes are 0 to {classes[-1]}.")
+        return CmiSummary.of([bounds.subtask(subtask_weights) for bounds in self.class_bounds(epoch=epoch).each])
 
     def write_tensorboard(self, folder: str | Path) -> None:
         """Each class's gap and bounds by epoch. They replace what this method wrote into the folder before."""

@@ -9,7 +9,16 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_bounds import BoundsMonitor, CannotMeasureError, ClassGapMonitor, ConfigurationError, MonitorWarning
+from lightning_bounds import (
+    BoundsMonitor,
+    CannotMeasureError,
+    ClassGapMonitor,
+    ClassGradientNoise,
+    ConfigurationError,
+    MonitorWarning,
+    PacBayesMonitor,
+    RobustGapMonitor,
+)
 from tests.callbacks.harness import (
     TRAIN,
     VAL,
@@ -300,3 +309,15 @@ def test_testing_the_best_checkpoint_keeps_the_history_and_the_training_data():
     trainer.test(module, DataLoader(SHIFTED, 16), ckpt_path="best", verbose=False)
     assert [record["stage"] for record in monitor.history] == ["fit"] * 3 + ["test"]
     assert_has(monitor.history[-1], gaps_of(module.net.eval(), val=SHIFTED))
+
+
+def test_other_callbacks_take_an_ignore_index_too():
+    train, val = (TensorDataset(x, y.masked_fill(torch.arange(len(y)) < 10, 7)) for x, y in (TRAIN[:], VAL[:]))
+    module = Classifier(loss=lambda self, batch: self.net(batch[0]).square().mean())
+    declared = {"batch_fn": tuple, "ignore_index": 7}
+    robust, certificate = RobustGapMonitor(0.1, steps=1, **declared), PacBayesMonitor(scales=[0.1], **declared)
+    noise = ClassGradientNoise([0, 1, 2], 1.0, **declared)
+    fit(module, robust, certificate, noise, data=(DataLoader(train, 90), DataLoader(val, 50)), max_epochs=1)
+    assert robust.history[-1]["robust_probe/validation_examples"] == 40
+    assert certificate.certificate.examples == 80
+    assert noise.last_std == pytest.approx(80**-0.5)

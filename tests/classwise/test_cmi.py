@@ -102,7 +102,7 @@ def test_sub_tasks():
     assert_close(part.train_shift, expected[4] - wrong[is_trained].mean())
     assert_close(three(part.permuted), three(bounds.permuted)[:, :3].numpy() @ [0.75, 0, 0.25])
     for weights in ([1, 1], [0] * 4, [1, -1, 1, 0], [math.nan, 1, 1, 0]):
-        with pytest.raises(ValueError, match="class_weights"):
+        with pytest.raises(ValueError, match="subtask_weights"):
             bounds.subtask(weights)
     with pytest.raises(ValueError, match=r"classes \[3\] have no examples"):
         bounds.subtask([1, 1, 1, 1])
