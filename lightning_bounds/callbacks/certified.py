@@ -12,7 +12,6 @@ from lightning_bounds.callbacks.held_out import HeldOutBatch
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import example_count, take_examples
 from lightning_bounds.paths.certified import CertifiedAccuracy, Certifier
 from lightning_bounds.paths.sensitivity import BoxSensitivities
 
@@ -59,14 +58,7 @@ class Certification(Quantity):
         assert part.certifier is not None
         call, (step_logits, step_labels) = moment.call, held_out.classify()
         with moment.evaluating():
-            inputs, labels = call.inputs_of(held_out.batch), call.labels_of(held_out.batch)
-            if len(labels) != example_count(inputs):
-                raise CannotMeasureError("The step scores only some rows of a batch. Use the loss's `ignore_index`.")
-            ignored = call.require_task().ignore_index
-            rows = [
-                row for row, label in enumerate(labels.tolist()[: len(labels) - held_out.padding]) if label != ignored
-            ]
-            evaluated = list(part.certifier.evaluate(take_examples(inputs, rows), labels[rows]))
+            evaluated = list(part.certifier.evaluate(*call.scored_examples(held_out.batch, held_out.examples)))
         if len(step_labels) and not agree(
             torch.cat([e.logits for e in evaluated]).softmax(1), step_logits.softmax(1), 0.25
         ):

@@ -58,10 +58,10 @@ def gap_reading(
         values["class_gap/outliers"] = float(gaps.outliers.count_nonzero())
     if gaps.groups is not None:
         names = list(enumerate(grouping.tags(gaps.groups.names)))
-        values["group_gap/worst"] = float(gaps.groups.error.value.nan_to_num(-2.0).max())
         if gaps.groups.error.value.isnan().all():
-            del values["group_gap/worst"]
             reading.warnings.append("No group has examples in both splits, so there is no gap by group.")
+        else:
+            values["group_gap/worst"] = float(gaps.groups.error.value.nan_to_num(-2.0).max())
         values |= interval_values("group_gap_error", gaps.groups.error, names)
         values |= interval_values("group_gap_loss", gaps.groups.loss, names)
     if gaps.subtask is not None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
+from lightning_bounds.graph.inputs import host_copy
 from lightning_bounds.graph.nodes import Node, Stored, ancestors, module_paths, stored_tensors
 from lightning_bounds.paths.norm import PathSums
 from lightning_bounds.paths.sensitivity import BoxSensitivities
@@ -64,7 +65,7 @@ class Movement(Quantity):
         if "weights_fingerprint" in memory:
             # A resumed run starts from the checkpoint's weights, which are often those of the last measurement.
             held = (found for module, path in module_paths(model).items() for found in stored_tensors(module, path))
-            self._copy = {reader.path: tensor.detach().to("cpu", copy=True) for tensor, reader in held}
+            self._copy = {reader.path: host_copy(tensor) for tensor, reader in held}
 
     def check(self, moment: Moment) -> tuple[str, ...]:
         if moment.ranks.rank:
@@ -84,7 +85,7 @@ class Movement(Quantity):
             return self._compare(moment, now, keys) if self._holds_last_weights(now, moment.memory) else Reading()
         finally:
             self._copy = {}  # Freed first, so that there never are two.
-            self._copy = {name: tensor.detach().to("cpu", copy=True) for name, tensor in now.items()}
+            self._copy = {name: host_copy(tensor) for name, tensor in now.items()}
             moment.memory["weights_fingerprint"] = [_fingerprint(list(self._copy.values()))]
 
     def _holds_last_weights(self, now: dict[str, Tensor], memory: dict[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_bounds.callbacks.quantity import Moment
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import cloned, example_count, take_examples, tensors_in
+from lightning_bounds.graph.inputs import cloned, tensors_in
 from lightning_bounds.robustness.threat import Threat
 from lightning_bounds.robustness.victim import Victim
 
@@ -16,12 +16,9 @@ from lightning_bounds.robustness.victim import Victim
 def victim_of(moment: Moment, batch: Any, limit: int | None = None) -> tuple[Victim, Tensor]:
     """Those of the batch's first `limit` examples that the loss does not ignore, and their labels."""
     call, task = moment.call, moment.call.require_task()
-    inputs, labels = call.inputs_of(batch), call.labels_of(cloned(batch))
-    if len(labels) != example_count(inputs):
-        raise CannotMeasureError("The step scores only some rows of a batch. Use the loss's `ignore_index`.")
-    rows = [row for row, label in enumerate(labels[:limit].tolist()) if label != task.ignore_index]
+    inputs, labels = call.scored_examples(batch, limit)
     are_probabilities = task.are_probabilities and call.has_fixed_inputs
-    return Victim(call.network.function, take_examples(inputs, rows), are_probabilities=are_probabilities), labels[rows]
+    return Victim(call.network.function, inputs, are_probabilities=are_probabilities), labels
 
 
 def require_the_steps_classifier(moment: Moment) -> None:

@@ -18,7 +18,7 @@ from lightning_bounds.gaussian.plain_stack import plain_stack
 from lightning_bounds.gaussian.prediction import Phase, phase_of, predicted_signals
 from lightning_bounds.gaussian.signals import Signals, layers_deep, measure_signals, require_layers
 from lightning_bounds.graph.capture import Graph
-from lightning_bounds.graph.inputs import example_count
+from lightning_bounds.graph.inputs import example_count, host_copy
 from lightning_bounds.graph.nodes import Node, Stored
 from lightning_bounds.isolation import untouched
 from lightning_bounds.probe.points import POINTS
@@ -202,7 +202,7 @@ class SignalPropagationMonitor(MeasuringCallback):
             run.writer.tell("initial weights", advice)
         elif not module.automatic_optimization:
             self._signals.kept = {
-                (owner, name): tensor.detach().to("cpu", copy=True)
+                (owner, name): host_copy(tensor)
                 for owner in module.modules()
                 for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False))
                 if trainer.is_global_zero and not nn.parameter.is_lazy(tensor)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.capture import Network
-from lightning_bounds.graph.inputs import Arguments, cloned, example_count, settings_in, tensors_in
+from lightning_bounds.graph.inputs import Arguments, cloned, example_count, settings_in, take_examples, tensors_in
 from lightning_bounds.graph.nodes import Node, ancestors, evaluate
 from lightning_bounds.probe.labels import class_labels, classification
 from lightning_bounds.probe.observer import CONVERSIONS, ModuleCall
@@ -118,6 +118,15 @@ class ModelCall:
 
     def labels_of(self, batch: Any) -> Tensor:
         return class_labels(evaluate([self.require_classes().targets], {self.batch: batch})[0])
+
+    def scored_examples(self, batch: Any, limit: int | None = None) -> tuple[Arguments, Tensor]:
+        """The inputs and labels of those of the batch's first `limit` examples that the loss does not ignore."""
+        inputs, labels = self.inputs_of(batch), self.labels_of(cloned(batch))
+        if len(labels) != example_count(inputs):
+            raise CannotMeasureError("The step scores only some rows of a batch. Use the loss's `ignore_index`.")
+        ignored = self.require_task().ignore_index
+        rows = [row for row, label in enumerate(labels[:limit].tolist()) if label != ignored]
+        return take_examples(inputs, rows), labels[rows]
 
     def scores_of(self, batch: Any, recording: Recording | None = None) -> tuple[Tensor, Tensor]:
         """Scores and targets. With a recording no module runs, and `LookupError` says that it does not fit."""
