@@ -7,11 +7,9 @@ from lightning_bounds.callbacks.class_noise import ClassGradientNoise
 from lightning_bounds.callbacks.correlation import CrossLayerCorrelationMonitor
 from lightning_bounds.callbacks.pac_bayes import PacBayesMonitor
 from lightning_bounds.callbacks.path_norm import PathNormMonitor
-from lightning_bounds.callbacks.prior import snapshot_prior
 from lightning_bounds.callbacks.pruning import PathMagnitudePruning
 from lightning_bounds.callbacks.robust_gap import RobustGapMonitor
 from lightning_bounds.callbacks.signal_propagation import SignalPropagationMonitor
-from lightning_bounds.callbacks.writer import MonitorWarning
 from lightning_bounds.classwise.cmi import class_cmi_bounds, group_cmi_bounds
 from lightning_bounds.classwise.counts import ClassCounts
 from lightning_bounds.classwise.formulas import class_kl_bound, class_weight_cmi_bound
@@ -39,6 +37,8 @@ from lightning_bounds.paths.weight_bounds import (
     log10_quantization_bound,
     log10_sharpness_bound,
 )
+from lightning_bounds.quantities.pac_bayes.prior import snapshot_prior
+from lightning_bounds.reporting.writer import MonitorWarning
 from lightning_bounds.robustness.attack import projected_gradient_attack
 from lightning_bounds.robustness.slope import log10_measured_slope
 

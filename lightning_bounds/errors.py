@@ -1,9 +1,15 @@
-"""The errors that this package raises on purpose."""
+"""The errors that this package raises on purpose. Any other exception from its own code is a bug in it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import torch
+
+# Only CUDA's allocator has an error class of its own. The others raise a RuntimeError with one of these texts.
+_OUT_OF_MEMORY = ("DefaultCPUAllocator:", "out of memory", "_STATUS_ALLOC_FAILED")
 
 
 class ConfigurationError(ValueError):
@@ -12,6 +18,10 @@ class ConfigurationError(ValueError):
 
 class CannotMeasureError(ValueError):
     """A quantity has no meaning, or no trustworthy value, for this model or data."""
+
+
+class UserCodeError(CannotMeasureError):
+    """The user's model, data or function raised when this package called it. `__cause__` is what it raised."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,28 @@ class UnsupportedModelError(CannotMeasureError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.operations,)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    is_torchs = type(error) is RuntimeError and any(text in str(error) for text in _OUT_OF_MEMORY)
+    return is_torchs or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """Turn an exception from the user's code into a `UserCodeError` that names `what` was running.
+
+    Keep this package's own logic outside, so that its bugs are not blamed on the user. Running out of memory is
+    nobody's bug and passes through, as the package's deliberate errors do.
+    """
+    try:
+        yield
+    except (CannotMeasureError, ConfigurationError):
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise UserCodeError(f"{what} raised {type(error).__name__}: {error}") from error
 
 
 def require_format(state: Any, version: int, what: str, otherwise: str) -> None:

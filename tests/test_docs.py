@@ -7,7 +7,7 @@ import pytest
 
 import lightning_bounds
 from lightning_bounds.dashboard.keys import KEYS
-from tests.callbacks.harness import Classifier, loaders
+from tests.helpers.harness import Classifier, loaders
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text("utf-8") for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

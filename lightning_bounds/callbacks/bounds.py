@@ -5,14 +5,14 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_bounds.callbacks.base import MeasuringCallback
 from lightning_bounds.callbacks.class_gap import ClassGap, SubtaskWeights
 from lightning_bounds.callbacks.correlation import Correlation
-from lightning_bounds.callbacks.groups import GroupBy, Grouping
-from lightning_bounds.callbacks.options import PROBE_SIZE, Options
 from lightning_bounds.callbacks.path_norm import path_quantities
-from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.classwise.gaps import ClassGaps
+from lightning_bounds.engine.callback import MeasuringCallback
+from lightning_bounds.engine.options import PROBE_SIZE, Options
+from lightning_bounds.engine.schedule import Schedule
+from lightning_bounds.quantities.class_gap.groups import GroupBy, Grouping
 
 
 class BoundsMonitor(MeasuringCallback):

@@ -10,22 +10,22 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.classes import ClassTags, real_class_sizes, require_classifier
-from lightning_bounds.callbacks.failure import Failure, attempt
-from lightning_bounds.callbacks.gap_values import gap_reading
-from lightning_bounds.callbacks.groups import GroupBy, Grouping
-from lightning_bounds.callbacks.held_out import HeldOutBatch
-from lightning_bounds.callbacks.options import PROBE_SIZE, Options
-from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
-from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.classwise.gaps import ClassGaps, class_gaps, normalised_weights
 from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.dashboard.wording import AUGMENTED
+from lightning_bounds.discovery.call import ModelCall
+from lightning_bounds.engine.callback import MeasuringCallback
+from lightning_bounds.engine.failure import Failure, attempt
+from lightning_bounds.engine.held_out import HeldOutBatch
+from lightning_bounds.engine.options import PROBE_SIZE, Options
+from lightning_bounds.engine.quantity import Moment, Quantity, Reading
+from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import cloned
-from lightning_bounds.probe.call import ModelCall
-from lightning_bounds.probe.points import differs_in_scale
+from lightning_bounds.quantities.class_gap.groups import GroupBy, Grouping
+from lightning_bounds.quantities.class_gap.values import gap_reading
+from lightning_bounds.quantities.classes import ClassTags, real_class_sizes, require_classifier
+from lightning_bounds.sampling.points import differs_in_scale
 
 SubtaskWeights = Sequence[float] | Mapping[str | int, float]
 

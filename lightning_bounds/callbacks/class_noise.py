@@ -11,14 +11,15 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, distributed
 from torch.optim import LBFGS, Optimizer
 
-from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.callbacks.classes import ClassTags
-from lightning_bounds.callbacks.namespaces import Callback
-from lightning_bounds.callbacks.noise_variance import NoiseVariance
-from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.ranks import Ranks
-from lightning_bounds.callbacks.schedule import Schedule
+from lightning_bounds import torch_access
+from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.namespaces import Callback
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.ranks import Ranks
+from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import ConfigurationError, require_format
+from lightning_bounds.quantities.class_noise.variance import NoiseVariance
+from lightning_bounds.quantities.classes import ClassTags
 
 FORMAT_VERSION = 1
 
@@ -60,7 +61,7 @@ def _hardware(device: torch.device) -> str:
 def _remaining_loss_scale(trainer: Trainer, optimizer: Optimizer) -> float:
     """Lightning unscales the gradients before `on_before_optimizer_step`, except for a fused optimizer."""
     scaler = getattr(trainer.precision_plugin, "scaler", None)
-    is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    is_fused = torch_access.unscales_its_own_gradients(optimizer)
     return float(scaler.get_scale()) if scaler is not None and is_fused else 1.0
 
 

@@ -8,14 +8,14 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
-from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.correlation.layers import graph_correlations, require_layers
 from lightning_bounds.dashboard.keys import MAX_LOGGED_LAYERS
+from lightning_bounds.engine.callback import MeasuringCallback
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.quantity import Moment, Quantity, Reading
+from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.graph.adjacency import find_pairs
-from lightning_bounds.graph.nodes import Stored, ancestors
+from lightning_bounds.graph.nodes import ModuleTensor, ancestors
 
 
 class Correlation(Quantity):
@@ -39,7 +39,7 @@ class Correlation(Quantity):
         whole = None
         if moment.ranks.is_sharded:
             behind = ancestors(layer.weight for layer in require_layers(moment.graph))
-            whole = moment.ranks.weights.whole([node for node in behind if isinstance(node.function, Stored)])
+            whole = moment.ranks.weights.whole([node for node in behind if isinstance(node.function, ModuleTensor)])
         found = graph_correlations(moment.graph, whole)
         reading = Reading()
         by_key = found.alignment, found.pearson, found.cross_layer_kl, found.within_layer, found.within_layer_kl

@@ -9,17 +9,18 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.classes import ClassTags
-from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.pac_bayes_bound import PacBayesBound
-from lightning_bounds.callbacks.schedule import Schedule, require_count
+from lightning_bounds.arguments import checked_integer
+from lightning_bounds.engine.callback import MeasuringCallback
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.pac_bayes.certificate import Certificate
 from lightning_bounds.pac_bayes.confidence import Account
 from lightning_bounds.pac_bayes.draws import Grid
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import Model
+from lightning_bounds.quantities.classes import ClassTags
+from lightning_bounds.quantities.pac_bayes.bound import PacBayesBound
 
 
 class PacBayesMonitor(MeasuringCallback):
@@ -64,7 +65,7 @@ class PacBayesMonitor(MeasuringCallback):
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
     ) -> None:
-        require_count("max_examples", max_examples)
+        checked_integer("max_examples", max_examples)
         if not isinstance(delta, float) or not 1e-100 <= delta < 1:
             raise ConfigurationError(f"`delta` must lie between 0 and 1, as 0.05 for 95% confidence; got {delta!r}.")
         is_data = hasattr(certify_on, "__getitem__") or hasattr(certify_on, "__iter__")

@@ -5,17 +5,17 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.certified import Certification
-from lightning_bounds.callbacks.movement import Movement
-from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
-from lightning_bounds.callbacks.schedule import Schedule
 from lightning_bounds.dashboard.keys import MAX_LOGGED_LAYERS
+from lightning_bounds.engine.callback import MeasuringCallback
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.quantity import Moment, Quantity, Reading
+from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.paths.growth import Growth
 from lightning_bounds.paths.norm import PathSums
 from lightning_bounds.paths.sensitivity import BoxSensitivities
+from lightning_bounds.quantities.certification import Certification
+from lightning_bounds.quantities.movement import Movement
 from lightning_bounds.robustness.slope import steepest_slope
 
 

@@ -9,13 +9,12 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.masks import Masks, maskable, packed
-from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
-from lightning_bounds.callbacks.run import Run
-from lightning_bounds.callbacks.schedule import Schedule
+from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.callback import MeasuringCallback
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.quantity import Moment, Quantity, Reading
+from lightning_bounds.engine.run import Run
+from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import host_copy
@@ -23,6 +22,7 @@ from lightning_bounds.graph.nodes import Node, evaluate
 from lightning_bounds.paths.norm import PathSums
 from lightning_bounds.paths.scores import magnitude_scores, masks_for, scored_weights
 from lightning_bounds.paths.weight_bounds import log10_distance_to, log10_input_factor
+from lightning_bounds.quantities.pruning.masks import Masks, maskable, packed
 from lightning_bounds.robustness.output_change import log10_output_change
 
 

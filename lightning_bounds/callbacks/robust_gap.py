@@ -8,22 +8,22 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.classes import ClassTags, logged_classes, pooled, real_class_sizes
-from lightning_bounds.callbacks.gap_values import interval_values
-from lightning_bounds.callbacks.held_out import HeldOutBatch
-from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
-from lightning_bounds.callbacks.robust_inputs import require_the_steps_classifier, units_note, victim_of
-from lightning_bounds.callbacks.schedule import Schedule
+from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.callback import MeasuringCallback
+from lightning_bounds.engine.held_out import HeldOutBatch
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.quantity import Moment, Quantity, Reading
+from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import example_count
-from lightning_bounds.probe.loaders import is_indexable
+from lightning_bounds.quantities.class_gap.values import interval_values
+from lightning_bounds.quantities.classes import ClassTags, logged_classes, pooled, real_class_sizes
+from lightning_bounds.quantities.robust_gap.inputs import require_the_steps_classifier, units_note, victim_of
 from lightning_bounds.robustness.attack import RESTARTS, STEPS, Search
 from lightning_bounds.robustness.gaps import Risks, RobustGaps, attack_counts, robust_gaps
 from lightning_bounds.robustness.threat import Norm, PerChannel, Threat, checked_radii
 from lightning_bounds.robustness.victim import differentiating
+from lightning_bounds.sampling.loaders import is_indexable
 
 ATTACKED_EXAMPLES = 1000
 

@@ -8,21 +8,21 @@ from typing import Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
-from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
-from lightning_bounds.callbacks.run import Run
-from lightning_bounds.callbacks.schedule import Schedule
+from lightning_bounds.engine.callback import MeasuringCallback
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.quantity import Moment, Quantity, Reading
+from lightning_bounds.engine.run import Run
+from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.gaussian.plain_stack import plain_stack
 from lightning_bounds.gaussian.prediction import Phase, phase_of, predicted_signals
 from lightning_bounds.gaussian.signals import Signals, layers_deep, measure_signals, require_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import example_count, host_copy
-from lightning_bounds.graph.nodes import Node, Stored
-from lightning_bounds.isolation import untouched
-from lightning_bounds.probe.points import POINTS
-from lightning_bounds.state import preserved
+from lightning_bounds.graph.nodes import ModuleTensor, Node
+from lightning_bounds.isolation.model import untouched
+from lightning_bounds.isolation.state import preserved
+from lightning_bounds.sampling.points import POINTS
 
 MAX_SIGNAL_LAYERS = 1024
 
@@ -56,7 +56,7 @@ class SignalPropagation(Quantity):
         return reading
 
     def _stored(self, moment: Moment) -> dict[Node, Tensor]:
-        readers = {node: node.function for node in moment.points_graph.nodes if isinstance(node.function, Stored)}
+        readers = {node: node.function for node in moment.points_graph.nodes if isinstance(node.function, ModuleTensor)}
         if moment.ranks.is_sharded:
             whole = moment.ranks.weights.whole(list(readers))
         else:

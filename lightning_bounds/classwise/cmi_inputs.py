@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.classwise.information import Array
-from lightning_bounds.probe.labels import MAX_CLASSES
+from lightning_bounds.targets.labels import MAX_CLASSES
 
 
 def indices(name: str, given: Any, shape: tuple[int | str, ...], *, low: int = 0, high: int = MAX_CLASSES - 1) -> Array:

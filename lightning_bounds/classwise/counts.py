@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_bounds.probe.labels import MAX_CLASSES, classification
+from lightning_bounds.targets.labels import MAX_CLASSES, classification
 
 
 @dataclass(frozen=True)

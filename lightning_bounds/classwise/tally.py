@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lightning_bounds.classwise.counts import ClassTotals
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.probe.outcomes import Form, Outcomes, outcomes_of
+from lightning_bounds.targets.outcomes import Form, Outcomes, outcomes_of
 
 MAX_GROUPS = 100
 _UNMERGED_CELLS = 1 << 16

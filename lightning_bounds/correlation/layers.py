@@ -13,9 +13,9 @@ from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.adjacency import Pair, find_layers, find_pairs
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.layers import Layer, as_layer
-from lightning_bounds.graph.nodes import Kind, Node, Stored, ancestors, evaluate
+from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import aten_names
-from lightning_bounds.isolation import full_precision
+from lightning_bounds.isolation.model import full_precision
 
 _PRODUCTS = aten_names("mm addmm bmm baddbmm _trilinear lstm gru rnn_tanh rnn_relu")
 
@@ -109,7 +109,7 @@ def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None
 
 def _has_weights(node: Node) -> bool:
     behind = ancestors(operand for operand in node.operands if operand.kind is Kind.CONSTANT)
-    return any(isinstance(found.function, Stored) and len(found.shape) > 1 for found in behind)
+    return any(isinstance(found.function, ModuleTensor) and len(found.shape) > 1 for found in behind)
 
 
 def distinct_names(layers: list[Layer]) -> dict[Layer, str]:

@@ -20,7 +20,7 @@ from lightning_bounds.graph.kept import kept_capture, uncompiled
 from lightning_bounds.graph.layers import Layer
 from lightning_bounds.graph.nodes import evaluate
 from lightning_bounds.graph.staleness import Structure
-from lightning_bounds.isolation import full_precision
+from lightning_bounds.isolation.model import full_precision
 
 _BLOCK_ENTRIES = 1 << 20
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from lightning_bounds.callbacks.classes import MAX_LOGGED_CLASSES, ClassTags
 from lightning_bounds.classwise.cmi_results import CmiSummary
 from lightning_bounds.dashboard.layout import charted_tag, lines
+from lightning_bounds.quantities.classes import MAX_LOGGED_CLASSES, ClassTags
 
 _BOUNDS = ("delta_cmi", "e_cmi", "f_cmi")
 _CHARTED = ("gap", "delta_cmi", "delta_cmi_permuted", "e_cmi", "f_cmi")

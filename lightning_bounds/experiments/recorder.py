@@ -9,16 +9,16 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_bounds.callbacks import trainer_access
-from lightning_bounds.callbacks.base import MeasuringCallback
-from lightning_bounds.callbacks.classes import ClassTags
-from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.quantity import Moment, Quantity, Reading
-from lightning_bounds.callbacks.run import Run
+from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.callback import MeasuringCallback
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.quantity import Moment, Quantity, Reading
+from lightning_bounds.engine.run import Run
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.isolation import storage_address
-from lightning_bounds.probe.loaders import batch_size_of, reading
-from lightning_bounds.state import preserved
+from lightning_bounds.isolation.model import storage_address
+from lightning_bounds.isolation.state import preserved
+from lightning_bounds.quantities.classes import ClassTags
+from lightning_bounds.sampling.loaders import batch_size_of, reading
 
 _DROPS_ROWS = (
     "The step does not score each example once: {} examples gave {} labels. Leave out the examples that it ignores, "

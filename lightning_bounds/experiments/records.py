@@ -12,7 +12,7 @@ import numpy as np
 
 from lightning_bounds.classwise.cmi_inputs import indices
 from lightning_bounds.classwise.information import Array
-from lightning_bounds.probe.labels import MAX_CLASSES
+from lightning_bounds.targets.labels import MAX_CLASSES
 
 FORMAT_VERSION = 1
 _ARRAYS = ("indices", "labels", "mask", "epochs", "predictions")

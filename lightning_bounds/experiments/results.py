@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_bounds.callbacks.classes import ClassTags
 from lightning_bounds.classwise.cmi import Metric, class_cmi_bounds, group_cmi_bounds
 from lightning_bounds.classwise.cmi_inputs import indices
 from lightning_bounds.classwise.cmi_results import CmiSummary
 from lightning_bounds.experiments.curves import write_curves
 from lightning_bounds.experiments.records import Record, RecordError, read_folders
+from lightning_bounds.quantities.classes import ClassTags
 
 
 @dataclass(frozen=True)

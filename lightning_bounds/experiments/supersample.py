@@ -13,18 +13,19 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Subset
 
-from lightning_bounds.callbacks.classes import ClassTags
-from lightning_bounds.callbacks.options import Options
-from lightning_bounds.callbacks.schedule import Schedule, require_count
-from lightning_bounds.callbacks.trainer_access import is_a
+from lightning_bounds.arguments import checked_integer
 from lightning_bounds.classwise.information import Array
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.schedule import Schedule
+from lightning_bounds.engine.trainer_access import is_a
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.experiments import identity, records, trainers
 from lightning_bounds.experiments.arguments import OWN_LOADER_OPTIONS, OWN_TRAINER_OPTIONS, size_of, without
 from lightning_bounds.experiments.recorder import Examples, SupersampleRecorder
 from lightning_bounds.experiments.records import Record, RecordError
 from lightning_bounds.experiments.results import SupersampleResults
-from lightning_bounds.state import preserved
+from lightning_bounds.isolation.state import preserved
+from lightning_bounds.quantities.classes import ClassTags
 
 _PAIRS, _MASK, _TRAINING = range(3)  # Separate random streams: a run's seed must say nothing of its mask.
 
@@ -89,7 +90,7 @@ class SupersampleExperiment:
         counts = {"max_epochs": max_epochs, "pairs": pairs, "runs": runs, "supersamples": supersamples}
         counts.update(batch_size=batch_size, prediction_batch_size=prediction_batch_size, every_n_epochs=every_n_epochs)
         for name, value in counts.items():
-            require_count(name, value)
+            checked_integer(name, value)
         if runs < 2:
             raise ConfigurationError("One run gives an information of 0 whatever it learned. Pass `runs=2` or more.")
         if 2 * pairs > size:
@@ -127,7 +128,7 @@ class SupersampleExperiment:
 
     def train(self, *, job: int = 0, jobs: int = 1) -> None:
         """Train every `jobs`th run, from the `job`th on, unless the folder has it. Jobs can share the folder."""
-        require_count("jobs", jobs)
+        checked_integer("jobs", jobs)
         if not isinstance(job, int) or not 0 <= job < jobs:
             raise ConfigurationError(f"`job` must be an integer from 0 to {jobs - 1}, got {job!r}.")
         self.folder.mkdir(parents=True, exist_ok=True)

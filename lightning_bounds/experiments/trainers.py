@@ -12,13 +12,14 @@ import lightning.pytorch
 import pytorch_lightning
 import torch
 
-from lightning_bounds.callbacks.trainer_access import is_a
+from lightning_bounds import torch_access
+from lightning_bounds.engine.trainer_access import is_a
 from lightning_bounds.errors import ConfigurationError
-from lightning_bounds.state import preserved, reachable
+from lightning_bounds.isolation.state import preserved, reachable
 
 
 def uncompiled(module: Any) -> Any:
-    return getattr(module, "_orig_mod", module)
+    return getattr(module, torch_access.COMPILED_MODULE, module)
 
 
 def defines_validation(module: Any) -> bool:

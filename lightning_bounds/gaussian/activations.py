@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lightning_bounds.state import preserved
+from lightning_bounds.isolation.state import preserved
 
 Elementwise = Callable[[Tensor], Tensor]
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import torch
 
+from lightning_bounds.arguments import checked_variance
 from lightning_bounds.gaussian.activations import Activation, Elementwise, as_activation
-from lightning_bounds.gaussian.checks import checked_variance
 from lightning_bounds.gaussian.products import products
 from lightning_bounds.gaussian.quadrature import expectation, mean_square_of
 

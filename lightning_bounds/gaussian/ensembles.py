@@ -10,8 +10,9 @@ from collections.abc import Callable
 import torch
 from torch import Generator, Tensor, nn
 
-from lightning_bounds.gaussian.checks import checked_fraction, checked_integer, checked_variance
-from lightning_bounds.isolation import full_precision
+from lightning_bounds import torch_access
+from lightning_bounds.arguments import checked_fraction, checked_integer, checked_variance
+from lightning_bounds.isolation.model import full_precision
 
 
 def normal_(tensor: Tensor, *, weight_variance: float = 1.0, generator: Generator | None = None) -> Tensor:
@@ -117,7 +118,7 @@ def _fill(
         raise TypeError(f"`tensor` must be a floating-point tensor, such as `layer.weight`, got {found}.")
     if tensor.ndim < 2:
         raise ValueError(f"`tensor` must be shaped (outputs, inputs, *filter), got {tuple(tensor.shape)}.")
-    if tensor.grad_fn is not None and not (tensor._base is not None and tensor._base.is_leaf):
+    if tensor.grad_fn is not None and not torch_access.is_view_of_leaf(tensor):
         raise ValueError(
             "`tensor` is computed from other tensors, as a pruned or parametrized weight is, so filling it would "
             "change nothing. Initialise the layer first."

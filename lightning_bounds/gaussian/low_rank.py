@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.gaussian.checks import checked_integer
+from lightning_bounds.arguments import checked_integer
 
 
 class LowRank(nn.Module):

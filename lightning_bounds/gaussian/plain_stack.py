@@ -15,7 +15,7 @@ from lightning_bounds.gaussian.stages import Stage, Window
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.layers import Layer
-from lightning_bounds.graph.nodes import Kind, Node, Stored, ancestors, evaluate
+from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import CASTS, RESHAPES, is_move, named_arguments, producer
 
 _MIXING = ("norm", "softmax", "pool", "attention")
@@ -62,7 +62,7 @@ def _require_chain(graph: Graph, layers: list[Layer]) -> None:
     for layer in layers:
         if layer.node not in cuts:
             raise CannotMeasureError(f"a branch or skip connection bypasses `{layer.name}`")
-        own = {n for n in ancestors([layer.weight]) if isinstance(n.function, Stored) and len(n.shape) > 1}
+        own = {n for n in ancestors([layer.weight]) if isinstance(n.function, ModuleTensor) and len(n.shape) > 1}
         if own & seen:
             raise CannotMeasureError(f"the weight of `{layer.name}` is used more than once")
         seen |= own

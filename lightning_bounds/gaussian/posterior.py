@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_bounds.gaussian.checks import checked_variance, require_finite_tensor
+from lightning_bounds.arguments import checked_variance, require_finite_tensor
 
 _TEST_BLOCK = 2048
 _DIAGONAL_BLOCK = 64

@@ -15,7 +15,7 @@ from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import example_count, take_examples
 from lightning_bounds.graph.layers import Layer
 from lightning_bounds.graph.nodes import Kind, Node
-from lightning_bounds.isolation import full_precision
+from lightning_bounds.isolation.model import full_precision
 
 _SAFE_IN_FLOAT32 = 40  # Powers of ten of a square.
 

@@ -9,14 +9,15 @@ import torch
 from torch import Generator, nn
 from torch.nn.utils import parametrize, prune
 
+from lightning_bounds import torch_access
+from lightning_bounds.arguments import checked_fraction
 from lightning_bounds.gaussian import ensembles
 from lightning_bounds.gaussian.activations import Elementwise, as_activation
-from lightning_bounds.gaussian.checks import checked_fraction
 from lightning_bounds.gaussian.criticality import MeanField, edge_of_chaos, mean_field
 from lightning_bounds.gaussian.low_rank import LowRank
 from lightning_bounds.graph.adjacency import find_layers
 from lightning_bounds.graph.capture import Network
-from lightning_bounds.graph.nodes import Stored, ancestors
+from lightning_bounds.graph.nodes import ModuleTensor, ancestors
 
 Ensemble = Literal["normal", "uniform", "orthogonal", "low_rank", "block_sparse"]
 _UNSTRUCTURED = {"normal": ensembles.normal_, "uniform": ensembles.uniform_, "orthogonal": ensembles.orthogonal_}
@@ -118,13 +119,13 @@ def _layers(model: nn.Module, *, keeps_structure: bool) -> dict[Any, str]:
     layers: dict[Any, str] = {
         module: name
         for module, name in modules.items()
-        if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and module not in in_attention
+        if isinstance(module, nn.Linear | torch_access.Convolution) and module not in in_attention
     }
     if not layers:
         raise ValueError("The model has no linear layer or convolution to initialise.")
     owners = Counter(id(parameter) for module in modules for parameter in module.parameters(recurse=False))
     for layer, name in layers.items():
-        if not {"weight", "bias"} <= layer._parameters.keys():
+        if not {"weight", "bias"} <= torch_access.parameter_table(layer).keys():
             raise ValueError(f"`{name}` is already pruned or parametrized. Initialise first, or remove that first.")
         if nn.parameter.is_lazy(layer.weight) or layer.weight.is_meta or not layer.weight.numel():
             raise ValueError(f"`{name}` has no weights yet. Materialise it, or run one batch through a lazy model.")
@@ -141,7 +142,9 @@ def _ends(model: nn.Module, layers: list[Any], example_input: Any) -> tuple[set[
         return {layers[0]}, {layers[-1]}
     graph = Network(model).capture(example_input)
     applied = {
-        layer.node: {node.function.owner for node in ancestors([layer.weight]) if isinstance(node.function, Stored)}
+        layer.node: {
+            node.function.owner for node in ancestors([layer.weight]) if isinstance(node.function, ModuleTensor)
+        }
         for layer in find_layers(graph)
     }
     feeding = set(ancestors(operand for node in applied for operand in node.operands))

@@ -13,10 +13,10 @@ from torch.overrides import BaseTorchFunctionMode
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, take_examples, tensors_in
-from lightning_bounds.graph.nodes import Kind, Node, Stored, ancestors, evaluate
+from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import CASTS, RESHAPES, is_move
 from lightning_bounds.graph.tracer import Tracer
-from lightning_bounds.isolation import full_precision, untouched
+from lightning_bounds.isolation.model import full_precision, untouched
 
 _FINAL_ACTIVATIONS = ("aten.softmax", "aten.log_softmax", "aten.sigmoid", "aten.log_sigmoid_forward")
 
@@ -53,7 +53,7 @@ class Graph:
     @cached_property
     def stored(self) -> dict[str, Node]:
         """The parameters and buffers that the outputs depend on, by dotted name."""
-        return {node.function.path: node for node in self.nodes if isinstance(node.function, Stored)}
+        return {node.function.path: node for node in self.nodes if isinstance(node.function, ModuleTensor)}
 
     def given(self, inputs: Arguments | None = None) -> dict[Node, Any]:
         return dict(zip(self.inputs, tensors_in(inputs or self.example), strict=True))

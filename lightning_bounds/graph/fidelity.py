@@ -8,7 +8,7 @@ from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.closeness import agree, differs
 from lightning_bounds.graph.inputs import Arguments, by_example, example_count, map_leaves, take_examples, tensors_in
 from lightning_bounds.graph.nodes import evaluate, root_label, unbound
-from lightning_bounds.isolation import full_precision, untouched
+from lightning_bounds.isolation.model import full_precision, untouched
 
 
 def branches(graph: Graph) -> list[UnsupportedOperation]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.state import ATOMS
+from lightning_bounds.isolation.state import ATOMS
 
 Place = tuple[Any, ...]
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from lightning_bounds.graph.nodes import Kind, Node, Stored, ancestors
+from lightning_bounds import torch_access
+from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors
 from lightning_bounds.graph.operators import is_move, named_arguments, producer
 
 
@@ -29,11 +30,11 @@ class Layer:
     @property
     def name(self) -> str:
         """The module's dotted name, or the weight's where a module applies weights itself."""
-        stored = [node.function for node in ancestors([self.weight]) if isinstance(node.function, Stored)]
+        stored = [node.function for node in ancestors([self.weight]) if isinstance(node.function, ModuleTensor)]
         if not stored:
             return self.node.module
         path = stored[0].path
-        if any(isinstance(reader.owner, nn.Linear | nn.modules.conv._ConvNd) for reader in stored[1:]):
+        if any(isinstance(reader.owner, nn.Linear | torch_access.Convolution) for reader in stored[1:]):
             path = f"{self.node.module}.weight"
         owner, _, attribute = re.sub(r"\.?parametrizations\.(\w+)\..*", r".\1", path).rpartition(".")
         attribute = re.sub(r"(^|_)weight(_[guv])?$", "", re.sub(r"_(orig|mask)$", "", attribute))
@@ -60,18 +61,16 @@ class Layer:
         if module is not None and _uses_weight_as_it_is(module):
             return "weight" if self.node.module.startswith("(") else f"{self.node.module}.weight", self.weight
         node = self.stored_weight()
-        if isinstance(node.function, Stored):
+        if isinstance(node.function, ModuleTensor):
             return node.function.path, node
-        paths = [operand.function.path for operand in node.operands if isinstance(operand.function, Stored)]
+        paths = [operand.function.path for operand in node.operands if isinstance(operand.function, ModuleTensor)]
         name = min(paths, default="").removesuffix("_mask")
         return (name, node) if node.name == "aten.mul" and sorted(paths) == [f"{name}_mask", f"{name}_orig"] else None
 
 
 def _uses_weight_as_it_is(module: nn.Module) -> bool:
     """Whether the module runs torch's own code on its `weight`, however masks or parametrizations make that."""
-    methods = (getattr(module, name) for name in ("forward", "_conv_forward") if hasattr(module, name))
-    is_layer = isinstance(module, nn.Linear | nn.modules.conv._ConvNd)
-    return is_layer and all(method.__module__.startswith("torch.nn.modules.") for method in methods)
+    return isinstance(module, nn.Linear | torch_access.Convolution) and torch_access.runs_torchs_own_layer(module)
 
 
 def as_layer(node: Node) -> Layer | None:

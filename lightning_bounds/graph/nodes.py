@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_bounds import torch_access
 from lightning_bounds.graph.inputs import Opaque, map_leaves
 
 
@@ -61,7 +62,7 @@ def substitute(argument: Any, value_of: Callable[[Node], Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Stored:
+class ModuleTensor:
     """Reads a parameter, buffer or tensor attribute by name, so that it is always the current one."""
 
     owner: nn.Module
@@ -73,17 +74,18 @@ class Stored:
         return tensor
 
 
-def stored_tensors(module: nn.Module, path: str) -> Iterator[tuple[Tensor, Stored]]:
+def stored_tensors(module: nn.Module, path: str) -> Iterator[tuple[Tensor, ModuleTensor]]:
     """The tensors that `module` itself holds, each with its reader."""
-    for attribute, value in (*module._parameters.items(), *module._buffers.items(), *vars(module).items()):
+    held = torch_access.parameter_table(module), torch_access.buffer_table(module), vars(module)
+    for attribute, value in (item for table in held for item in table.items()):
         if isinstance(value, Tensor):
-            yield value, Stored(module, attribute, f"{path}.{attribute}".lstrip("."))
+            yield value, ModuleTensor(module, attribute, f"{path}.{attribute}".lstrip("."))
 
 
 def module_paths(root: nn.Module) -> dict[nn.Module, str]:
     """Each module's dotted name, the same with and without `torch.compile`."""
     return {
-        module: ".".join(part for part in path.split(".") if part != "_orig_mod")
+        module: ".".join(part for part in path.split(".") if part != torch_access.COMPILED_MODULE)
         for path, module in root.named_modules()
     }
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lightning_bounds import torch_access
 from lightning_bounds.graph.nodes import Node
 from lightning_bounds.graph.tracer import Operator
 
@@ -35,7 +36,9 @@ def is_move(node: Node) -> bool:
     source = producer(node)
     if source.name == "aten.index_put":
         return not named_arguments(node)["accumulate"]
-    reinterprets_bits = isinstance(source.function, Operator) and source.function.overload._overloadname == "dtype"
+    reinterprets_bits = (
+        isinstance(source.function, Operator) and torch_access.overload_name(source.function.overload) == "dtype"
+    )
     return source.name in MOVES and not reinterprets_bits
 
 
@@ -48,7 +51,7 @@ def named_arguments(node: Node) -> dict[str, Any]:
         argument.name: source.args[position]
         if position < len(source.args)
         else source.kwargs.get(argument.name, argument.default_value)
-        for position, argument in enumerate(source.function.overload._schema.arguments)
+        for position, argument in enumerate(torch_access.schema_of(source.function.overload).arguments)
     }
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lightning_bounds.state import ATOMS, SEARCH_WIDTH, is_foreign
+from lightning_bounds import torch_access
+from lightning_bounds.isolation.state import ATOMS, SEARCH_WIDTH, is_foreign
 
-_INTERNALS = frozenset(vars(nn.Module()))
 _DEPTH = 4
 
 
@@ -48,7 +48,9 @@ class Structure:
     def __init__(self, model: nn.Module) -> None:
         self._watched = []
         for module in model.modules():
-            attributes = {name: value for name, value in vars(module).items() if name not in _INTERNALS}
+            attributes = {
+                name: value for name, value in vars(module).items() if name not in torch_access.MODULE_INTERNALS
+            }
             simple = [name for name, value in attributes.items() if _is_immutable(value)]
             self._watched.append((module, simple, [name for name in attributes if name not in simple]))
         self._tensors = [*model.parameters(), *model.buffers()]  # Kept alive, so that their ids stay theirs.
@@ -63,11 +65,16 @@ class Structure:
         state: list[Any] = []
         for module, simple, others in self._watched:
             attributes = vars(module)
-            state += (type(module), len(attributes), *module._modules.values(), *map(attributes.get, simple))
-            state += (*module._forward_pre_hooks, *module._forward_hooks)
+            state += (
+                type(module),
+                len(attributes),
+                *torch_access.child_table(module).values(),
+                *map(attributes.get, simple),
+            )
+            state += torch_access.forward_hooks(module)
             for name in others:
                 state.append(_described(attributes.get(name)))
-            for tensor in (*module._parameters.values(), *module._buffers.values()):
+            for tensor in (*torch_access.parameter_table(module).values(), *torch_access.buffer_table(module).values()):
                 if tensor is not None:
                     state += (id(tensor), tensor.shape, tensor.dtype, tensor.device)
         return state

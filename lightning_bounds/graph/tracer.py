@@ -16,15 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lightning_bounds import torch_access
 from lightning_bounds.graph.inputs import map_leaves, tensors_in
-from lightning_bounds.graph.nodes import Kind, Node, Stored, module_paths, root_label, stored_tensors, unbound
-from lightning_bounds.isolation import storage_address, written_tensors
+from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, module_paths, root_label, stored_tensors, unbound
+from lightning_bounds.isolation.model import storage_address, written_tensors
 
 aten = torch.ops.aten
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 # Operators made of other operators are recorded as their parts, except these: their parts differ between devices,
 # or hide what a rule needs to know.
@@ -86,7 +85,7 @@ class _Entry:
     writes_seen: int = 0
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(torch_access.TorchDispatchMode):
     """Use through `recording()`; then `node_of` gives the node behind any tensor that the pass produced."""
 
     def __init__(self, root: nn.Module) -> None:
@@ -109,7 +108,7 @@ class Tracer(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         # Below autograd, operators such as `linear` arrive whole. Inference mode would do the same, but the
         # tensors made in it cannot be used in training afterwards.
-        with torch._C._AutoDispatchBelowAutograd(), _EscapeWatch(self), self:
+        with torch_access.below_autograd(), _EscapeWatch(self), self:
             yield
 
     def add_input(self, tensor: Tensor) -> Node:
@@ -142,10 +141,9 @@ class Tracer(TorchDispatchMode):
         elif func is aten._reshape_alias.default:
             func, args = aten.view.default, args[:2]
         name = operator_name(func)
-        if name not in KEPT_WHOLE and func.namespace == "aten" and func.has_kernel_for_dispatch_key(_COMPOSITE):
-            with self, torch._C._AutoDispatchBelowAutograd():
-                if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE):
-                    return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if name not in KEPT_WHOLE and func.namespace == "aten" and torch_access.is_composite(func):
+            with self, torch_access.below_autograd():
+                return torch_access.call_as_parts(func, *args, **kwargs)
         if name in _SHAPE_ONLY or name == "aten.lift_fresh":
             result = func(*args, **kwargs)
             value = torch.zeros_like(result) if name in _EMPTY else result.clone()
@@ -231,7 +229,7 @@ class Tracer(TorchDispatchMode):
             # A sharded module swaps its parameters in as it runs.
             held = stored_tensors(module, self._paths[module])
             reader = next((found for candidate, found in held if candidate is tensor), None)
-        if isinstance(reader, Stored):
+        if isinstance(reader, ModuleTensor):
             node = Node(reader, name="stored", module=self._paths[reader.owner] or self._root_name)
         else:
             node = Node(lambda: tensor, name="literal")
@@ -284,7 +282,7 @@ class _EscapeWatch(TorchFunctionMode):
                 [data for data in (*args, *(kwargs or {}).values()) if isinstance(data, list | tuple)]
             )
         for tensor in escaping:
-            with _disable_current_modes():
+            with torch_access.without_dispatch_modes():
                 label = "Tensor.data = ..." if replaces_data else f"Tensor.{name}"
                 self._tracer.note_escape(label, tensor, is_read=not replaces_data)
         return func(*args, **(kwargs or {}))

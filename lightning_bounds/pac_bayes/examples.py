@@ -12,7 +12,7 @@ from torch.utils import data
 
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import tensors_in
-from lightning_bounds.probe import loaders
+from lightning_bounds.sampling import loaders
 
 _CHUNK = 256
 

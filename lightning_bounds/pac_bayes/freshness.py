@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from lightning_bounds import torch_access
 from lightning_bounds.graph.nodes import module_paths
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import Weights
@@ -20,16 +21,12 @@ def _layers(model: nn.Module) -> dict[str, tuple[Tensor, Tensor | None]]:
     """The weight and bias of each linear layer and convolution. A pruned or parametrized weight is its largest part."""
     layers: dict[str, tuple[Tensor, Tensor | None]] = {}
     for module, path in module_paths(model).items():
-        if isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+        if isinstance(module, nn.Linear | torch_access.Convolution):
             parts = [t for t in module.parameters() if not nn.parameter.is_lazy(t) and t.ndim > 1 and t.numel()]
             if parts:
                 own = dict(module.named_parameters(recurse=False))
                 layers[path] = own.get("weight", max(parts, key=Tensor.numel)), own.get("bias")
     return layers
-
-
-def _writes(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _varies(bias: Tensor) -> bool:
@@ -50,7 +47,7 @@ def _is_reset(weight: Tensor, bias: Tensor) -> bool:
 def _is_near_default(weight: Tensor, bias: Tensor) -> bool:
     """As after loading a model that was trained a little. If its class redraws the weight, that is a third write."""
     spread, bias_spread = (3 * float(_in_default_units(tensor, weight).square().mean()) for tensor in (weight, bias))
-    return 1 / 4 < bias_spread < 4 and (1 / 2 < spread < 2 or _writes(weight) > 2)
+    return 1 / 4 < bias_spread < 4 and (1 / 2 < spread < 2 or torch_access.write_count(weight) > 2)
 
 
 def sign_of_overwriting(model: nn.Module) -> str | None:
@@ -61,9 +58,15 @@ def sign_of_overwriting(model: nn.Module) -> str | None:
     """
     layers = _layers(model)
     varied = {path: (w, b) for path, (w, b) in layers.items() if b is not None and _varies(b)}
-    suspects = [path for path, layer in varied.items() if min(map(_writes, layer)) > 1 and not _is_reset(*layer)]
+    suspects = [
+        path
+        for path, layer in varied.items()
+        if min(map(torch_access.write_count, layer)) > 1 and not _is_reset(*layer)
+    ]
     are_all_redrawn = all(
-        _writes(weight) > 1 if bias is None else _writes(bias) == 2 and (path in varied or bias.numel() == 1)
+        torch_access.write_count(weight) > 1
+        if bias is None
+        else torch_access.write_count(bias) == 2 and (path in varied or bias.numel() == 1)
         for path, (weight, bias) in layers.items()
     )
     if not suspects or (are_all_redrawn and 2 * sum(_is_near_default(*pair) for pair in varied.values()) < len(varied)):
@@ -73,7 +76,7 @@ def sign_of_overwriting(model: nn.Module) -> str | None:
 
 def sign_of_training(model: nn.Module) -> str | None:
     for module, path in module_paths(model).items():
-        batches = module._buffers.get("num_batches_tracked")
+        batches = torch_access.buffer_table(module).get("num_batches_tracked")
         if batches is not None and batches > 1:  # One batch of zeros is a common way to find a layer's size.
             return f"`{path}` holds the statistics of {int(batches):,} batches"
     for path, (weight, _) in _layers(model).items():

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_bounds import torch_access
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.inputs import host_copy, tensors_in
 from lightning_bounds.graph.nodes import module_paths
@@ -25,7 +26,7 @@ def _slots(model: nn.Module) -> list[tuple[str, Tensor, Any, str]]:
     return [
         (names.setdefault(id(tensor), f"{path}.{key}".lstrip(".")), tensor, table, key)
         for module, path in module_paths(model).items()
-        for table in (module._parameters, module._buffers)
+        for table in (torch_access.parameter_table(module), torch_access.buffer_table(module))
         for key, tensor in table.items()
         if tensor is not None
     ]

@@ -15,7 +15,7 @@ from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.fidelity import branches, discrepancies
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.nodes import module_paths, root_label
-from lightning_bounds.isolation import full_precision
+from lightning_bounds.isolation.model import full_precision
 from lightning_bounds.paths.log_numbers import log_sum
 from lightning_bounds.paths.lowering import lower
 from lightning_bounds.paths.norm import PathSums, Reader, log_path_sums

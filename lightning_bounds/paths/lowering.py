@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_bounds import torch_access
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.nodes import Kind, Node
 from lightning_bounds.graph.operators import named_arguments, producer
@@ -41,8 +42,7 @@ def register_rule(operator: Any) -> Callable[[Rule], Rule]:
     ... def asinh(operation):
     ...     return operation.pointwise(operation["self"], lipschitz=1.0, at_zero=0.0)
     """
-    overload = getattr(operator, "_opoverload", operator)
-    if not isinstance(overload, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if (overload := torch_access.as_operator(operator)) is None:
         raise TypeError(
             f"Expected an operator such as torch.ops.aten.asinh or a torch.library.custom_op, got {operator!r}. "
             "Wrap a Python function in torch.library.custom_op to give it a rule."

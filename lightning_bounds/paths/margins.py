@@ -12,7 +12,7 @@ from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import by_example, example_count, map_leaves, take_examples
 from lightning_bounds.paths.captured import CapturedPaths
-from lightning_bounds.probe.labels import classification
+from lightning_bounds.targets.labels import classification
 
 _CHUNK = 256
 

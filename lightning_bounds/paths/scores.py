@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lightning_bounds.graph.adjacency import find_layers, read_outside_layers
 from lightning_bounds.graph.capture import Graph
-from lightning_bounds.graph.nodes import Node, Stored, ancestors, evaluate
+from lightning_bounds.graph.nodes import ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.norm import PathSums
 from lightning_bounds.paths.steps import Step
@@ -17,7 +17,7 @@ from lightning_bounds.paths.steps import Step
 def scored_weights(graph: Graph, modules: Mapping[str, nn.Module]) -> dict[Node, tuple[str, Node]]:
     """By each layer's node, the name and the node of the weight whose entries a mask would set to 0."""
     named = {layer.node: weight for layer in find_layers(graph) if (weight := layer.prunable_weight(modules))}
-    elsewhere = {node for node in read_outside_layers(graph) if isinstance(node.function, Stored)}
+    elsewhere = {node for node in read_outside_layers(graph) if isinstance(node.function, ModuleTensor)}
     return {node: weight for node, weight in named.items() if elsewhere.isdisjoint(ancestors([weight[1]]))}
 
 

@@ -12,7 +12,7 @@ from lightning_bounds.graph.adjacency import find_layers, read_outside_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import map_leaves
 from lightning_bounds.graph.layers import as_layer
-from lightning_bounds.graph.nodes import Kind, Node, Stored, ancestors, evaluate
+from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import named_arguments
 from lightning_bounds.paths.captured import LN_10, CapturedPaths, require_positive, rounded_up
 from lightning_bounds.paths.difference import Differences
@@ -145,7 +145,7 @@ def log10_sharpness_bound(
     require_positive("loss_lipschitz", loss_lipschitz)
 
     def is_weight(node: Node | None, value: Any) -> bool:
-        is_stored = node is not None and any(isinstance(found.function, Stored) for found in ancestors([node]))
+        is_stored = node is not None and any(isinstance(found.function, ModuleTensor) for found in ancestors([node]))
         return is_stored and bool(value.is_floating_point())
 
     def grown(step: Step) -> list[Any]:

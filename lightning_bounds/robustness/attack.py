@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.capture import Network
-from lightning_bounds.isolation import untouched
-from lightning_bounds.probe.labels import classification
+from lightning_bounds.isolation.model import untouched
 from lightning_bounds.robustness.threat import Norm, PerChannel, Region, Threat, checked_radii
 from lightning_bounds.robustness.victim import Victim, differentiating
+from lightning_bounds.targets.labels import classification
 
 STEPS = 10
 RESTARTS = 2

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, tensors_in
-from lightning_bounds.probe.labels import class_logits
+from lightning_bounds.targets.labels import class_logits
 
 
 @contextmanager

@@ -18,8 +18,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_bounds import BoundsMonitor, CannotMeasureError, ClassGradientNoise, ConfigurationError
 from lightning_bounds.callbacks import class_noise
-from tests.callbacks.harness import TRAIN, Classifier, blobs, fit, make_trainer, seed_all, training_state
-from tests.callbacks.test_contract import SETUPS, Manual, train
+from tests.helpers.harness import TRAIN, Classifier, blobs, fit, make_trainer, seed_all, training_state
+from tests.helpers.losses import binary, mixup, pixels
+from tests.helpers.setups import SETUPS, Manual, train
 
 STD, CHOSEN = 0.5, [0, 2]
 DATA = blobs(37, 1)  # Batches of 8, 8, 8, 8 and 5.
@@ -211,24 +212,6 @@ def test_the_stored_state():
     torch.testing.assert_close(moves_of(Still(), resumed), moves_of(Still(), unbroken), atol=1e-6, rtol=0)
     with pytest.raises(ConfigurationError, match="format 2"):
         resumed.load_state_dict({**state, "format_version": 2})
-
-
-def mixup(module, batch):
-    order = torch.randperm(len(batch[0]))
-    share = torch.rand(()).item()
-    targets = functional.one_hot(batch[1], 3)
-    mixed = share * targets + (1 - share) * targets[order]
-    return functional.cross_entropy(module.net(share * batch[0] + (1 - share) * batch[0][order]), mixed)
-
-
-def binary(outputs, **options):
-    loss = functional.binary_cross_entropy_with_logits
-    return Classifier(nn.Linear(6, outputs), lambda m, b: loss(m.net(b[0]), (b[0][:, :outputs] > 0).float(), **options))
-
-
-def pixels():
-    net = nn.Sequential(nn.Unflatten(1, (1, 6)), nn.Conv1d(1, 3, 1))
-    return Classifier(net, lambda module, batch: functional.cross_entropy(module.net(batch[0]), (batch[0] > 0).long()))
 
 
 class Searching(Classifier):

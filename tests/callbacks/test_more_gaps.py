@@ -19,7 +19,7 @@ from lightning_bounds import (
     PacBayesMonitor,
     RobustGapMonitor,
 )
-from tests.callbacks.harness import (
+from tests.helpers.harness import (
     TRAIN,
     VAL,
     Classifier,

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from lightning_bounds import BoundsMonitor, MonitorWarning, PathNormMonitor, certified_accuracy, log10_path_metric_bound
-from tests.callbacks.harness import TRAIN, VAL, Classifier, assert_has, fit, mlp, said
-from tests.models import Function
+from tests.helpers.harness import TRAIN, VAL, Classifier, assert_has, fit, mlp, said
+from tests.helpers.models import Function
 
 
 def test_movement_between_measurements():

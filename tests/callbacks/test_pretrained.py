@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_bounds import BoundsMonitor, log10_path_norm
-from tests.callbacks.harness import Classifier, assert_has, fit, gaps_of, said, seed_all, training_state
+from tests.helpers.harness import Classifier, assert_has, fit, gaps_of, said, seed_all, training_state
 from tests.oracles.gaps import expected_gaps
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")]

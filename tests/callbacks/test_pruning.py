@@ -16,10 +16,20 @@ from lightning_bounds import (
     path_magnitude_scores,
     path_norm_penalty,
 )
-from tests.callbacks.harness import TRAIN, Classifier, all_values, assert_has, fit, loaders, make_trainer, mlp, seed_all
-from tests.callbacks.test_contract import SETUPS, train
-from tests.callbacks.test_contract_resume import FIXTURES
-from tests.models import Function
+from tests.helpers.harness import (
+    FIXTURES,
+    TRAIN,
+    Classifier,
+    all_values,
+    assert_has,
+    fit,
+    loaders,
+    make_trainer,
+    mlp,
+    seed_all,
+)
+from tests.helpers.models import Function
+from tests.helpers.setups import SETUPS, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 X = TRAIN.tensors[0]

@@ -21,12 +21,12 @@ from lightning_bounds import (
     RobustGapMonitor,
     projected_gradient_attack,
 )
-from tests.callbacks import test_contract_ranks as ranks
-from tests.callbacks import test_contract_resume as resume
-from tests.callbacks.harness import (
+from tests.helpers import ranks, resuming
+from tests.helpers.harness import (
     TRAIN,
     VAL,
     Classifier,
+    Noisy,
     Stream,
     assert_has,
     blobs,
@@ -38,9 +38,8 @@ from tests.callbacks.harness import (
     seed_all,
     training_state,
 )
-from tests.callbacks.test_contract import SETUPS, Configurable, Data, plain_copy, train
-from tests.callbacks.test_probe import Noisy
-from tests.models import Function
+from tests.helpers.models import Function
+from tests.helpers.setups import SETUPS, Configurable, Data, plain_copy, train
 from tests.oracles.robustness import expected_risks, linear_worst_margins
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore::lightning_bounds.MonitorWarning")
@@ -265,11 +264,11 @@ def test_validate_and_test_in_inference_mode_before_fit():
 
 def test_a_killed_and_resumed_run_logs_what_an_unbroken_one_does(tmp_path):
     unbroken, killed, resumed = (RobustGapMonitor(EPSILON, steps=2, probe_size=30) for _ in range(3))
-    resume.run([unbroken], folder=tmp_path / "unbroken")
-    with pytest.raises(resume.KilledError):
-        resume.run([killed], LambdaCallback(on_train_batch_end=resume.kill_in_third_epoch), folder=tmp_path)
+    resuming.run([unbroken], folder=tmp_path / "unbroken")
+    with pytest.raises(resuming.KilledError):
+        resuming.run([killed], LambdaCallback(on_train_batch_end=resuming.kill_in_third_epoch), folder=tmp_path)
     torch.load(tmp_path / "epoch=1.ckpt", weights_only=True)
-    resume.run([resumed], folder=tmp_path, ckpt_path=tmp_path / "epoch=1.ckpt")
+    resuming.run([resumed], folder=tmp_path, ckpt_path=tmp_path / "epoch=1.ckpt")
     assert len(unbroken.history) == 4
     assert resumed.history == unbroken.history
 

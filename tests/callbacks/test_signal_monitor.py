@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 
 from lightning_bounds import CannotMeasureError, SignalPropagationMonitor, init
 from lightning_bounds.callbacks import signal_propagation
-from tests.callbacks import test_contract_resume as resuming
-from tests.callbacks.harness import (
+from tests.helpers import resuming
+from tests.helpers.harness import (
     CLASSES,
     FEATURES,
     TRAIN,
@@ -32,8 +32,8 @@ from tests.callbacks.harness import (
     seed_all,
     training_state,
 )
-from tests.callbacks.test_contract import SETUPS, Manual, plain_copy, train
-from tests.callbacks.test_contract_ranks import TWO_RANKS, Sharded, whole_state
+from tests.helpers.ranks import TWO_RANKS, Sharded, whole_state
+from tests.helpers.setups import SETUPS, Manual, plain_copy, train
 from tests.oracles import gaussian as oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore::lightning_bounds.MonitorWarning")

@@ -6,7 +6,7 @@ from torch import nn
 
 from lightning_bounds import BoundsMonitor, CrossLayerCorrelationMonitor, layer_correlations
 from lightning_bounds.correlation import estimators, kl
-from tests.callbacks.harness import Classifier, MemoryLogger, fit
+from tests.helpers.harness import Classifier, MemoryLogger, fit
 from tests.oracles import correlation as oracle
 
 

@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, prune
 
 from lightning_bounds import CannotMeasureError, layer_correlations
 from lightning_bounds.correlation import estimators
-from tests.models import Function
+from tests.helpers.models import Function
 from tests.oracles import correlation as oracle
 
 

@@ -19,8 +19,8 @@ from lightning_bounds import (
 )
 from lightning_bounds.correlation import estimators
 from lightning_bounds.graph.capture import Network
-from tests.callbacks.harness import Classifier, fit, mlp, seed_all, training_state
-from tests.models import Function, ResidualNet
+from tests.helpers.harness import Classifier, fit, mlp, seed_all, training_state
+from tests.helpers.models import Function, ResidualNet
 from tests.oracles import correlation as oracle
 
 PENALTIES = {"cross": cross_layer_penalty, "squared": partial(cross_layer_penalty, squared=True)}

@@ -30,9 +30,9 @@ from lightning_bounds import (
     group_cmi_bounds,
 )
 from lightning_bounds.experiments.records import read_record, record_name, write_record
-from tests.callbacks.harness import Classifier, Stream, blobs, mlp, training_state
-from tests.callbacks.test_class_noise import binary, mixup, pixels
-from tests.callbacks.test_contract import SETUPS, Standalone
+from tests.helpers.harness import Classifier, Stream, blobs, mlp, training_state
+from tests.helpers.losses import binary, mixup, pixels
+from tests.helpers.setups import SETUPS, Standalone
 
 INPUTS, LABELS = blobs(60, 1).tensors
 DATA = TensorDataset(INPUTS, LABELS, torch.arange(60))

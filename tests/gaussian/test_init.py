@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from lightning_bounds import BoundsMonitor, init
-from tests.callbacks.harness import CLASSES, FEATURES, Classifier, all_values, assert_has, fit, said
+from tests.helpers.harness import CLASSES, FEATURES, Classifier, all_values, assert_has, fit, said
 from tests.oracles.gaussian import stack
 
 DRAWS = {

@@ -15,7 +15,7 @@ from lightning_bounds import (
     log10_measured_slope,
     log10_path_norm,
 )
-from tests.models import Function, ResidualNet, with_ones
+from tests.helpers.models import Function, ResidualNet, with_ones
 
 X = torch.zeros(1, 4)
 

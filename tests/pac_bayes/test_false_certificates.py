@@ -15,8 +15,8 @@ from torch.utils import data
 from lightning_bounds import CannotMeasureError, Certificate, ConfigurationError, snapshot_prior, split_for_prior
 from lightning_bounds.pac_bayes import freshness
 from lightning_bounds.pac_bayes.prior import Prior
-from tests.callbacks.harness import TRAIN, VAL, Classifier, Stream, blobs, fit, loaders, mlp, said
-from tests.pac_bayes.checks import assert_is_certified, small_monitor
+from tests.helpers.certificates import assert_is_certified, small_monitor
+from tests.helpers.harness import TRAIN, VAL, Classifier, Stream, blobs, fit, loaders, mlp, said
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning_bounds.MonitorWarning", "ignore:Checkpoint directory", "ignore:Be aware that when using"

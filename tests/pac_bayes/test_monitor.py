@@ -28,8 +28,9 @@ from lightning_bounds import (
 from lightning_bounds.pac_bayes import freshness
 from lightning_bounds.pac_bayes.examples import Identities
 from lightning_bounds.pac_bayes.prior import Prior
-from tests.callbacks import test_contract as contract
-from tests.callbacks.harness import (
+from tests.helpers import setups
+from tests.helpers.certificates import assert_is_certified, small_monitor
+from tests.helpers.harness import (
     TRAIN,
     Classifier,
     MemoryLogger,
@@ -41,15 +42,14 @@ from tests.callbacks.harness import (
     said,
     seed_all,
 )
-from tests.callbacks.test_contract_ranks import TWO_RANKS, Sharded
+from tests.helpers.ranks import TWO_RANKS, Sharded
 from tests.oracles import pac_bayes as oracle
-from tests.pac_bayes.checks import assert_is_certified, small_monitor
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 QUICK_SETUPS = ("plain", "generators", "bf16-mixed", "no validation")
-SETUPS = [pytest.param(name, marks=[] if name in QUICK_SETUPS else [pytest.mark.slow]) for name in contract.SETUPS]
+SETUPS = [pytest.param(name, marks=[] if name in QUICK_SETUPS else [pytest.mark.slow]) for name in setups.SETUPS]
 MANY = blobs(1500, 1)
 
 
@@ -79,12 +79,12 @@ def test_without_arguments_an_ordinary_module_gets_a_true_and_useful_certificate
 @pytest.mark.parametrize("sanity_steps", [2, pytest.param(0, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", SETUPS)
 def test_right_values_and_identical_training(name, sanity_steps):
-    setup = contract.SETUPS[name]
+    setup = setups.SETUPS[name]
     needs_clean_data = name in ("generators", "caching data set", "streams")
     clean = TensorDataset(*TRAIN[:], torch.zeros(90)) if name != "streams" else TRAIN
     monitor = small_monitor(**setup.schedule, certify_on=clean if needs_clean_data else None)
-    _, without = contract.train(setup, [], sanity_steps)
-    module, with_monitor = contract.train(setup, [monitor], sanity_steps)
+    _, without = setups.train(setup, [], sanity_steps)
+    module, with_monitor = setups.train(setup, [monitor], sanity_steps)
     step = 2 if "inductor" in name else 1  # One validation batch runs eagerly, which changes its loss's last bits.
     assert with_monitor[::step] == without[::step]
     assert "Skipped" not in said(monitor)
@@ -213,7 +213,7 @@ def test_testing_the_best_checkpoint_is_no_resume(tmp_path):
 
 
 def test_a_prior_from_outside_a_trainer_runs_the_data_modules_hooks():
-    class Shifted(contract.Data):
+    class Shifted(setups.Data):
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return batch[0] + 1, batch[1]
 
@@ -248,7 +248,7 @@ trainer:
       init_args: {{prior: prior.pt, certify_on: train_dataloader, scales: [0.1], fractions: [1], delta: 0.01}}
 """)
     cli = LightningCLI(
-        contract.Configurable, contract.Data, args=["fit", "--config", "run.yaml"], seed_everything_default=False
+        setups.Configurable, setups.Data, args=["fit", "--config", "run.yaml"], seed_everything_default=False
     )
     assert_is_certified(cli.model, cli.trainer.callbacks[0], prior=start)
 

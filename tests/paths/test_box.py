@@ -18,7 +18,7 @@ from lightning_bounds import (
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.operators import producer
 from lightning_bounds.paths.lowering import RULES
-from tests.models import Function, with_ones
+from tests.helpers.models import Function, with_ones
 from tests.oracles.random_graphs import randomised
 
 aten = torch.ops.aten

@@ -14,7 +14,7 @@ from lightning_bounds import (
     projected_gradient_attack,
 )
 from lightning_bounds.paths.generalization import Architecture
-from tests.models import Function, with_ones
+from tests.helpers.models import Function, with_ones
 from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised
 

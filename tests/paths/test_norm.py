@@ -12,7 +12,7 @@ from lightning_bounds.paths import steps
 from lightning_bounds.paths.log_numbers import LogNumbers
 from lightning_bounds.paths.norm import PathSums
 from lightning_bounds.paths.shortening import shortened
-from tests.models import Function, ResidualNet, rescale_hidden_units, with_ones
+from tests.helpers.models import Function, ResidualNet, rescale_hidden_units, with_ones
 from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from lightning_bounds import CannotMeasureError, UnsupportedModelError, log10_lipschitz_bound, log10_path_norm
-from tests.models import Function
+from tests.helpers.models import Function
 
 
 def test_one_error_lists_every_operation_with_its_module():

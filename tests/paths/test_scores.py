@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, prune
 from lightning_bounds import log10_path_norm, path_magnitude_scores, path_norm_penalty
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.paths.scores import masks_for
-from tests.models import Function, ResidualNet, rescale_hidden_units
+from tests.helpers.models import Function, ResidualNet, rescale_hidden_units
 from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised
 

@@ -15,7 +15,7 @@ from lightning_bounds import (
     log10_sharpness_bound,
     path_magnitude_scores,
 )
-from tests.models import Function, ResidualNet, rescale_hidden_units, with_ones
+from tests.helpers.models import Function, ResidualNet, rescale_hidden_units, with_ones
 from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised
 

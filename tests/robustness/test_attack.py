@@ -8,8 +8,8 @@ from torch import nn
 from lightning_bounds import CannotMeasureError, ConfigurationError
 from lightning_bounds.robustness.attack import projected_gradient_attack as attack
 from lightning_bounds.robustness.gaps import robust_gaps
-from tests.callbacks.harness import mlp, training_state
-from tests.models import Function
+from tests.helpers.harness import mlp, training_state
+from tests.helpers.models import Function
 from tests.oracles.robustness import linear_worst_margins
 
 ORDERS = {"linf": math.inf, "l2": 2}

@@ -1,0 +1,200 @@
+"""How a batch becomes a network's inputs, its scores and their targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_bounds.discovery.observer import CONVERSIONS, ModuleCall
+from lightning_bounds.discovery.recording import Recording
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.inputs import Arguments, cloned, example_count, settings_in, take_examples, tensors_in
+from lightning_bounds.graph.nodes import Node, ancestors, evaluate
+from lightning_bounds.isolation.state import preserved
+from lightning_bounds.targets.labels import class_labels, classification
+from lightning_bounds.targets.outcomes import Form, Outcomes, outcomes_of
+
+
+@dataclass(frozen=True)
+class Task:
+    """The recorded computations of a classifier's scores and targets."""
+
+    scores: Node
+    targets: Node
+    are_probabilities: bool
+    ignore_index: int | None
+    found_in: str
+    form: Form
+    # The shapes for which the recorded Python numbers are known to hold, if those may have come from a size.
+    fixed_shapes: tuple[tuple[int | None, ...], ...] | None = None
+
+    @cached_property
+    def row_selectors(self) -> set[Any]:
+        """What the targets depend on, if the step picks some of them by a mask or an index."""
+        nodes = ancestors([self.targets])
+        if not any(node.name in ("__getitem__", "index_select") and len(node.operands) > 1 for node in nodes):
+            return set()
+        places = {node.args[1:] for node in nodes if node.name == "pick"}
+        return places | {id(node.function()) for node in nodes if node.name == "stored"}
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """Functions of a batch. Those that run the model are called inside `untouched`.
+
+    `inputs` is None if the step prepares them in a way that cannot be repeated; `example` then stands in for them.
+    They are not fixed if they depend on the weights, as those of an inner part do.
+    `task` is the reason for having none if the model is not seen to classify.
+    """
+
+    network: Network
+    description: str
+    example: Arguments
+    batch: Node
+    inputs: Node | None
+    task: Task | str
+    first_batch: Any
+    is_inferred: bool = True
+    has_fixed_inputs: bool = True
+
+    @property
+    def summary(self) -> str:
+        shapes = ", ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(self.example))
+        task = f" Scores and labels come from {self.task.found_in}." if isinstance(self.task, Task) else ""
+        if isinstance(self.task, Task) and self.task.form is not Form.CLASSES:
+            task += f" They are read as {self.task.form.value}."
+        return f"Measuring {self.description} on examples of shape {shapes}.{task}"
+
+    def require_task(self) -> Task:
+        if isinstance(self.task, str):
+            raise CannotMeasureError(self.task)
+        return self.task
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
+        ends = [self.task.scores, self.task.targets] if isinstance(self.task, Task) else []
+        return ancestors([*ends, *([self.inputs] if self.inputs else [])])
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        """The modules whose outputs the scores are made of."""
+        return list(dict.fromkeys(n.function.module for n in self._nodes if isinstance(n.function, ModuleCall)))
+
+    def runs_like(self, other: "ModelCall") -> bool:
+        """Whether both call the same modules with the same Python values, which might choose a head."""
+        mine, theirs = (
+            [(n.function.module, settings_in(n.args)) for n in call._nodes if isinstance(n.function, ModuleCall)]
+            for call in (self, other)
+        )
+        return mine == theirs
+
+    @property
+    def may_drift(self) -> bool:
+        """Whether the step computes with Python values that were recorded as they stood, such as a temperature."""
+
+        def is_fixed(node: Node) -> bool:
+            if isinstance(node.function, ModuleCall):
+                return not settings_in(node.args)
+            return node.name in {*CONVERSIONS, "batch", "size", "arguments"}
+
+        return self.is_inferred and not all(map(is_fixed, self._nodes))
+
+    @property
+    def outline(self) -> list[str]:
+        return [node.name for node in self._nodes]
+
+    def inputs_of(self, batch: Any) -> Arguments:
+        assert self.inputs is not None
+        return evaluate([self.inputs], {self.batch: cloned(batch)})[0]  # type: ignore[no-any-return]
+
+    def require_classes(self) -> Task:
+        if (task := self.require_task()).form is not Form.CLASSES:
+            raise CannotMeasureError(f"It needs one class per example, and the step has {task.form.value}.")
+        return task
+
+    def labels_of(self, batch: Any) -> Tensor:
+        return class_labels(evaluate([self.require_classes().targets], {self.batch: batch})[0])
+
+    def scored_examples(self, batch: Any, limit: int | None = None) -> tuple[Arguments, Tensor]:
+        """The inputs and labels of those of the batch's first `limit` examples that the loss does not ignore."""
+        inputs, labels = self.inputs_of(batch), self.labels_of(cloned(batch))
+        if len(labels) != example_count(inputs):
+            raise CannotMeasureError("The step scores only some rows of a batch. Use the loss's `ignore_index`.")
+        ignored = self.require_task().ignore_index
+        rows = [row for row, label in enumerate(labels[:limit].tolist()) if label != ignored]
+        return take_examples(inputs, rows), labels[rows]
+
+    def scores_of(self, batch: Any, recording: Recording | None = None) -> tuple[Tensor, Tensor]:
+        """Scores and targets. With a recording no module runs, and `LookupError` says that it does not fit."""
+        task = self.require_task()
+        if task.fixed_shapes is not None and not _has_shapes(batch, task.fixed_shapes):
+            raise CannotMeasureError(
+                "The step computes with a size that differs between batches. Move that into a module, or pass "
+                "`batch_fn=` and `output_fn=`."
+            )
+        scores, targets = replay([task.scores, task.targets], {self.batch: batch}, recording)
+        return scores, targets
+
+    def classify(self, batch: Any) -> tuple[Tensor, Tensor]:
+        """Logits and labels of the examples that the loss does not ignore."""
+        return self.as_classes(*self.scores_of(batch), example_count(batch))
+
+    def as_classes(self, scores: Tensor, targets: Tensor, examples: int) -> tuple[Tensor, Tensor]:
+        task = self.require_classes()
+        logits, labels = classification(
+            scores, targets, are_probabilities=task.are_probabilities, ignore_index=task.ignore_index
+        )
+        if len(labels) > examples > 0 and self.is_inferred:
+            raise CannotMeasureError(
+                "The step scores several tokens or pixels per example, and those are not independent."
+            )
+        return logits, labels
+
+    def outcomes(self, batch: Any) -> Outcomes:
+        """Unlike `classify`, for targets of any form."""
+        return self.as_outcomes(*self.scores_of(batch), example_count(batch))
+
+    def as_outcomes(self, scores: Tensor, targets: Tensor, examples: int) -> Outcomes:
+        task = self.require_task()
+        if (
+            task.form is not Form.CLASSES
+            and examples == 1
+            and len(scores) > 1
+            and scores.shape == targets.squeeze().shape
+        ):
+            scores, targets = scores[None], targets.reshape(1, *scores.shape)  # `squeeze()` took the batch dimension.
+        found = outcomes_of(
+            scores, targets, task.form, are_probabilities=task.are_probabilities, ignore_index=task.ignore_index
+        )
+        rows = len(torch.atleast_1d(targets))
+        are_flattened = rows > examples > 0
+        is_aligned = rows == examples and not task.row_selectors
+        return replace(
+            found, are_independent=found.are_independent and not are_flattened, rows=found.rows if is_aligned else None
+        )
+
+
+def _has_shapes(batch: Any, shapes: tuple[tuple[int | None, ...], ...]) -> bool:
+    return all(
+        tensor.ndim == len(shape)
+        and all(size in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True))
+        for tensor, shape in zip(tensors_in(batch), shapes, strict=False)
+    )
+
+
+def replay(outputs: list[Node], given: dict[Node, Any], recording: Recording | None) -> list[Any]:
+    if recording is None:
+        return evaluate(outputs, given)
+
+    def run(node: Node, value_of: Callable[[Node], Any]) -> Any:
+        if isinstance(node.function, ModuleCall):
+            arguments = Node(lambda value: value, node.args).run(value_of)
+            return recording.output_of(node.function.module, arguments)
+        return node.run(value_of)
+
+    with preserved(devices={tensor.device for tensor in tensors_in(list(given.values()))}):
+        return evaluate(outputs, given, run)

@@ -1,0 +1,56 @@
+"""Finds a mask from the batch by which a step leaves entries out of its loss, such as padding or missing labels."""
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.discovery.evidence import Sighting
+from lightning_bounds.discovery.observer import CONVERSIONS, StepObserver
+from lightning_bounds.graph.nodes import Kind, Node
+
+IGNORED = -100
+_KEEP_NONZERO = {"mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__", "__getitem__", "masked_select", "where"}
+_DROP_NONZERO = {"masked_fill", "masked_fill_"}
+
+
+def _node_of(observer: StepObserver, tensor: Tensor | None) -> Node | None:
+    return next((node for node, value in observer.values.items() if value is tensor), None)
+
+
+def _only_use(observer: StepObserver, node: Node | None) -> Node | None:
+    """A loss that is also used in another way, say for one group's curve, is not masked as a whole."""
+    while node is not None:
+        uses = [other for other in observer.values if node in other.operands]
+        if len(uses) != 1 or uses[0].name not in CONVERSIONS:
+            return uses[0] if len(uses) == 1 else None
+        node = uses[0]
+    return None
+
+
+def _is_mask(observer: StepObserver, node: Node, targets: Tensor) -> bool:
+    if node.kind is not Kind.VARIABLE or node in observer.weighted or node not in observer.values:
+        return False
+    values = observer.values[node].flatten().double()
+    picks_a_side = any(torch.equal(side, targets.flatten().double()) for side in (values, 1 - values))
+    return not picks_a_side and bool((values == 0).any() | (values == 1).all())
+
+
+def loss_mask(observer: StepObserver, sighting: Sighting) -> tuple[Node, bool] | None:
+    """The mask, and whether its nonzero entries are the ones that count."""
+    weight = _node_of(observer, sighting.weight) if sighting.is_binary else None
+    if weight is not None and _is_mask(observer, weight, sighting.targets):
+        return weight, True
+    is_entrywise = sighting.loss is not None and sighting.loss.ndim > 0
+    use = _only_use(observer, _node_of(observer, sighting.loss)) if is_entrywise else None
+    if use is None or use.name not in _KEEP_NONZERO | _DROP_NONZERO:
+        return None
+    mask = next((operand for operand in use.operands if _is_mask(observer, operand, sighting.targets)), None)
+    if mask is None or (use.name == "__getitem__" and observer.values[mask].dtype != torch.bool):
+        return None
+    is_else_branch = use.name == "where" and any(use.args[2:] == (node,) for node in observer.weighted)
+    return mask, use.name in _KEEP_NONZERO and not is_else_branch
+
+
+def masked_targets(targets: Tensor, mask: Tensor, keeps_nonzero: bool, ignore_index: int) -> Tensor:
+    mask = mask.reshape(targets.shape) if mask.numel() == targets.numel() else mask.expand_as(targets)
+    targets = targets.float() if targets.is_floating_point() else targets.long()
+    return targets.masked_fill((mask == 0) == keeps_nonzero, ignore_index)

@@ -1,0 +1,1 @@
+"""One monitor's part in a run: phases, schedule, ranks and failures."""

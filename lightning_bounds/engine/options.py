@@ -1,0 +1,68 @@
+"""The arguments that all monitors share, checked once."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from lightning_bounds.arguments import checked_integer
+from lightning_bounds.engine.schedule import Schedule
+from lightning_bounds.errors import ConfigurationError
+from lightning_bounds.graph.nodes import module_paths
+
+PROBE_SIZE = 5000
+
+
+@dataclass(frozen=True)
+class Options:
+    submodule: str | None
+    batch_fn: Callable[[Any], tuple[Any, Any]] | None
+    output_fn: Callable[[Any], Tensor] | None
+    schedule: Schedule
+    prefix: str
+    on_unsupported: Literal["raise", "warn"]
+    summary: bool = False
+    _: KW_ONLY
+    train_loader: Any = None
+    probe_size: int = PROBE_SIZE
+    ignore_index: int | None = None
+
+    def __post_init__(self) -> None:
+        checked_integer("probe_size", self.probe_size)
+        if not isinstance(self.ignore_index, int | None):
+            raise ConfigurationError(f"`ignore_index` must be a label such as 255, got {self.ignore_index!r}.")
+        if self.on_unsupported not in ("raise", "warn"):
+            raise ConfigurationError(f'`on_unsupported` must be "raise" or "warn", got {self.on_unsupported!r}.')
+        if not isinstance(self.prefix, str):
+            raise ConfigurationError(f'`prefix` must be a string such as "student/", got {self.prefix!r}.')
+        if not isinstance(self.submodule, str | None):
+            kind = type(self.submodule).__name__
+            raise ConfigurationError(f'`submodule` must be a dotted name such as "model.encoder", got a {kind}.')
+        for name, function in (("batch_fn", self.batch_fn), ("output_fn", self.output_fn)):
+            if function is not None and not callable(function):
+                raise ConfigurationError(f"`{name}` must be a function, got {function!r}.")
+        is_iterable = hasattr(self.train_loader, "__iter__") and not isinstance(self.train_loader, Tensor)
+        if self.train_loader is not None and not is_iterable:
+            raise ConfigurationError(
+                "`train_loader` must be a DataLoader, or the name of a method of the DataModule or LightningModule "
+                f"that returns one; got {type(self.train_loader).__name__}."
+            )
+
+    def part_of(self, model: nn.Module) -> nn.Module | None:
+        """The module that `submodule` names."""
+        if self.submodule is None:
+            return None
+        # The first module of a name is the compiled wrapper, which is the one that the step calls.
+        modules = {path: module for module, path in reversed(module_paths(model).items())}
+        if self.submodule in modules:
+            return modules[self.submodule]
+        try:
+            return model.get_submodule(self.submodule)
+        except AttributeError:
+            parent = self.submodule.rpartition(".")[0]
+            owner = modules.get(parent, model)
+            names = [f"{parent}.{name}" if owner is not model else name for name, _ in owner.named_children()]
+            raise ConfigurationError(
+                f"`submodule={self.submodule!r}` names no module of {type(model).__name__}. Choose from {names}."
+            ) from None

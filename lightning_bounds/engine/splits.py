@@ -1,0 +1,226 @@
+"""The samples of the Trainer's data that monitors run the model on."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_bounds.discovery.call import ModelCall, Task
+from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.ranks import Ranks
+from lightning_bounds.engine.training_data import TrainingData
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.closeness import agree
+from lightning_bounds.graph.inputs import cloned, map_leaves, tensors_in
+from lightning_bounds.isolation.state import preserved, reachable
+from lightning_bounds.sampling import loaders, samples
+from lightning_bounds.sampling.points import ProbePoints
+from lightning_bounds.sampling.samples import CopiedSample, LoaderSample, Visitor
+from lightning_bounds.targets.outcomes import Form
+
+
+@dataclass
+class Probe:
+    """Batches as a step would receive them. `visit` is called inside `evaluating`."""
+
+    parts: list[LoaderSample | CopiedSample]
+    prepare: Callable[[Any], Any]
+    origin: str
+    is_distinct_on_ranks: bool = False
+    class_sizes: dict[int, float] | None = None
+    is_augmented: bool = False
+    hook_owner: object = None
+    first_batch: Any = None
+
+    def visit(self, visitor: Visitor) -> None:
+        # Seeded, so that a resumed run sees what an unbroken one does, also through a hook that draws numbers.
+        with preserved(reachable([self.hook_owner]), seed=0):
+            for part in self.parts:
+                part.visit(lambda batch: visitor(self._prepared(batch)))
+
+    def _prepared(self, batch: Any) -> Any:
+        batch = self.prepare(batch)
+        if self.first_batch is None:
+            self.first_batch = cloned(batch)
+        return batch
+
+
+class Splits:
+    """Samples are drawn when first needed, and again whenever the Trainer reloads its training data."""
+
+    def __init__(self, trainer: Trainer, options: Options, ranks: Ranks, trained_on: list[Any]) -> None:
+        self._data = TrainingData(trainer, options.train_loader, trained_on)
+        self._trainer = trainer
+        self._transfer: Callable[..., Any] = partial(trainer_access.transferred, trainer)
+        self._options = options
+        self._ranks = ranks
+        self._seen_in_training = CopiedSample(options.probe_size)
+        self._seen_in_validation = defaultdict[int, CopiedSample](partial(CopiedSample, options.probe_size))
+        self._probes: dict[str, Probe] = {}
+        self._loaded: object = None
+        self._points: tuple[Probe | None, ModelCall | None, ProbePoints] = None, None, ProbePoints()
+
+    def offer_training_batch(self, batch: Any) -> None:
+        self._forget_if_reloaded()
+        if not self._seen_in_training.is_full and self.copies_training_batches:
+            self._seen_in_training.offer(batch)
+
+    def offer_held_out_batch(self, batch: Any, loader: int) -> None:
+        if not all(map(loaders.is_indexable, trainer_access.held_out_loaders(self._trainer)[loader : loader + 1])):
+            self._seen_in_validation[loader].offer(batch)
+
+    def end_pass(self, *, is_training: bool) -> None:
+        """A second pass over a short stream would repeat its examples."""
+        for sample in [self._seen_in_training] if is_training else self._seen_in_validation.values():
+            sample.close()
+
+    @property
+    def copies_training_batches(self) -> bool:
+        return self._data.must_be_watched
+
+    def _cached(self, name: str, build: Callable[[], Probe]) -> Probe:
+        self._forget_if_reloaded()
+        if name not in self._probes:
+            self._probes[name] = build()
+        return self._probes[name]
+
+    def _forget_if_reloaded(self) -> None:
+        """A reloaded loader may hold other examples, even over the same data set."""
+        if (loaded := trainer_access.loaded_training_data(self._trainer)) is not self._loaded:
+            self._loaded, self._probes = loaded, {}
+            self._seen_in_training = CopiedSample(self._options.probe_size)
+
+    def _transferring(self, parts: list[Any], origin: str, *, loader: int = 0, **properties: Any) -> Probe:
+        transfer = partial(self._transfer, dataloader_idx=loader)
+        return Probe(parts, transfer, origin, **properties, hook_owner=trainer_access.datamodule(self._trainer))
+
+    def _copies(self, sample: CopiedSample, split: str) -> Probe:
+        if sample.examples == 0:
+            raise CannotMeasureError(f"No {split} batch has passed yet, and its loader cannot be read on the side.")
+        device = self._trainer.strategy.root_device
+        origin = f"copies of the first batches as {split} saw them, with any augmentation"
+        return Probe([sample], lambda batch: map_leaves(lambda tensor: tensor.to(device), batch), origin)
+
+    def _fitting(self, call: ModelCall) -> list[Any]:
+        """The training loaders whose batches the model's call can take."""
+        found = self._data.given() or self._data.own()
+        if not found:
+            raise CannotMeasureError("This Trainer has no training data. Pass it to the monitor as `train_loader=`.")
+        if len(found) == 1:
+            return found
+
+        def fits(loader: DataLoader[Any]) -> bool:
+            probe = self._transferring([LoaderSample(loader, loaders.examples_of(loader)[0][:2])], "")
+            try:
+                probe.visit(call.outcomes if isinstance(call.task, Task) else call.inputs_of)
+            except Exception:
+                return False
+            return True
+
+        if fitting := list(filter(fits, found)):
+            return fitting
+        raise CannotMeasureError(
+            "No single training loader gives batches like those of validation. Pass one that does as `train_loader=`."
+        )
+
+    def for_class_gap(self, call: ModelCall) -> Probe:
+        """This rank's share of a class-stratified sample, or of all that the user's own loader holds."""
+        if self.copies_training_batches and self._data.own():
+            return self._copies(self._seen_in_training, "training")
+        return self._cached("stratified", lambda: self._stratify(call))
+
+    def _stratify(self, call: ModelCall) -> Probe:
+        found, is_given = self._fitting(call), bool(self._data.given())
+        if not loaders.is_indexable(found[0]):
+            return self._given_stream(found[0])
+        parts, sizes, is_distinct, is_augmented = [], Counter[int](), True, False
+        populations = [self._data.keys(loader) for loader in found]
+        total, has_classes = sum(len(keys) for keys, _ in populations), call.require_task().form is Form.CLASSES
+        for loader, (keys, is_shared) in zip(found, populations, strict=True):
+            size = len(keys) if is_given else self._options.probe_size * len(keys) // max(total, 1)
+            chosen, class_sizes = samples.stratified_keys(
+                loader,
+                keys,
+                size,
+                (lambda batch: call.labels_of(self._transfer(batch))) if has_classes else None,
+                call.require_task().ignore_index,
+            )
+            parts.append(LoaderSample(loader, chosen, share=self._ranks.share if is_shared else slice(None)))
+            sizes.update(
+                {label: count / (self._ranks.count if is_shared else 1) for label, count in (class_sizes or {}).items()}
+            )
+            is_distinct &= is_shared
+            is_augmented |= self._differs_between_reads(loader, chosen[:8], call)
+        origin = "the given `train_loader`" if is_given else "all training examples"
+        if not is_given and total > self._options.probe_size:
+            origin = f"a fixed {'class-stratified' if sizes else 'uniform'} sample of the {total:,} training examples"
+        return self._transferring(
+            parts, origin, is_distinct_on_ranks=is_distinct, class_sizes=dict(sizes) or None, is_augmented=is_augmented
+        )
+
+    def _given_stream(self, stream: Any) -> Probe:
+        def build() -> Probe:
+            with preserved(reachable([stream]), seed=0):
+                sample = samples.copied_from(stream, self._options.probe_size)
+            return self._transferring([sample], "the start of the given `train_loader`")
+
+        return self._cached("given stream", build)
+
+    def _differs_between_reads(self, loader: DataLoader[Any], keys: list[Any], call: ModelCall) -> bool:
+        def read(seed: int) -> list[Tensor]:
+            batches: list[Any] = []
+            LoaderSample(loader, keys).read(lambda batch: batches.append(self._transfer(batch)), seed=seed)
+            return tensors_in(batches if call.inputs is None else list(map(call.inputs_of, batches)))
+
+        return not all(agree(first, second, 0.0) for first, second in zip(read(0), read(1), strict=False))
+
+    def points(self, call: ModelCall) -> ProbePoints:
+        """From a uniform sample of the training data or, where that cannot be fed, from the observed step's inputs."""
+        points = ProbePoints()
+        if call.inputs is not None:
+            with suppress(CannotMeasureError):
+                probe = self._uniform(call)
+                known_probe, known_call, known = self._points
+                if known_probe is probe and known_call is call and call.has_fixed_inputs:
+                    return known
+                probe.visit(lambda batch: points.include(call.inputs_of(batch)))
+                self._points = probe, call, points
+        if points.inputs is None:
+            points.include(call.example)
+        return points
+
+    def _uniform(self, call: ModelCall) -> Probe:
+        if self.copies_training_batches and self._data.own():
+            return self._copies(self._seen_in_training, "training")
+
+        def build() -> Probe:
+            loader = self._fitting(call)[0]
+            if not loaders.is_indexable(loader):
+                return self._given_stream(loader)
+            keys = samples.shuffled(self._data.keys(loader)[0], self._options.probe_size)
+            return self._transferring(
+                [LoaderSample(loader, keys, keep=call.may_drift or not call.has_fixed_inputs)], "the training data"
+            )
+
+        return self._cached("uniform", build)
+
+    def held_out(self, loader: int = 0) -> Probe:
+        """This rank's share of a uniform sample of the validation data, for measuring between validations."""
+        found = trainer_access.held_out_loaders(self._trainer)[loader : loader + 1]
+        if not found or not loaders.is_indexable(found[0]):
+            return self._copies(self._seen_in_validation[loader], "validation")
+
+        def build() -> Probe:
+            keys, is_shared = loaders.examples_of(found[0])
+            share = self._ranks.share if is_shared else slice(None)
+            sample = LoaderSample(found[0], samples.shuffled(keys, self._options.probe_size), share=share)
+            return self._transferring([sample], "the validation data", loader=loader, is_distinct_on_ranks=is_shared)
+
+        return self._cached(f"held out {loader}", build)

@@ -1,0 +1,1 @@
+"""Running a model or reading data without leaving a trace."""

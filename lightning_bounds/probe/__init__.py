@@ -1,1 +1,0 @@
-"""How a training step calls its model, and fixed samples of the data to repeat that call on."""

@@ -1,0 +1,1 @@
+"""What the callbacks measure: one file or folder for each quantity."""

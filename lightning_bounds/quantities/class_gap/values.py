@@ -1,0 +1,76 @@
+"""Class gaps as logged values, and what there is to say about them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lightning_bounds.classwise.gaps import ClassGaps
+from lightning_bounds.classwise.intervals import Estimate
+from lightning_bounds.dashboard.keys import SHOWN_CLASSES, for_loader
+from lightning_bounds.dashboard.wording import listed
+from lightning_bounds.engine.quantity import Reading
+from lightning_bounds.quantities.class_gap.groups import Grouping
+from lightning_bounds.quantities.classes import MAX_LOGGED_CLASSES, NEWLY_FOLLOWED, ClassTags, logged_classes
+
+MAX_RECORDED_CLASSES = 1000
+
+
+def interval_values(group: str, estimate: Estimate, tags: Iterable[tuple[int, str]]) -> dict[str, float]:
+    """`<group>/<tag>`, `<group>_low/<tag>` and `<group>_high/<tag>` for each index and its tag."""
+    ends = {"": estimate.value.tolist(), "_low": estimate.low.tolist(), "_high": estimate.high.tolist()}
+    return {f"{group}{end}/{tag}": values[index] for index, tag in tags for end, values in ends.items()}
+
+
+def _per_class(gaps: ClassGaps, tags: ClassTags, memory: dict[str, Any], loader: int) -> Reading:
+    classes, reading = len(gaps.outliers), Reading()
+    badness = gaps.error.value + 2 * (gaps.outliers > 0)
+    logged = [(index, tags[index]) for index in logged_classes(badness, memory, for_loader("followed_classes", loader))]
+    logged = [(index, tag) for index, tag in logged if not gaps.error.value[index].isnan()]
+    for name in ("error", "loss", "recall", "specificity"):
+        reading.values.update(interval_values(f"class_gap_{name}", getattr(gaps, name), logged))
+    ranked = badness.nan_to_num(-2.0).argsort(descending=True, stable=True)
+    named = ranked[gaps.outliers[ranked] != 0][:MAX_LOGGED_CLASSES].tolist()
+    for index in named + [index for index, _ in logged if gaps.error.low[index].isfinite()]:
+        reading.values[f"class_gap_outlier/{tags[index]}"] = float(gaps.outliers[index])
+    if classes > MAX_LOGGED_CLASSES:
+        worst = ranked.tolist()
+        errors = gaps.error.value.tolist()
+        reading.unlogged = {f"class_gap_error/{tags[index]}": errors[index] for index in worst[:MAX_RECORDED_CLASSES]}
+        reading.unlogged |= interval_values(
+            "class_gap_error", gaps.error, ((i, tags[i]) for i in worst[:SHOWN_CLASSES])
+        )
+        reading.notes.append(
+            f"Of the {classes:,} classes, those that have been among the {NEWLY_FOLLOWED} worst get their own "
+            f"keys, up to {MAX_LOGGED_CLASSES}. The monitor's `class_gaps` holds them all."
+        )
+    if missing := gaps.error.value.isnan().nonzero().flatten().tolist():
+        names = listed([tags[index] for index in missing])
+        reading.notes.append(f"Classes without examples in one of the splits have no gap ({len(missing):,}): {names}")
+    return reading
+
+
+def gap_reading(
+    gaps: ClassGaps, tags: ClassTags, grouping: Grouping, memory: dict[str, Any], loader: int, *, has_intervals: bool
+) -> Reading:
+    reading = _per_class(gaps, tags, memory, loader)
+    values = {"class_gap/worst": gaps.worst, "class_gap/mean": gaps.mean, "class_gap/overall": gaps.overall}
+    values["class_gap/reweighted"] = gaps.reweighted
+    if has_intervals:
+        values["class_gap/outliers"] = float(gaps.outliers.count_nonzero())
+    if gaps.groups is not None:
+        names = list(enumerate(grouping.tags(gaps.groups.names)))
+        if gaps.groups.error.value.isnan().all():
+            reading.warnings.append("No group has examples in both splits, so there is no gap by group.")
+        else:
+            values["group_gap/worst"] = float(gaps.groups.error.value.nan_to_num(-2.0).max())
+        values |= interval_values("group_gap_error", gaps.groups.error, names)
+        values |= interval_values("group_gap_loss", gaps.groups.loss, names)
+    if gaps.subtask is not None:
+        error = gaps.subtask.error
+        ends = {"error": error.value, "error_low": error.low, "error_high": error.high}
+        values |= {f"subtask_gap/{end}": float(value) for end, value in ends.items()}
+        values["subtask_gap/to_training"] = gaps.subtask.to_training
+        if error.value.isnan():
+            reading.warnings.append("The sub-task has no gap while one of its classes is missing from a split.")
+    reading.values = {for_loader(key, loader): value for key, value in (values | reading.values).items()}
+    reading.unlogged = {} if loader else reading.unlogged
+    return reading

@@ -1,0 +1,1 @@
+"""How much noise a gradient gets from the examples of chosen classes."""

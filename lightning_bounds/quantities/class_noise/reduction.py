@@ -1,0 +1,32 @@
+"""Notices a classification loss that is not a plain mean over its examples."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lightning_bounds.discovery.evidence import Witness, loss_sighting
+
+_CHANGE_SHARES = ("weight", "pos_weight", "size_average", "reduce")
+
+
+class ReductionWatch(TorchFunctionMode):
+    """`doubt` describes the last such loss that was called inside this context."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.doubt: str | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            sighting = loss_sighting(func, args, kwargs)
+            if sighting is not None and sighting.witness is Witness.LOSS and result.requires_grad:
+                given = inspect.signature(func).bind(*args, **kwargs).arguments
+                if (reduction := given.get("reduction", "mean")) != "mean":
+                    self.doubt = f"`{sighting.name}` with `reduction={reduction!r}`"
+                elif others := [name for name in _CHANGE_SHARES if given.get(name) is not None]:
+                    self.doubt = f"`{sighting.name}` with `{others[0]}`"
+        return result

@@ -1,0 +1,95 @@
+"""Adds up the variance that unit noise on the chosen examples would give an optimizer step's gradient."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch import distributed
+
+from lightning_bounds.discovery.call import ModelCall
+from lightning_bounds.discovery.recording import replaced
+from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.discovery import Discovery, around_next_step, evaluating
+from lightning_bounds.engine.failure import attempt, first_failure
+from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.ranks import Ranks
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.graph.inputs import cloned
+from lightning_bounds.isolation.state import preserved
+from lightning_bounds.quantities.class_noise.reduction import ReductionWatch
+from lightning_bounds.quantities.classes import ClassTags
+
+
+class NoiseVariance:
+    """Lives for one `fit`. The first training step is watched to learn where its labels are."""
+
+    def __init__(
+        self, trainer: Trainer, options: Options, classes: list[int], tags: ClassTags, reduction: str | None
+    ) -> None:
+        self._trainer, self._classes, self._tags, self._reduction = trainer, classes, tags, reduction
+        self._ranks = Ranks(trainer)
+        self._discovery = Discovery(trainer, options)
+        self._watch, self._patch = ReductionWatch(), ExitStack()
+        self._call: ModelCall | None = None
+        self._batch_variance = 0.0
+        self.variance = 0.0
+
+    def before_step(self, batch: Any) -> None:
+        if self._call is not None:
+            self._batch_variance = self._variance_of(self._call, batch)  # The step may edit the batch in place.
+            return
+        self.close()
+        self._discovery.before_training_step(batch)
+        if self._reduction is None and not trainer_access.is_compiled(self._trainer):
+            self._patch = around_next_step(self._trainer, "training_step", lambda: self._watch)
+
+    def before_backward(self) -> None:
+        if self._call is None:
+            with replaced(self._trainer.lightning_module, "log", lambda *_, **__: None):
+                outcome = attempt(self._learn_call)
+            if failure := first_failure(self._ranks.gather(outcome)):
+                raise type(failure.error)(f"ClassGradientNoise cannot follow the training step. {failure.error}")
+        # Lightning divides every loss by the full count, also in an epoch's last, shorter window.
+        self.variance += self._batch_variance / self._trainer.accumulate_grad_batches**2
+
+    def _learn_call(self) -> None:
+        self._discovery.after_step()
+        call = self._discovery.call
+        with evaluating(self._trainer):
+            count = call.classify(cloned(call.first_batch))[0].shape[1]
+        self._tags.require_classes(count)
+        if self._classes[-1] >= count:
+            raise ConfigurationError(f"`classes` has {self._classes[-1]}, but the model scores 0 to {count - 1}.")
+        if self._watch.doubt is not None:
+            raise CannotMeasureError(
+                f"It calls {self._watch.doubt}, so an example's share of the loss is not known. Pass "
+                '`reduction="mean"` to divide by the number of examples that the loss neither ignores nor masks, or '
+                '`reduction="sum"` to divide by nothing.'
+            )
+        self._batch_variance, self._call = self._variance_of(call, call.first_batch), call
+
+    def _variance_of(self, call: ModelCall, batch: Any) -> float:
+        """Of one batch's gradient, if each chosen example's has unit variance."""
+        if call.is_inferred:
+            labels = call.labels_of(batch).cpu()
+        else:  # `batch_fn` may edit the batch, or draw random numbers.
+            with preserved(devices=[self._trainer.strategy.root_device]):
+                labels = call.labels_of(cloned(batch)).cpu()
+        if (ignored := call.require_task().ignore_index) is not None:
+            labels = labels[labels != ignored]
+        chosen = int(torch.isin(labels, labels.new_tensor(self._classes)).sum())
+        return chosen if self._reduction == "sum" else chosen / max(1, len(labels)) ** 2
+
+    def take_variance(self) -> float:
+        """Of the gradient that the optimizer gets, which DDP has averaged over the ranks."""
+        variance, self.variance = self.variance, 0.0
+        if self._ranks.count == 1:
+            return variance
+        total = torch.tensor(variance, dtype=torch.float64, device=self._trainer.strategy.root_device)
+        distributed.all_reduce(total)
+        return float(total) / self._ranks.count**2
+
+    def close(self) -> None:
+        self._patch.close()
+        self._discovery.cancel()

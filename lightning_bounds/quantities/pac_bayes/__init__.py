@@ -1,0 +1,1 @@
+"""The PAC-Bayes certificate."""

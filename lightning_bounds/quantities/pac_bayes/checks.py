@@ -1,0 +1,70 @@
+"""Checks that the model's predictions are a function of its weights and one example, and stay the same function."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lightning_bounds.engine.quantity import Moment
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.pac_bayes.draws import Draws
+from lightning_bounds.pac_bayes.prior import Prior
+from lightning_bounds.pac_bayes.weights import attributes_of
+from lightning_bounds.quantities.pac_bayes.examples import CertifyingExamples, require_same_labels
+
+
+def _differ(first: Tensor, second: Tensor, *, up_to_scale: bool = False) -> bool:
+    """Beyond what another device or kernel would change. No shift of an example's scores changes its class."""
+    if first.shape != second.shape:
+        return True
+    tolerance = 0.05 if min(first.itemsize, second.itemsize) < 4 else 3e-3
+    sides = [side.double().reshape(len(side), -1) for side in (first, second)]
+    if up_to_scale:
+        sides = [side - side.mean(1, keepdim=True) if side.shape[1] > 1 else side for side in sides]
+        sides = [nn.functional.normalize(side.flatten(), dim=0) for side in sides]
+    return not bool((sides[0] - sides[1]).norm() <= tolerance * sides[0].norm())
+
+
+def _any_differ(pairs: list[tuple[Tensor, Tensor]]) -> bool:
+    return bool(pairs) and _differ(*map(torch.cat, zip(*pairs, strict=True)))
+
+
+def _plain(value: Any) -> Any:
+    return value.double() if isinstance(value, Tensor) else value
+
+
+def require_function_of_weights(moment: Moment, prior: Prior, examples: CertifyingExamples) -> None:
+    """One fixed network near the prior must score a few examples as it did at first, and each by itself.
+
+    Otherwise training has changed something that is not drawn, such as a fitted threshold. The network has some
+    noise, since a layer that starts at zero would hide all that comes before it.
+    """
+    weights = Draws(prior, prior.weights, np.random.default_rng(0)).weights(0.0, 0.01)
+    if "reference" not in moment.memory:
+        if _any_differ(examples.scores_in_other_company(moment, weights)):
+            raise CannotMeasureError(
+                "In eval mode an example's scores depend on the rest of its batch or on chance, so the errors are not "
+                "independent. BatchNorm needs running statistics, and dropout must be off."
+            )
+        if _any_differ(examples.scores_under_other_labels(moment, weights)):
+            raise CannotMeasureError(
+                "An example's scores depend on its label, as under a margin loss, and no prediction can. Score "
+                "without the labels in `validation_step`, or say how with `batch_fn=`."
+            )
+        moment.memory["reference"] = [examples.scores_of_few(moment, weights)]
+    scores = examples.scores_of_few(moment, weights, with_own_attributes=True)
+    if _differ(moment.memory["reference"][0], scores, up_to_scale=True):
+        now = attributes_of(moment.trainer.lightning_module)
+        changed = [
+            name.lstrip(".")
+            for name, old in prior.attributes.items()
+            if name in now and not np.array_equal(_plain(old), _plain(now[name]))
+        ]
+        raise CannotMeasureError(
+            "With the prior's parameters and buffers the model no longer gives the scores that it gave at first, so "
+            f"something else has changed ({', '.join(changed[:6]) or 'the data, the preprocessing, or the step'}). "
+            "What is learnt outside the parameters cannot be certified, and earlier certificates hold only for what "
+            "it was then. Make it a parameter or a buffer."
+        )
+    require_same_labels(moment, "few_labels", examples.classify_few(moment, weights)[1])

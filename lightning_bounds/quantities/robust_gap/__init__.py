@@ -1,0 +1,1 @@
+"""The gap under attack."""

@@ -1,0 +1,1 @@
+"""Fixed samples of the data."""

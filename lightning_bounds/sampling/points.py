@@ -1,0 +1,57 @@
+"""The examples that bounds are compared on, and the box that holds the probe data."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_bounds.discovery.call import ModelCall
+from lightning_bounds.graph.capture import Graph
+from lightning_bounds.graph.inputs import Arguments, cloned, example_count, take_examples, tensors_in
+from lightning_bounds.graph.nodes import ancestors, evaluate
+from lightning_bounds.graph.operators import named_arguments
+
+POINTS = 16
+
+
+@dataclass
+class ProbePoints:
+    """A few of the probe's examples, and the largest absolute value of each input over all of them."""
+
+    inputs: Arguments | None = None
+    largest: torch.Tensor | None = None
+
+    def include(self, inputs: Arguments) -> None:
+        largest = torch.tensor(
+            [float(t.abs().max()) if t.numel() and t.dtype != torch.bool else 1.0 for t in tensors_in(inputs)],
+            dtype=torch.float64,
+        )
+        self.largest = largest if self.largest is None else torch.maximum(self.largest, largest)
+        if self.inputs is None:
+            self.inputs = cloned(take_examples(inputs, slice(min(POINTS, example_count(inputs)))))
+
+    def input_bound(self, graph: Graph) -> float:
+        """The smallest B with no entry of a source above B: over the probe, or over an embedding's whole table."""
+        assert self.largest is not None
+        largest: dict[Any, float] = dict(zip(graph.inputs, self.largest.tolist(), strict=True))
+        bounds = [0.0]
+        for source in graph.sources:
+            if source.name != "aten.embedding":
+                bounds += [largest[node] for node in ancestors([source]) if node in largest and _is_numeric(source)]
+            elif source is graph.sources[0]:
+                bounds.append(float(evaluate([named_arguments(source)["weight"]])[0].detach().abs().max()))
+        return float(torch.tensor(bounds, dtype=torch.float64).max())
+
+
+def _is_numeric(source: Any) -> bool:
+    return all(operand.dtype != torch.bool for operand in source.operands)
+
+
+def differs_in_scale(call: ModelCall, batch: Any) -> bool:
+    """Whether `batch` gives inputs of a wholly other size or offset than the batch that the call was found on."""
+    pairs = zip(tensors_in(call.example), tensors_in(call.inputs_of(batch)), strict=True)
+    known, other = next((a.float(), b.float()) for a, b in pairs if a.is_floating_point())
+    (spread, mean), (other_spread, other_mean) = torch.std_mean(known), torch.std_mean(other)
+    smaller, larger = sorted([float(spread), float(other_spread)])
+    has_enough = min(known.numel(), other.numel()) >= 64
+    return has_enough and (larger > 8 * smaller or abs(float(mean - other_mean)) > 3 * larger)

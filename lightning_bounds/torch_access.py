@@ -1,0 +1,94 @@
+"""Every private member of torch that the package reads, in one place for when a new release moves one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
+
+__all__ = ["TorchDispatchMode", "without_dispatch_modes"]
+
+# The attribute under which `torch.compile` keeps the module that it wraps.
+COMPILED_MODULE = "_orig_mod"
+# The attributes that every module has: its tables of parameters, children and hooks, and its mode.
+MODULE_INTERNALS = frozenset(vars(nn.Module()))
+Convolution = nn.modules.conv._ConvNd
+below_autograd = torch._C._AutoDispatchBelowAutograd
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The dict in which the module keeps its own parameters. Changing it changes the module."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The dict in which the module keeps its own buffers. Changing it changes the module."""
+    return module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    """The hooks that run before and after `forward`, by their unique number."""
+    return {**vars(module).get("_forward_pre_hooks", {}), **vars(module).get("_forward_hooks", {})}
+
+
+def runs_torchs_own_layer(module: nn.Module) -> bool:
+    """Whether a linear layer or convolution overrides none of the methods that apply its weight."""
+    methods = (getattr(module, name) for name in ("forward", "_conv_forward") if hasattr(module, name))
+    return all(method.__module__.startswith("torch.nn.modules.") for method in methods)
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place. Tensors made in inference mode keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_view_of_leaf(tensor: Tensor) -> bool:
+    return tensor._base is not None and tensor._base.is_leaf
+
+
+def schema_of(overload: Any) -> Any:
+    """An ATen operator's declaration: its arguments, and which of them it overwrites."""
+    return overload._schema
+
+
+def overload_name(overload: Any) -> str:
+    return str(overload._overloadname)
+
+
+def as_operator(candidate: Any) -> Any:
+    """The entry of `torch.ops` that `candidate` is or, as a `torch.library.custom_op`, stands for; otherwise None."""
+    operator = getattr(candidate, "_opoverload", candidate)
+    return operator if isinstance(operator, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
+
+
+def is_composite(overload: Any) -> bool:
+    """Whether torch's C++ code defines the ATen operator by calling others."""
+    return bool(overload.has_kernel_for_dispatch_key(_COMPOSITE)) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        overload.name(), _COMPOSITE
+    )
+
+
+def call_as_parts(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a composite operator through the operators that it is made of."""
+    return overload._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def unscales_its_own_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    """Fused optimizers undo mixed precision's loss scale themselves."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def prefetches_forward(sharded_module: Any) -> bool:
+    """Whether an FSDP2 module's forward pass also gathers other modules' weights."""
+    return bool(sharded_module._get_fsdp_state()._states_to_forward_prefetch)
+
+
+def forward_order(sharded_module: Any) -> list[Any]:
+    """FSDP2's list of past forward calls, by which its backward pass prefetches."""
+    return sharded_module._get_fsdp_state()._comm_ctx.post_forward_order  # type: ignore[no-any-return]
