@@ -52,7 +52,7 @@ def _referents(owner: Any) -> Iterable[Any]:
 
 
 def reachable(owners: Iterable[Any], *, besides: Iterable[Any] = ()) -> Iterator[Any]:
-    """What `owners` hold through attributes, containers, closures and the globals that their code names."""
+    """The objects that `owners` refer to through attributes, containers, closures and globals, breadth first."""
     seen, queue = set(map(id, besides)), deque(owners)
     limit = len(seen) + _SEARCH_LIMIT
     while queue and len(seen) < limit:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+from lightning_bounds.errors import users_code
 from lightning_bounds.isolation.state import preserved, reachable
 
 
@@ -34,23 +35,20 @@ def own_sampler(loader: data.DataLoader[Any]) -> Any:
 
 
 def examples_of(loader: data.DataLoader[Any]) -> tuple[Sequence[Any], bool]:
-    """The keys of the examples that the loader can yield, and whether those are all ranks' rather than this one's."""
-    return _sampled_keys(own_sampler(loader), loader), isinstance(sampler_of(loader), data.DistributedSampler)
-
-
-def _sampled_keys(sampler: Any, loader: data.DataLoader[Any]) -> Sequence[Any]:
+    """The data set keys that the loader can yield, and whether they cover all ranks rather than only this one."""
+    sampler, is_shared = own_sampler(loader), isinstance(sampler_of(loader), data.DistributedSampler)
     if type(sampler) in (data.SequentialSampler, data.RandomSampler):
-        return range(len(sampler.data_source))
+        return range(len(sampler.data_source)), is_shared
     if isinstance(sampler, data.DistributedSampler):
-        return range(len(sampler.dataset))  # type: ignore[arg-type]
+        return range(len(sampler.dataset)), is_shared  # type: ignore[arg-type]
     if type(sampler) is data.WeightedRandomSampler:
-        return sampler.weights.nonzero().flatten().tolist()
-    with preserved(reachable([sampler]), seed=0):
+        return sampler.weights.nonzero().flatten().tolist(), is_shared
+    with preserved(reachable([sampler]), seed=0), users_code("The loader's sampler"):
         # A copy, since iterating may advance an epoch counter. The data set that it may hold is not copied.
         twin = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
         drawn = list(islice(twin, len(twin) if hasattr(twin, "__len__") else len(loader.dataset)))  # type: ignore[arg-type]
     keys = [key for batch in drawn for key in batch] if sampler is loader.batch_sampler else drawn
-    return sorted({key.item() if isinstance(key, Tensor) else key for key in keys})
+    return sorted({key.item() if isinstance(key, Tensor) else key for key in keys}), is_shared
 
 
 def batch_size_of(loader: data.DataLoader[Any]) -> int:
@@ -72,4 +70,9 @@ def reading(loader: data.DataLoader[Any], batches: list[list[Any]], *, seed: int
         generator=torch.Generator().manual_seed(seed),
     )
     with preserved(reachable([loader.dataset, loader.collate_fn]), seed=seed):
-        yield fresh
+        yield _loaded(fresh)
+
+
+def _loaded(loader: data.DataLoader[Any]) -> Iterator[Any]:
+    with users_code("The data set or its `collate_fn`"):  # What the consumer raises never enters a generator.
+        yield from loader

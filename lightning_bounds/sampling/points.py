@@ -31,7 +31,7 @@ class ProbePoints:
             self.inputs = cloned(take_examples(inputs, slice(min(POINTS, example_count(inputs)))))
 
     def input_bound(self, graph: Graph) -> float:
-        """The smallest B with no entry of a source above B: over the probe, or over an embedding's whole table."""
+        """The half-width B of the box [-B, B] that holds the probe's inputs, or an embedding's whole table."""
         assert self.largest is not None
         largest: dict[Any, float] = dict(zip(graph.inputs, self.largest.tolist(), strict=True))
         bounds = [0.0]
@@ -48,7 +48,7 @@ def _is_numeric(source: Any) -> bool:
 
 
 def differs_in_scale(call: ModelCall, batch: Any) -> bool:
-    """Whether `batch` gives inputs of a wholly other size or offset than the batch that the call was found on."""
+    """Whether the inputs in `batch` have a very different spread or mean from those of the call's example batch."""
     pairs = zip(tensors_in(call.example), tensors_in(call.inputs_of(batch)), strict=True)
     known, other = next((a.float(), b.float()) for a, b in pairs if a.is_floating_point())
     (spread, mean), (other_spread, other_mean) = torch.std_mean(known), torch.std_mean(other)

@@ -8,14 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from lightning_bounds.graph.inputs import (
-    cloned,
-    example_count,
-    host_copy,
-    settings_in,
-    take_examples,
-    tensors_in,
-)
+from lightning_bounds.graph.inputs import cloned, example_count, host_copy, settings_in, take_examples, tensors_in
 from lightning_bounds.sampling.loaders import batch_size_of, reading
 
 CACHE_BYTES = 256 << 20
@@ -30,7 +23,7 @@ def _size_in_bytes(batch: Any) -> int:
 
 
 class CopiedSample:
-    """The first `size` examples that were offered, as far as they fit into the cache."""
+    """Host copies of the first `size` examples of a stream of batches, up to `CACHE_BYTES`."""
 
     def __init__(self, size: float) -> None:
         self._size = size
@@ -43,7 +36,7 @@ class CopiedSample:
         return self.examples >= self._size or self._bytes >= CACHE_BYTES
 
     def close(self) -> None:
-        """Take no more, unless nothing has come yet."""
+        """Stop accepting batches, unless the sample is still empty."""
         self._size = self.examples or self._size
 
     def offer(self, batch: Any) -> None:
@@ -102,7 +95,7 @@ def shuffled(keys: Sequence[Any], count: int) -> list[Any]:
 
 
 def stratified_positions(labels: Tensor, size: int) -> Tensor:
-    """`size` positions spread evenly over the classes, each class's earliest. What a small class lacks, others get."""
+    """Positions of `size` examples: the first few of each class, in equal numbers as far as small classes allow."""
     order = labels.argsort(stable=True)
     _, counts = labels[order].unique_consecutive(return_counts=True)
     rank_in_class = torch.empty_like(order)

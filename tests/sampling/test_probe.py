@@ -7,6 +7,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import ConcatDataset, DataLoader, Dataset, SubsetRandomSampler, TensorDataset, default_collate
 
 from lightning_bounds import BoundsMonitor, ClassGapMonitor, MonitorWarning
+from lightning_bounds.errors import UserCodeError
 from lightning_bounds.sampling import samples
 from tests.helpers.harness import (
     TRAIN,
@@ -166,3 +167,10 @@ def test_an_empty_loader_gets_one_message(empty):
     assert sum(warning.category is MonitorWarning for warning in caught) == 1
     assert "path_norm/log10_l1" in monitor.history[-1]
     assert "class_gap/worst" not in monitor.history[-1]
+
+
+def test_an_error_of_the_data_set_is_the_users_and_one_of_the_visitor_is_not():
+    with pytest.raises(UserCodeError, match=r"data set.*IndexError"):
+        samples.LoaderSample(DataLoader(TRAIN), [len(TRAIN)]).visit(print)
+    with pytest.raises(KeyError):
+        samples.LoaderSample(DataLoader(TRAIN), [0]).visit(lambda batch: {}[0])
