@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lightning_bounds.discovery.observer import CONVERSIONS, ModuleCall
 from lightning_bounds.discovery.recording import Recording
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.errors import CannotMeasureError, users_code
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, settings_in, take_examples, tensors_in
 from lightning_bounds.graph.nodes import Node, ancestors, evaluate
@@ -29,7 +29,7 @@ class Task:
     ignore_index: int | None
     found_in: str
     form: Form
-    # The shapes for which the recorded Python numbers are known to hold, if those may have come from a size.
+    # If a recorded Python number may be one of the batch's sizes: the shapes for which it is known to be right.
     fixed_shapes: tuple[tuple[int | None, ...], ...] | None = None
 
     @cached_property
@@ -44,11 +44,11 @@ class Task:
 
 @dataclass(frozen=True)
 class ModelCall:
-    """Functions of a batch. Those that run the model are called inside `untouched`.
+    """How a step calls its model: the network, and the computations of its inputs, scores and targets from a batch.
 
-    `inputs` is None if the step prepares them in a way that cannot be repeated; `example` then stands in for them.
-    They are not fixed if they depend on the weights, as those of an inner part do.
-    `task` is the reason for having none if the model is not seen to classify.
+    Call the methods that run the model inside `untouched`. `inputs` is None if their preparation cannot be repeated,
+    and `example` then stands in for them. `has_fixed_inputs` is False if they depend on the weights, as an inner
+    part's do. If the model does not classify, `task` is a sentence that says why.
     """
 
     network: Network
@@ -63,11 +63,12 @@ class ModelCall:
 
     @property
     def summary(self) -> str:
-        shapes = ", ".join(str(tuple(tensor.shape[1:])) for tensor in tensors_in(self.example))
+        shapes = [f"shape {tuple(t.shape[1:])}" if t.ndim > 1 else "one number" for t in tensors_in(self.example)]
+        inputs = "examples of " if len(shapes) == 1 else f"{len(shapes)} inputs per example: "
         task = f" Scores and labels come from {self.task.found_in}." if isinstance(self.task, Task) else ""
         if isinstance(self.task, Task) and self.task.form is not Form.CLASSES:
             task += f" They are read as {self.task.form.value}."
-        return f"Measuring {self.description} on examples of shape {shapes}.{task}"
+        return f"Measuring {self.description} on {inputs}{', '.join(shapes)}.{task}"
 
     def require_task(self) -> Task:
         if isinstance(self.task, str):
@@ -109,7 +110,7 @@ class ModelCall:
 
     def inputs_of(self, batch: Any) -> Arguments:
         assert self.inputs is not None
-        return evaluate([self.inputs], {self.batch: cloned(batch)})[0]  # type: ignore[no-any-return]
+        return replay([self.inputs], {self.batch: cloned(batch)})[0]  # type: ignore[no-any-return]
 
     def require_classes(self) -> Task:
         if (task := self.require_task()).form is not Form.CLASSES:
@@ -117,7 +118,7 @@ class ModelCall:
         return task
 
     def labels_of(self, batch: Any) -> Tensor:
-        return class_labels(evaluate([self.require_classes().targets], {self.batch: batch})[0])
+        return class_labels(replay([self.require_classes().targets], {self.batch: batch})[0])
 
     def scored_examples(self, batch: Any, limit: int | None = None) -> tuple[Arguments, Tensor]:
         """The inputs and labels of those of the batch's first `limit` examples that the loss does not ignore."""
@@ -129,7 +130,7 @@ class ModelCall:
         return take_examples(inputs, rows), labels[rows]
 
     def scores_of(self, batch: Any, recording: Recording | None = None) -> tuple[Tensor, Tensor]:
-        """Scores and targets. With a recording no module runs, and `LookupError` says that it does not fit."""
+        """Scores and targets. With a recording no module runs, and `CallMismatchError` says if it does not fit."""
         task = self.require_task()
         if task.fixed_shapes is not None and not _has_shapes(batch, task.fixed_shapes):
             raise CannotMeasureError(
@@ -155,17 +156,13 @@ class ModelCall:
         return logits, labels
 
     def outcomes(self, batch: Any) -> Outcomes:
-        """Unlike `classify`, for targets of any form."""
+        """What the model got right and wrong. Unlike `classify`, this takes targets of any form."""
         return self.as_outcomes(*self.scores_of(batch), example_count(batch))
 
     def as_outcomes(self, scores: Tensor, targets: Tensor, examples: int) -> Outcomes:
         task = self.require_task()
-        if (
-            task.form is not Form.CLASSES
-            and examples == 1
-            and len(scores) > 1
-            and scores.shape == targets.squeeze().shape
-        ):
+        is_one_map = task.form is not Form.CLASSES and examples == 1
+        if is_one_map and len(scores) > 1 and scores.shape == targets.squeeze().shape:
             scores, targets = scores[None], targets.reshape(1, *scores.shape)  # `squeeze()` took the batch dimension.
         found = outcomes_of(
             scores, targets, task.form, are_probabilities=task.are_probabilities, ignore_index=task.ignore_index
@@ -186,15 +183,17 @@ def _has_shapes(batch: Any, shapes: tuple[tuple[int | None, ...], ...]) -> bool:
     )
 
 
-def replay(outputs: list[Node], given: dict[Node, Any], recording: Recording | None) -> list[Any]:
-    if recording is None:
-        return evaluate(outputs, given)
+def replay(outputs: list[Node], given: dict[Node, Any], recording: Recording | None = None) -> list[Any]:
+    """Run recorded operations of the user's again. With a recording, its outputs stand in for the modules."""
 
     def run(node: Node, value_of: Callable[[Node], Any]) -> Any:
-        if isinstance(node.function, ModuleCall):
+        if recording is not None and isinstance(node.function, ModuleCall):
             arguments = Node(lambda value: value, node.args).run(value_of)
             return recording.output_of(node.function.module, arguments)
-        return node.run(value_of)
+        with users_code(f"`{node.name}`"):
+            return node.run(value_of)
 
+    if recording is None:
+        return evaluate(outputs, given, run)
     with preserved(devices={tensor.device for tensor in tensors_in(list(given.values()))}):
         return evaluate(outputs, given, run)

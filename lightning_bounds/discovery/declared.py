@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_bounds.discovery import inference
-from lightning_bounds.discovery.call import ModelCall, Task
+from lightning_bounds.discovery.call import ModelCall, Task, replay
 from lightning_bounds.discovery.observer import ModuleCall, StepObserver
-from lightning_bounds.discovery.recording import Recording, watching
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.discovery.recording import Recording, hooked
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UserCodeError, users_code
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments, cloned, placed_tensors, tensor_at
-from lightning_bounds.graph.nodes import Node, evaluate, module_paths
+from lightning_bounds.graph.nodes import Node, module_paths
 from lightning_bounds.targets.outcomes import Form
 
 BatchFn = Callable[[Any], tuple[Any, Any]]
@@ -54,7 +54,7 @@ def _declared_model(observer: StepObserver, part: nn.Module | None, has_forward:
     paths = module_paths(observer.root)
     if part is None:
         with suppress(CannotMeasureError):
-            output = inference.network_output(observer, inference.best_evidence(observer))
+            output = inference.network_output(observer, inference.best_candidate(observer))
             calls = [node for node in inference.module_calls(output) if node in observer.weighted]
             if len(calls) != 1 or not isinstance(calls[0].function, ModuleCall):
                 network, _, description = inference.observed_network(observer, output)
@@ -76,6 +76,10 @@ def _picker(place: tuple[Any, ...] | None) -> OutputFn:
     return pick
 
 
+def _network(root: nn.Module, model: Callable[..., Any], to_logits: OutputFn, name: str) -> Network:
+    return Network(root, users_code(name)(lambda *args, **kwargs: to_logits(model(*args, **kwargs))))
+
+
 def declared_call(
     observer: StepObserver,
     evaluating: inference.Evaluating,
@@ -85,57 +89,53 @@ def declared_call(
     has_forward: bool,
 ) -> ModelCall:
     """The model applied to the inputs that `batch_fn` returns. Raises `ConfigurationError` if that does not run."""
+    observer.raise_own_error()
     model, default_output_fn, description = _declared_model(observer, part, has_forward)
     to_logits = output_fn or default_output_fn
-    pair = Node(_pair, (batch_fn, observer.batch))
+    pair = Node(_pair, (batch_fn, observer.batch), name="batch_fn")
     inputs, targets = Node(tensor_at, (pair, 0)), Node(tensor_at, (pair, 1))
     run = ModuleCall(model) if isinstance(model, nn.Module) else lambda arguments: arguments.passed_to(model)
-    scores = Node(to_logits, (Node(run, (inputs,)),))
+    scores = Node(to_logits, (Node(run, (inputs,), name=description.strip("`")),), name="output_fn")
     given = {observer.batch: cloned(observer.original_batch)}
     try:
         with evaluating():
-            example, labels = cloned(evaluate([inputs, targets], given))
-            logits = evaluate([scores], {inputs: cloned(example)})[0]
-    except ConfigurationError:
-        raise
-    except Exception as error:
+            example, labels = cloned(replay([inputs, targets], given))
+            logits = replay([scores], {inputs: cloned(example)})[0]
+    except UserCodeError as error:
         raise ConfigurationError(
-            f"`batch_fn`, then {description}, then `output_fn` failed on the first batch: {error!r}. `batch_fn` must "
+            f"`batch_fn`, then {description}, then `output_fn` failed on the first batch: {error}. `batch_fn` must "
             f"return (inputs, targets), with the inputs as {description} takes them."
         ) from error
-    if not isinstance(logits, Tensor):
-        raise ConfigurationError(f"`output_fn` must return one tensor of logits, got {type(logits).__name__}.")
-    evidence = inference.best_evidence(observer, part)
-    task: Task | str | None = inference.why_not_classes(evidence)
+    inference.require_tensor(logits)
+    candidate = inference.best_candidate(observer, part)
+    task: Task | str | None = inference.why_not_classes(candidate)
     if not isinstance(labels, Tensor):
         task = f"`batch_fn` returned {type(labels).__name__} as targets, not a tensor of class labels."
     if task is None:
-        form = Form.of(logits, labels, evidence.is_binary if evidence else None)
-        probabilities = inference.are_probabilities(
-            observer.root, scores, form, observer.batch, observer.original_batch
-        )
-        ignore_index = evidence.sighting.ignore_index if evidence else None
+        form = Form.of(logits, labels, candidate.is_binary if candidate else None)
+        probabilities = inference.are_probabilities(observer, scores, form)
+        ignore_index = candidate.criterion.ignore_index if candidate else None
         task = Task(scores, targets, probabilities, ignore_index, "`batch_fn`", form)
         if form is Form.PIXELS and logits.shape[:-1] == labels.shape:
             task = (
                 f"With scores of shape {tuple(logits.shape)}, the classes could be the second or the last dimension. "
                 "Crop one of them in `batch_fn=` and `output_fn=`, or leave both out."
             )
-    network = Network(observer.root, lambda *args, **kwargs: to_logits(model(*args, **kwargs)))
+    network = _network(observer.root, model, to_logits, description)
     return ModelCall(
         network, description, example, observer.batch, inputs, task, observer.original_batch, is_inferred=False
     )
 
 
 def narrowed_to(call: ModelCall, part: nn.Module, observer: StepObserver, output_fn: OutputFn | None) -> ModelCall:
-    """The same classification, but with `part`, on what it is given inside the model, as the network to measure."""
+    """The call with `part` as its network, on the inputs that the model gives it. The scores stay the model's."""
     root, name = observer.root, f"`{module_paths(observer.root)[part]}`"
     if call.description == name:
         return call
 
     def reaching_part(arguments: Arguments) -> Arguments:
         recording = Recording()
-        with watching(root, [part], recording.before, recording.after):
+        with hooked(root, [part], recording.before, recording.after):
             arguments.passed_to(call.network.function)
         return recording.calls[0].arguments if recording.calls else arguments
 
@@ -147,8 +147,7 @@ def narrowed_to(call: ModelCall, part: nn.Module, observer: StepObserver, output
     example = observer.part_arguments or call.example
     follows_batch = call.inputs is not None and (is_used or observer.part_arguments is None)
     inputs = Node(reaching_part, (call.inputs,), name="arguments") if follows_batch else None
-    to_logits = output_fn if output_fn is not None and not is_used else lambda output: output
-    network = Network(root, lambda *args, **kwargs: to_logits(part(*args, **kwargs)))
+    network = _network(root, part, output_fn if output_fn and not is_used else lambda output: output, name)
     return replace(
         call, network=network, description=name, example=example, inputs=inputs, task=task, has_fixed_inputs=False
     )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_bounds.discovery.evidence import Sighting
+from lightning_bounds.discovery.criteria import CriterionCall
 from lightning_bounds.discovery.observer import CONVERSIONS, StepObserver
 from lightning_bounds.graph.nodes import Kind, Node
 
@@ -17,7 +17,7 @@ def _node_of(observer: StepObserver, tensor: Tensor | None) -> Node | None:
 
 
 def _only_use(observer: StepObserver, node: Node | None) -> Node | None:
-    """A loss that is also used in another way, say for one group's curve, is not masked as a whole."""
+    """The one operation that reads `node`. A loss with several uses, say one per group, is not masked as a whole."""
     while node is not None:
         uses = [other for other in observer.values if node in other.operands]
         if len(uses) != 1 or uses[0].name not in CONVERSIONS:
@@ -34,16 +34,16 @@ def _is_mask(observer: StepObserver, node: Node, targets: Tensor) -> bool:
     return not picks_a_side and bool((values == 0).any() | (values == 1).all())
 
 
-def loss_mask(observer: StepObserver, sighting: Sighting) -> tuple[Node, bool] | None:
-    """The mask, and whether its nonzero entries are the ones that count."""
-    weight = _node_of(observer, sighting.weight) if sighting.is_binary else None
-    if weight is not None and _is_mask(observer, weight, sighting.targets):
+def loss_mask(observer: StepObserver, criterion: CriterionCall) -> tuple[Node, bool] | None:
+    """The mask that the step applies to this loss, if any, and whether its nonzero entries are those that count."""
+    weight = _node_of(observer, criterion.weight) if criterion.is_binary else None
+    if weight is not None and _is_mask(observer, weight, criterion.targets):
         return weight, True
-    is_entrywise = sighting.loss is not None and sighting.loss.ndim > 0
-    use = _only_use(observer, _node_of(observer, sighting.loss)) if is_entrywise else None
+    is_entrywise = criterion.loss is not None and criterion.loss.ndim > 0
+    use = _only_use(observer, _node_of(observer, criterion.loss)) if is_entrywise else None
     if use is None or use.name not in _KEEP_NONZERO | _DROP_NONZERO:
         return None
-    mask = next((operand for operand in use.operands if _is_mask(observer, operand, sighting.targets)), None)
+    mask = next((operand for operand in use.operands if _is_mask(observer, operand, criterion.targets)), None)
     if mask is None or (use.name == "__getitem__" and observer.values[mask].dtype != torch.bool):
         return None
     is_else_branch = use.name == "where" and any(use.args[2:] == (node,) for node in observer.weighted)

@@ -1,4 +1,4 @@
-"""Watches one of the user's own steps, without changing it, and writes down how it got from the batch to the loss."""
+"""Records one of the user's steps, without changing it, as a graph of operations from the batch to the loss."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric, MetricCollection
 
 from lightning_bounds import torch_access
-from lightning_bounds.discovery.evidence import Evidence, Sighting, Witness, loss_sighting, metric_sighting
-from lightning_bounds.discovery.recording import Recording, replaced, watching
+from lightning_bounds.discovery.criteria import Candidate, Criterion, CriterionCall, loss_call, metric_call
+from lightning_bounds.discovery.recording import Recording, hooked, replaced
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import (
     Arguments,
@@ -58,7 +58,7 @@ def _reshape_each_example(tensor: Tensor, sizes: tuple[int, ...]) -> Tensor:
 
 
 class StepObserver(TorchFunctionMode):
-    """Each outermost module call becomes one node, and so does each torch function that the step calls itself."""
+    """Records a step: one node for each outermost module call, and for each torch function outside the modules."""
 
     def __init__(self, root: nn.Module, batch: Any, part: nn.Module | None = None) -> None:
         super().__init__()
@@ -68,20 +68,20 @@ class StepObserver(TorchFunctionMode):
         self.size = Node(example_count, (self.batch,), name="size")
         self.size.kind = Kind.CONSTANT  # `torch.zeros(len(x), 8)` is no input.
         self.recording = Recording()
-        self.evidence: list[Evidence] = []
+        self.candidates: list[Candidate] = []
         self.values: dict[Node, Tensor] = {}
         self.weighted: set[Node] = set()
         self.after_python_read: set[Node] = set()
         self.after_size_read: set[Node] = set()
         self.last_output: Node | None = None
         self.part_arguments: Arguments | None = None
-        self.error: Exception | None = None
+        self._error: Exception | None = None
         self._part = part
         self._paths = module_paths(root)
         self._stored = {id(t): reader for m, path in self._paths.items() for t, reader in stored_tensors(m, path)}
         self._nodes: dict[int, Node] = {}
         self._open_call: Node | None = None
-        self._sighted_inside: list[Sighting] = []
+        self._criteria_inside: list[CriterionCall] = []
         self._python_read_values = self._python_read_sizes = False
         parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else ()
         self._without_tensors = [part for part in parts if type(part) not in ATOMS and not tensors_in(part)]
@@ -92,17 +92,12 @@ class StepObserver(TorchFunctionMode):
     def observing(self) -> Iterator[None]:
         metrics = [module for module in self._paths if isinstance(module, Metric)]
         # Hooks inside a compiled module would only make it compile again.
-        compiled = {
-            inner
-            for m in self._paths
-            if hasattr(m, torch_access.COMPILED_MODULE)
-            for inner in m.modules()
-            if inner is not m
-        }
-        watched = [m for m in self._paths if not isinstance(m, Metric | MetricCollection) and m not in compiled]
+        wrappers = [module for module in self._paths if hasattr(module, torch_access.COMPILED_MODULE)]
+        compiled = {inner for wrapper in wrappers for inner in wrapper.modules() if inner is not wrapper}
+        modules = [m for m in self._paths if not isinstance(m, Metric | MetricCollection) and m not in compiled]
         with ExitStack() as stack:
-            before, after = partial(self._quietly, self._before), partial(self._quietly, self._after)
-            stack.enter_context(watching(self.root, watched, before, after))
+            before, after = partial(self._unobserved, self._before), partial(self._unobserved, self._after)
+            stack.enter_context(hooked(self.root, modules, before, after))
             for metric in metrics:
                 stack.enter_context(replaced(metric, "update", partial(self._update, metric, metric.update)))
             stack.enter_context(self)
@@ -112,24 +107,28 @@ class StepObserver(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not torch.compiler.is_compiling():
-            self._quietly(self._record, func, args, kwargs, result)
+            self._unobserved(self._record, func, args, kwargs, result)
         return result
 
-    def _quietly(self, note: Callable[..., None], *args: Any) -> None:
-        """Take a note that neither shows up in the record nor can break the user's step."""
-        if self._paused or self.error is not None:
+    def _unobserved(self, note: Callable[..., None], *args: Any) -> None:
+        """Run the observer's own code unrecorded. An error in it must not break the step, so it is raised later."""
+        if self._paused or self._error is not None:
             return
         self._paused = True
         try:
             note(*args)
-        except Exception as error:
-            self.error = error
+        except Exception as error:  # `raise_own_error` raises it after the step.
+            self._error = error
         finally:
             self._paused = False
 
+    def raise_own_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
     def _update(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._quietly(lambda: self._sight(metric_sighting(metric, args, kwargs)))
+            self._unobserved(lambda: self._note_criterion(metric_call(metric, args, kwargs)))
         update(*args, **kwargs)
 
     def _before(self, module: nn.Module, arguments: Arguments) -> None:
@@ -151,18 +150,19 @@ class StepObserver(TorchFunctionMode):
         outputs = self._track(call, output)
         if any(self.values[node].is_floating_point() and self.values[node].ndim for node in outputs):
             self.last_output = call if has_weights or not self.weighted - {call} else self.last_output
-        sighted, self._sighted_inside = self._sighted_inside, []
-        for sighting in sighted:
-            self._weigh(sighting, [*call.operands, *outputs])
+        inside, self._criteria_inside = self._criteria_inside, []
+        for criterion in inside:
+            self._add_candidate(criterion, [*call.operands, *outputs])
 
     def _record(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        self._sight(loss_sighting(func, args, kwargs, result))
+        self._note_criterion(loss_call(func, args, kwargs, result))
         if self.recording.depth:
             return
         name = getattr(func, "__name__", "")
         if name in ("eq", "__eq__") and len(tensors := tensors_in(args)) == 2:
             for scores, targets in (tensors, tensors[::-1]):
-                self._sight(Sighting(Witness.COMPARISON, "comparison with the targets", scores, targets))
+                comparison = CriterionCall(Criterion.COMPARISON, "comparison with the targets", scores, targets)
+                self._note_criterion(comparison)
         is_from_batch = bool(args) and id(args[0]) in self._nodes and self._nodes[id(args[0])].kind is Kind.VARIABLE
         if is_from_batch:
             self._python_read_values |= name in _READS_VALUES and args[0].is_floating_point()
@@ -225,28 +225,27 @@ class StepObserver(TorchFunctionMode):
             tracked.append(picked)
         return tracked
 
-    def _sight(self, sighting: Sighting | None) -> None:
-        if sighting is None:
+    def _note_criterion(self, criterion: CriterionCall | None) -> None:
+        if criterion is None:
             return
-        if self.recording.depth and not {id(sighting.scores), id(sighting.targets)} <= self._nodes.keys():
-            self._sighted_inside.append(sighting)
+        if self.recording.depth and not {id(criterion.scores), id(criterion.targets)} <= self._nodes.keys():
+            self._criteria_inside.append(criterion)
         else:
-            self._weigh(sighting, [])
+            self._add_candidate(criterion, [])
 
-    def _weigh(self, sighting: Sighting, nearby: list[Node]) -> None:
-        """Keep the sighting if its scores come from the model. Inside a module, its tensors are known by value."""
-        scores, decisions = self._find(sighting.scores, nearby), None
-        if scores is not None and sighting.witness in (Witness.METRIC, Witness.COMPARISON):
+    def _add_candidate(self, criterion: CriterionCall, nearby: list[Node]) -> None:
+        """Keep the call if its scores come from the model. Inside a module, its tensors are matched by value."""
+        scores, decisions = self._find(criterion.scores, nearby), None
+        if scores is not None and criterion.kind in (Criterion.METRIC, Criterion.COMPARISON):
             decided_from = self._before_decision(scores)
-            decisions = None if decided_from is None else sighting.scores
-            scores = decided_from if decided_from or sighting.witness is Witness.COMPARISON else scores
+            decisions = None if decided_from is None else criterion.scores
+            scores = decided_from if decided_from or criterion.kind is Criterion.COMPARISON else scores
         if scores is None or scores not in self.weighted or not self.values[scores].is_floating_point():
             return
-        targets = self._find(sighting.targets, nearby)
-        seen = {"scores": self.values[scores], "targets": sighting.targets if targets is None else self.values[targets]}
-        self.evidence.append(
-            Evidence(dataclasses.replace(sighting, **cloned(seen)), scores, targets, cloned(decisions))
-        )
+        targets = self._find(criterion.targets, nearby)
+        target_values = criterion.targets if targets is None else self.values[targets]
+        criterion = dataclasses.replace(criterion, scores=cloned(self.values[scores]), targets=cloned(target_values))
+        self.candidates.append(Candidate(criterion, scores, targets, cloned(decisions)))
 
     def _find(self, tensor: Tensor, nearby: list[Node]) -> Node | None:
         if id(tensor) in self._nodes:

@@ -1,4 +1,4 @@
-"""Records what a module was given and returned during someone else's call, so that it need not run again."""
+"""Records modules' arguments and outputs during the user's step, so that the model need not run again."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,13 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import Arguments, cloned, placed_tensors, settings_in
 
 
+class CallMismatchError(CannotMeasureError):
+    """The step called its modules with other arguments than the `ModelCall` would."""
+
+
 @contextmanager
 def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    """Give one instance its own attribute for a while."""
+    """Set an attribute of one instance for the duration of the context."""
     attributes = vars(owner)
     previous = {name: attributes[name]} if name in attributes else {}
     attributes[name] = value
@@ -26,7 +31,7 @@ def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def watching(
+def hooked(
     root: nn.Module,
     modules: Iterable[nn.Module],
     before: Callable[[nn.Module, Arguments], None],
@@ -58,39 +63,37 @@ def watching(
             if module is root:
                 # A hook would miss `self.forward(x)`, and would fire when DDP routes a whole step through `forward`.
                 stack.enter_context(replaced(root, "forward", forward))
-            elif isinstance(module, torch.jit.ScriptModule):
-                continue
-            else:
+            elif not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
                 stack.enter_context(module.register_forward_hook(leave, always_call=True))
         yield
 
 
 @dataclass
-class Recorded:
+class RecordedCall:
     module: nn.Module
     arguments: Arguments
     in_eval_mode: bool
     output: Any = None
 
-    def had(self, arguments: Arguments) -> bool:
+    def has_arguments(self, arguments: Arguments) -> bool:
         mine, theirs = (dict(placed_tensors(side)) for side in (self.arguments, arguments))
         is_alike = mine.keys() == theirs.keys() and settings_in(self.arguments) == settings_in(arguments)
         return is_alike and all(agree(mine[place], theirs[place], 0.0) for place in mine)
 
 
 class Recording:
-    """The outermost calls of the watched modules, with copies of their tensors."""
+    """The outermost calls of the hooked modules, with copies of their tensors."""
 
     def __init__(self) -> None:
-        self.calls: list[Recorded] = []
+        self.calls: list[RecordedCall] = []
         self.depth = 0
 
     def before(self, module: nn.Module, arguments: Arguments) -> None:
         self.depth += 1
         if self.depth == 1:
             in_eval_mode = not any(part.training for part in module.modules())
-            self.calls.append(Recorded(module, cloned(arguments), in_eval_mode))
+            self.calls.append(RecordedCall(module, cloned(arguments), in_eval_mode))
 
     def after(self, module: nn.Module, output: Any) -> None:
         self.depth -= 1
@@ -103,8 +106,8 @@ class Recording:
         return all(call.in_eval_mode for call in self.calls)
 
     def output_of(self, module: nn.Module, arguments: Arguments) -> Any:
-        """Raises `LookupError` unless the module was called on exactly these arguments."""
+        """What the module returned for exactly these arguments. Raises `CallMismatchError` if it never got them."""
         for call in self.calls:
-            if call.module is module and call.had(arguments):
+            if call.module is module and call.has_arguments(arguments):
                 return call.output
-        raise LookupError(f"{type(module).__name__} was not called on these inputs")
+        raise CallMismatchError(f"The step gave its {type(module).__name__} other inputs than those inferred.")

@@ -13,10 +13,10 @@ from lightning_bounds.discovery import inference
 from lightning_bounds.discovery.call import ModelCall, Task
 from lightning_bounds.discovery.declared import declared_call, narrowed_to
 from lightning_bounds.discovery.observer import StepObserver
-from lightning_bounds.discovery.recording import Recording, replaced, watching
+from lightning_bounds.discovery.recording import CallMismatchError, Recording, hooked, replaced
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.options import Options
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.errors import CannotMeasureError, UserCodeError
 from lightning_bounds.graph.inputs import cloned
 from lightning_bounds.isolation.model import untouched
 
@@ -94,11 +94,11 @@ class Discovery:
             return None
         try:
             return call.scores_of(cloned(self.batch), self.recording)
-        except CannotMeasureError:
-            return None  # What needs the scores will give this reason itself.
-        except Exception:
+        except (CallMismatchError, UserCodeError):
             if not call.is_inferred:
                 return None  # The step made another call than the one that `batch_fn` describes.
+        except CannotMeasureError:
+            return None  # What needs the scores will give this reason itself.
         self.saw_held_out = False
         raise CannotMeasureError(
             "The step gave its model other inputs than those inferred from its first batch. "
@@ -125,7 +125,7 @@ class Discovery:
                 recording = self.recording = Recording()
                 root, modules = self._trainer.lightning_module, self._found.modules
                 self._patch = around_next_step(
-                    self._trainer, step_name, lambda: watching(root, modules, recording.before, recording.after)
+                    self._trainer, step_name, lambda: hooked(root, modules, recording.before, recording.after)
                 )
 
     def _observe(self, step_name: str, batch: Any, stance: Any, *, is_visible: bool) -> StepObserver:
@@ -171,7 +171,7 @@ class Discovery:
                 self._found = found
         else:
             self._found, self.saw_held_out = found, True
-            has_no_loss = not observer.evidence and self._options.batch_fn is None
+            has_no_loss = not observer.candidates and self._options.batch_fn is None
             self._unexplained = (observer.original_batch, observer.recording) if has_no_loss else None
         if self._first is not None:
             self._from_training = self._first._from_training

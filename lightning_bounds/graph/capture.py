@@ -155,9 +155,9 @@ class Network:
             )
         try:
             return self.trace(take_examples(batch, [0]))
-        except CannotMeasureError:
-            raise
         except Exception as single_failure:
+            if type(single_failure) is CannotMeasureError:
+                raise
             # `squeeze()` drops the batch dimension of a single example, which breaks many models.
             try:
                 return self.trace(take_examples(batch, [0, 0]))

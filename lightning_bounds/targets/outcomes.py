@@ -21,7 +21,7 @@ class Form(Enum):
 
     @classmethod
     def of(cls, scores: Tensor, targets: Tensor, is_binary: bool | None) -> "Form":
-        """`is_binary` says whether each score is judged by itself. Where it is unknown, the targets decide."""
+        """The form of these tensors. `is_binary`: whether each score is a yes-or-no prediction; None if unknown."""
         if scores.shape[1:].numel() > 1 and scores.numel() == targets.numel():
             is_one_hot = scores.shape[1] > 1 and bool((targets.reshape(scores.shape).sum(1) - 1).abs().max() < 0.01)
             if is_binary or (is_binary is None and not is_one_hot):

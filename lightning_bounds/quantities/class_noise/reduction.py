@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lightning_bounds.discovery.evidence import Witness, loss_sighting
+from lightning_bounds.discovery.criteria import Criterion, loss_call
 
 _CHANGE_SHARES = ("weight", "pos_weight", "size_average", "reduce")
 
@@ -22,11 +22,11 @@ class ReductionWatch(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if not torch.compiler.is_compiling():
-            sighting = loss_sighting(func, args, kwargs)
-            if sighting is not None and sighting.witness is Witness.LOSS and result.requires_grad:
+            criterion = loss_call(func, args, kwargs)
+            if criterion is not None and criterion.kind is Criterion.LOSS and result.requires_grad:
                 given = inspect.signature(func).bind(*args, **kwargs).arguments
                 if (reduction := given.get("reduction", "mean")) != "mean":
-                    self.doubt = f"`{sighting.name}` with `reduction={reduction!r}`"
+                    self.doubt = f"`{criterion.name}` with `reduction={reduction!r}`"
                 elif others := [name for name in _CHANGE_SHARES if given.get(name) is not None]:
-                    self.doubt = f"`{sighting.name}` with `{others[0]}`"
+                    self.doubt = f"`{criterion.name}` with `{others[0]}`"
         return result

@@ -1,4 +1,4 @@
-"""The calls in a step that reveal which tensors are scores and which are targets."""
+"""Calls of known losses and metrics, whose arguments say which of a step's tensors are scores and targets."""
 
 import inspect
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from torchmetrics import Metric
 from lightning_bounds.graph.nodes import Node
 
 
-class Witness(IntEnum):
-    """What kind of call it was, most telling first."""
+class Criterion(IntEnum):
+    """What a step judges its scores with. An earlier kind identifies class scores more reliably."""
 
     LOSS = 0
     METRIC = 1
@@ -22,10 +22,10 @@ class Witness(IntEnum):
 
 
 @dataclass(frozen=True)
-class Sighting:
-    """Scores and targets as they reached a loss or metric. `are_probabilities` is None if the call does not say."""
+class CriterionCall:
+    """The arguments of one call of a loss or metric. `are_probabilities` is None if the call does not say."""
 
-    witness: Witness
+    kind: Criterion
     name: str
     scores: Tensor
     targets: Tensor
@@ -37,19 +37,19 @@ class Sighting:
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """A sighting, with the recorded computations that gave its scores and targets, and the classes it predicted."""
+class Candidate:
+    """Possible scores and targets, as recorded computations. `decisions` are the classes that the step predicted."""
 
-    sighting: Sighting
+    criterion: CriterionCall
     scores: Node
     targets: Node | None
     decisions: Tensor | None
 
     @property
     def is_binary(self) -> bool:
-        """Whether each score is judged by itself."""
-        decides_each = self.decisions is not None and self.decisions.numel() == self.sighting.scores.numel()
-        return self.sighting.is_binary or decides_each
+        """Whether each score is a separate yes-or-no prediction."""
+        decides_each = self.decisions is not None and self.decisions.numel() == self.criterion.scores.numel()
+        return self.criterion.is_binary or decides_each
 
 
 _CLASSIFICATION_LOSSES: dict[Any, tuple[bool, bool]] = {  # takes probabilities, is binary
@@ -70,23 +70,23 @@ _REGRESSION_LOSSES = {
 }
 
 
-def loss_sighting(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], loss: Any = None) -> Sighting | None:
+def loss_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], loss: Any = None) -> CriterionCall | None:
     if function not in _CLASSIFICATION_LOSSES and function not in _REGRESSION_LOSSES:
         return None
     given = inspect.signature(function).bind(*args, **kwargs).arguments
     scores, targets = given["input"], given["target"]
     if function in _REGRESSION_LOSSES:
-        return Sighting(Witness.REGRESSION, function.__name__, scores, targets)
+        return CriterionCall(Criterion.REGRESSION, function.__name__, scores, targets)
     are_probabilities, is_binary = _CLASSIFICATION_LOSSES[function]
     options = are_probabilities, given.get("ignore_index"), is_binary, loss, given.get("weight")
-    return Sighting(Witness.LOSS, function.__name__, scores, targets, *options)
+    return CriterionCall(Criterion.LOSS, function.__name__, scores, targets, *options)
 
 
-def metric_sighting(metric: Metric, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sighting | None:
+def metric_call(metric: Metric, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CriterionCall | None:
     tensors = [*args, *(kwargs[name] for name in ("preds", "target") if name in kwargs)]
     family = [base for base in type(metric).__mro__ if base.__module__.startswith("torchmetrics.classification")]
     if not family or len(tensors) != 2 or not all(isinstance(tensor, Tensor) for tensor in tensors):
         return None
     is_binary = any(base.__name__.startswith(("Binary", "Multilabel")) for base in family)
     ignore_index = getattr(metric, "ignore_index", None)
-    return Sighting(Witness.METRIC, type(metric).__name__, tensors[0], tensors[1], None, ignore_index, is_binary)
+    return CriterionCall(Criterion.METRIC, type(metric).__name__, tensors[0], tensors[1], None, ignore_index, is_binary)
