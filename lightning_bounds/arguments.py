@@ -16,9 +16,10 @@ def checked_variance(name: str, value: Any) -> float:
     return float(value)
 
 
-def checked_integer(name: str, value: Any, *, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ConfigurationError(f"`{name}` must be an integer of at least {least}, got {value!r}.")
+def checked_integer(name: str, value: Any, *, least: int = 1, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise ConfigurationError(f"`{name}` must be an integer {allowed}, got {value!r}.")
     return int(value)
 
 

@@ -40,6 +40,10 @@ def _records(history: History, group: str, monitor: str) -> list[Record]:
     return [records[int(index)] for index in kept]
 
 
+def _names(records: list[Record], group: str) -> list[str]:
+    return list({name: None for record in records[::-1] for name in group_of(record, group)})
+
+
 def _table(records: list[Record], group: str, names: list[str]) -> Any:
     return np.array([[record.get(key, np.nan) for record in records] for key in (f"{group}/{n}" for n in names)])
 
@@ -51,7 +55,12 @@ def _gap_title(record: Record) -> str:
 
 
 def class_gap_by_epoch(history: History) -> "Figure":
-    """Each class's error gap over time, worst first. With more than 30 classes, the worst 30 beside all of them."""
+    """Plot each class's error gap over time.
+
+    Args:
+        history: The `history` of a ClassGapMonitor or a BoundsMonitor.
+    Returns: A heat map, worst class first. With more than 30 classes, the worst 30 beside all of them.
+    """
     records = _records(history, "class_gap_error", "ClassGapMonitor")
     names = worst_first(records[-1])
     gaps = 100 * _table(records, "class_gap_error", names)
@@ -68,13 +77,15 @@ def class_gap_by_epoch(history: History) -> "Figure":
 
 
 def class_gap_bars(history: History) -> "Figure":
-    """The last error gaps with their 95% intervals, and which classes differ from the overall gap beyond noise."""
+    """Plot each class's latest error gap.
+
+    Args:
+        history: The `history` of a ClassGapMonitor or a BoundsMonitor.
+    Returns: Bars with 95% intervals, which mark the classes that differ from the overall gap beyond noise.
+    """
     record = _records(history, "class_gap_error", "ClassGapMonitor")[-1]
-    ranked, gaps, outliers = (
-        worst_first(record),
-        group_of(record, "class_gap_error"),
-        group_of(record, "class_gap_outlier"),
-    )
+    ranked = worst_first(record)
+    gaps, outliers = group_of(record, "class_gap_error"), group_of(record, "class_gap_outlier")
     names, has_more = ranked[:SHOWN_CLASSES], len(ranked) > SHOWN_CLASSES
     figure = drawing.new_figure(len(names) + 2, f"{_gap_title(record)}, epoch {record['epoch']}")
     panels = figure.subplots(1, 1 + has_more, squeeze=False, width_ratios=[2, 1][: 1 + has_more])[0]
@@ -103,9 +114,14 @@ def class_gap_bars(history: History) -> "Figure":
 
 
 def alignment_by_epoch(history: History) -> "Figure":
-    """The alignment of each pair of adjacent layers over time, from the input down."""
+    """Plot the alignment of each pair of adjacent layers over time.
+
+    Args:
+        history: The `history` of a CrossLayerCorrelationMonitor or a BoundsMonitor.
+    Returns: A heat map with a row for each pair, from the input down.
+    """
     records = _records(history, "cross_layer_alignment", "CrossLayerCorrelationMonitor")
-    names = list({name: None for record in records[::-1] for name in group_of(record, "cross_layer_alignment")})
+    names = _names(records, "cross_layer_alignment")
     values = _table(records, "cross_layer_alignment", names)
     figure = drawing.new_figure(len(names), "Alignment of adjacent layers (diagnostic)")
     axes = figure.subplots()
@@ -117,26 +133,24 @@ def alignment_by_epoch(history: History) -> "Figure":
 
 
 def lipschitz_growth(history: History) -> "Figure":
-    """The factor by which each layer raises the Lipschitz bound. The factors multiply to the bound."""
+    """Plot the factor by which each layer raises the Lipschitz bound. The factors multiply to the bound.
+
+    Args:
+        history: The `history` of a PathNormMonitor or a BoundsMonitor.
+    Returns: A bar for each layer at the last measurement, with a mark for the first.
+    """
     records = _records(history, "lipschitz_log10_growth", "PathNormMonitor")
     first, last = (group_of(records[index], "lipschitz_log10_growth") for index in (0, -1))
-    bound, measured = lipschitz_bound(records[-1]), records[-1].get("lipschitz/log10_measured")
-    totals = [
-        f"{name} {power_of_ten(v)}"
-        for name, v in (
-            ("bound" if "lipschitz/log10_upper" in records[-1] else "bound on the data's box", bound),
-            ("measured slope", measured),
-        )
-        if v is not None
-    ]
+    bound_name = "bound" if "lipschitz/log10_upper" in records[-1] else "bound on the data's box"
+    ends = {bound_name: lipschitz_bound(records[-1]), "measured slope": records[-1].get("lipschitz/log10_measured")}
+    totals = [f"{name} {power_of_ten(value)}" for name, value in ends.items() if value is not None]
     figure = drawing.new_figure(len(last) + 2, f"Where the Lipschitz bound grows (diagnostic)\n{', '.join(totals)}")
     axes, rows = figure.subplots(), range(len(last))
     axes.barh(rows, list(last.values()), 0.7, color=drawing.BLUE, label=f"epoch {records[-1]['epoch']}")
     if len(records) > 1:
         size, label = min(10, 400 / len(last)), f"epoch {records[0]['epoch']}"
-        axes.plot(
-            [first.get(name, np.nan) for name in last], rows, "|", color=drawing.ORANGE, ms=size, mew=2, label=label
-        )
+        at_first = [first.get(name, np.nan) for name in last]
+        axes.plot(at_first, rows, "|", color=drawing.ORANGE, ms=size, mew=2, label=label)
     axes.axvline(0, color="black", linewidth=0.6)
     drawing.label_rows(axes, drawing.without_common_module(list(last)), list(last.values()))
     axes.set(xlabel="log10 of the layer's factor: 1 means 10 times", ylabel="layer, from the input down")
@@ -145,30 +159,33 @@ def lipschitz_growth(history: History) -> "Figure":
 
 
 def signal_by_layer(history: History) -> "Figure":
-    """Variance, correlation and gradient along the depth: first, last, and as the theory predicts for the start."""
+    """Plot variance, correlation and gradient size along the depth.
+
+    Args:
+        history: The `history` of a SignalPropagationMonitor.
+    Returns: Three panels, with the first and the last measurement and the theory's prediction for the start.
+    """
     records = _records(history, "signal_log10_variance", "SignalPropagationMonitor")
     figure = drawing.new_figure(8, "Do signals survive the depth? (measured, and predicted where dotted)")
-    names = list({name: None for record in records[::-1] for name in group_of(record, "signal_log10_variance")})
+    names = _names(records, "signal_log10_variance")
     titles = {
         "log10_variance": "log10 variance",
         "correlation": "cosine of two examples",
         "log10_gradient": "log10 gradient²",
     }
+    curves = [(records[0], "", f"step {records[0]['step']}", drawing.BLUE, "-")]
+    if len(records) > 1:
+        curves.append((records[-1], "", f"step {records[-1]['step']}", drawing.VERMILLION, "--"))
+    curves.append((records[0], "_predicted", "theory at the start", "black", ":"))
     for axes, (name, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
-        curves = [(records[0], "", f"step {records[0]['step']}", drawing.BLUE, "-")]
-        curves += [(records[-1], "", f"step {records[-1]['step']}", drawing.VERMILLION, "--")] * (len(records) > 1)
-        for record, suffix, label, colour, style in [
-            *curves,
-            (records[0], "_predicted", "theory at the start", "black", ":"),
-        ]:
+        for record, suffix, label, colour, style in curves:
             if found := group_of(record, f"signal_{name}{suffix}"):
                 values = [found.get(layer, np.nan) for layer in names]
                 marker = "." if len(names) < 30 else ""
                 axes.plot(range(1, len(names) + 1), values, style, marker=marker, color=colour, label=label)
         low, high = axes.get_ylim()
-        margin = (
-            max(0.0, (1.0 if name == "correlation" else 2.0) - (high - low)) / 2
-        )  # So that a flat curve looks flat.
+        least_height = 1.0 if name == "correlation" else 2.0  # So that a flat curve looks flat.
+        margin = max(0.0, least_height - (high - low)) / 2
         axes.set(xlim=(0.5, len(names) + 0.5), ylim=(low - margin, high + margin))
         is_complete = len(group_of(records[-1], f"signal_{name}")) == len(names)
         axes.set_title(title + "\n(missing where 0 or undefined)" * (not is_complete), fontsize=10)

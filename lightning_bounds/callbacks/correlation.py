@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_bounds.correlation.layers import graph_correlations, require_layers
+from lightning_bounds.correlation.layers import graph_correlations
 from lightning_bounds.dashboard.keys import MAX_LOGGED_LAYERS
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.quantity import Moment, Quantity, Reading
 from lightning_bounds.engine.schedule import Schedule
-from lightning_bounds.graph.adjacency import find_pairs
+from lightning_bounds.graph.adjacency import find_pairs, require_layers
 from lightning_bounds.graph.nodes import ModuleTensor, ancestors
 
 

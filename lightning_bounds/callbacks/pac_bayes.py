@@ -15,7 +15,7 @@ from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.pac_bayes.certificate import Certificate
-from lightning_bounds.pac_bayes.confidence import Account
+from lightning_bounds.pac_bayes.confidence import DeltaBudget
 from lightning_bounds.pac_bayes.draws import Grid
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import Model
@@ -105,7 +105,7 @@ class PacBayesMonitor(MeasuringCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         memory = self._history.memory
-        live = Account(*memory.get("account", ()))
+        live = DeltaBudget(*memory.get("account", ()))
         before = memory.get("account")
         super().load_state_dict(state_dict)
         if before is not None and memory.get("account") is before:
@@ -114,8 +114,8 @@ class PacBayesMonitor(MeasuringCallback):
             for state in memory.get(name, ()):
                 kind.from_state(state)  # Refuses a newer format.
         # The Tuner restores a state from before any training, which starts no new leg.
-        if "prior" in memory or "account" in memory or live != Account():
-            stored = Account(*memory.get("account", ()))
+        if "prior" in memory or "account" in memory or live != DeltaBudget():
+            stored = DeltaBudget(*memory.get("account", ()))
             memory["account"] = list(astuple(max(live, stored, key=lambda account: account.resumes).resumed()))
 
 

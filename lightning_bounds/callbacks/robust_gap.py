@@ -19,7 +19,7 @@ from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.quantities.class_gap.values import interval_values
 from lightning_bounds.quantities.classes import ClassTags, logged_classes, pooled, real_class_sizes
 from lightning_bounds.quantities.robust_gap.inputs import require_the_steps_classifier, units_note, victim_of
-from lightning_bounds.robustness.attack import RESTARTS, STEPS, Search
+from lightning_bounds.robustness.attack import RESTARTS, STEPS, Attack
 from lightning_bounds.robustness.gaps import Risks, RobustGaps, attack_counts, robust_gaps
 from lightning_bounds.robustness.threat import Norm, PerChannel, Threat, checked_radii
 from lightning_bounds.robustness.victim import differentiating
@@ -75,7 +75,7 @@ class RobustGap(Quantity):
     uses_training_data = True
 
     def __init__(
-        self, epsilon: float, threats: Sequence[Threat], search: Search, size: int, class_names: Sequence[str] | None
+        self, epsilon: float, threats: Sequence[Threat], search: Attack, size: int, class_names: Sequence[str] | None
     ) -> None:
         """Of several `threats`, the first whose range holds the training sample is taken."""
         self._radius = checked_radii(epsilon)
@@ -97,7 +97,7 @@ class RobustGap(Quantity):
                 with differentiating(moment.call.network.root):
                     # Aimed at the predictions, so that a gradient is taken even if all of them are wrong.
                     predictions = victim.logits(victim.source, torch.arange(len(labels))).argmax(1)
-                    Search(1, 1).run(victim, predictions, self._radius, self._threats[-1])
+                    Attack(1, 1).run(victim, predictions, self._radius, self._threats[-1])
         return self.keys
 
     def start(self, moment: Moment) -> _Part:
@@ -234,7 +234,7 @@ class RobustGapMonitor(MeasuringCallback):
         is_inferred = isinstance(input_range, str) and input_range == "auto"
         ranges: list[Any] = [(0, 1), None] if is_inferred else [input_range]
         threats = [Threat(norm, ends, mean, std) for ends in ranges]
-        self._robust_gap = RobustGap(epsilon, threats, Search(steps, restarts), probe_size, class_names)
+        self._robust_gap = RobustGap(epsilon, threats, Attack(steps, restarts), probe_size, class_names)
         super().__init__(options, [self._robust_gap])
 
     @property

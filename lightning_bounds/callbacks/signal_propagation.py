@@ -16,7 +16,8 @@ from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.gaussian.plain_stack import plain_stack
 from lightning_bounds.gaussian.prediction import Phase, phase_of, predicted_signals
-from lightning_bounds.gaussian.signals import Signals, layers_deep, measure_signals, require_layers
+from lightning_bounds.gaussian.signals import Signals, layers_deep, measure_signals
+from lightning_bounds.graph.adjacency import require_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import example_count, host_copy
 from lightning_bounds.graph.nodes import ModuleTensor, Node

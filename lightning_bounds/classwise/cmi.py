@@ -1,6 +1,6 @@
 """Bounds on the gap of each class or group, from runs on the halves of one supersample.
 
-The idea is from Laakom, Gabbouj, Schmidhuber and Bu (arXiv 2401.02904). A pair bears on two groups at most, so the
+The idea is from Laakom, Gabbouj, Schmidhuber and Bu (arXiv 2401.02904). A pair affects two groups at most, so the
 work does not grow with their number.
 """
 
@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_bounds.classwise.cmi_inputs import checked_supersample, count_of, indices
+from lightning_bounds.classwise.cmi_inputs import checked_count, checked_indices, checked_supersample
 from lightning_bounds.classwise.cmi_results import CmiBounds, PermutedBounds
-from lightning_bounds.classwise.information import Array, count_tables, mutual_information, permuted_masks, renumbered
+from lightning_bounds.classwise.information import Array, count_tables, mutual_information, renumbered
 
 Metric = Literal["error", "recall", "specificity"]
 
@@ -44,20 +44,18 @@ class _Block:
 
 
 def _blocks(predictions: Array, masks: Array, seed: int) -> Iterator[_Block]:
-    both = np.stack([masks, permuted_masks(masks, seed)])
+    # Shuffling each pair's bits over the runs cuts their tie to the predictions.
+    both = np.stack([masks, np.random.default_rng(seed).permuted(masks, axis=0)])
     step = max(1, _BLOCK_ENTRIES // len(masks))
     for start in range(0, masks.shape[1], step):
         pairs = slice(start, start + step)
-        yield _Block(
-            pairs,
-            predictions[:, pairs].T.astype(np.int64, order="C"),
-            both[:, :, pairs].transpose(0, 2, 1).astype(np.int64, order="C"),
-        )
+        parts = predictions[:, pairs].T, both[:, :, pairs].transpose(0, 2, 1)
+        yield _Block(pairs, *(part.astype(np.int64, order="C") for part in parts))
 
 
 def _term(tables: Array) -> Array:
-    terms: Array = np.sqrt(2 * mutual_information(tables))
-    return terms
+    """sqrt(2 I) for each row: a pair's term in a bound."""
+    return np.asarray(np.sqrt(2 * mutual_information(tables)))
 
 
 def _loss_terms(tables: Array, first: Array, second: Array) -> Array:
@@ -70,14 +68,8 @@ def _loss_terms(tables: Array, first: Array, second: Array) -> Array:
     first_loss, second_loss = first * (only_first + both), second * (only_second + both)
     above, below = first * (only_first + both * ~second), second * (only_second + both * ~first)
     level = neither + only_second + only_first + both - above - below
-    return np.stack(
-        [
-            (first_loss[1] + second_loss[0]) / runs,
-            (first_loss[0] + second_loss[1]) / runs,
-            _term(np.stack([above, level, below], 1)),
-            _term(tables) * (first | second),
-        ]
-    )
+    held_out, train = (first_loss[1] + second_loss[0]) / runs, (first_loss[0] + second_loss[1]) / runs
+    return np.stack([held_out, train, _term(np.stack([above, level, below], 1)), _term(tables) * (first | second)])
 
 
 def _result(sums: Array, examples: Array, like: Any) -> CmiBounds:
@@ -92,9 +84,13 @@ def _result(sums: Array, examples: Array, like: Any) -> CmiBounds:
 def group_cmi_bounds(
     predictions: Any, labels: Any, masks: Any, groups: Any, *, num_groups: int | None = None, seed: int = 0
 ) -> CmiBounds:
-    """`class_cmi_bounds` with `groups` (pairs, 2), such as a sensitive attribute, in the place of the classes.
+    """Each group's held-out error minus its training error, with the three CMI bounds of `class_cmi_bounds`.
 
-    The loss is still the error against `labels`. An example of the group -1 belongs to none.
+    Args:
+        predictions, labels, masks, seed: As for `class_cmi_bounds`. The loss is the error against `labels`.
+        groups: The group of each example, such as a sensitive attribute, as (pairs, 2). -1 means none.
+        num_groups: The length of the results. By default, up to the largest group.
+    Returns: The gaps and bounds, indexed by group.
 
     >>> masks = torch.tensor([[0], [1]])
     >>> predictions = torch.tensor([[[0, 1]], [[1, 0]]])  # Right only on what it was trained on.
@@ -103,8 +99,8 @@ def group_cmi_bounds(
     """
     like = predictions
     predictions, labels, masks = checked_supersample(predictions, labels, masks)
-    groups = indices("groups", groups, labels.shape, low=-1).astype(np.int64)
-    count = count_of("num_groups", num_groups, groups)
+    groups = checked_indices("groups", groups, labels.shape, low=-1).astype(np.int64)
+    count = checked_count("num_groups", num_groups, groups)
     # The last column takes what belongs to no group, and the second example of a pair that lies within one group.
     sums = np.zeros((2, 5, count + 1))
     for block in _blocks(predictions, masks, seed):
@@ -147,6 +143,7 @@ def class_cmi_bounds(
             loss: one minus the recall or the specificity.
         num_classes: The length of the results. By default, up to the largest label.
         seed: Seeds the permutation of the masks.
+    Returns: The gaps and bounds, indexed by class.
 
     >>> masks = torch.tensor([[0], [1]])
     >>> predictions = torch.tensor([[[0, 1]], [[1, 0]]])  # Right only on what it was trained on.
@@ -158,7 +155,7 @@ def class_cmi_bounds(
         raise ValueError(f"`metric` must be one of {list(get_args(Metric))}, got {metric!r}.")
     if metric == "specificity":
         return _false_positive_bounds(predictions, labels, masks, num_classes, seed)
-    count = count_of("num_classes", num_classes, indices("labels", labels, ("pairs", 2)))
+    count = checked_count("num_classes", num_classes, checked_indices("labels", labels, ("pairs", 2)))
     return group_cmi_bounds(predictions, labels, masks, labels, num_groups=count, seed=seed)
 
 
@@ -166,7 +163,7 @@ def _false_positive_bounds(predictions: Any, labels: Any, masks: Any, num_classe
     """For each class c, the group Y != c with the loss 1{prediction = c}."""
     like = predictions
     predictions, labels, masks = checked_supersample(predictions, labels, masks)
-    count = count_of("num_classes", num_classes, labels)
+    count = checked_count("num_classes", num_classes, labels)
     sums, f_total = np.zeros((2, 5, count + 1)), np.zeros(2)
     for block in _blocks(predictions, masks, seed):
         # Only a class that some run predicted on a pair has a loss there. The last column takes unlabelled classes.

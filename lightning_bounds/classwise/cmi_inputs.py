@@ -6,11 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import checked_integer
 from lightning_bounds.classwise.information import Array
+from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.targets.labels import MAX_CLASSES
 
 
-def indices(name: str, given: Any, shape: tuple[int | str, ...], *, low: int = 0, high: int = MAX_CLASSES - 1) -> Array:
+def checked_indices(
+    name: str, given: Any, shape: tuple[int | str, ...], *, low: int = 0, high: int = MAX_CLASSES - 1
+) -> Array:
     """`given` as an array of whole numbers from `low` to `high`. A word in `shape` stands for any size."""
     if isinstance(given, Tensor):
         given = given.detach().cpu()
@@ -19,31 +23,30 @@ def indices(name: str, given: Any, shape: tuple[int | str, ...], *, low: int = 0
     fits = all(isinstance(size, str) or size == actual for size, actual in zip(shape, values.shape, strict=False))
     if values.ndim != len(shape) or not fits or values.size == 0:
         expected = ", ".join(map(str, shape))
-        raise ValueError(f"`{name}` must have the shape ({expected}) and not be empty, got {values.shape}.")
+        raise ConfigurationError(f"`{name}` must have the shape ({expected}) and not be empty, got {values.shape}.")
     if values.dtype.kind not in "biuf" or (values.dtype.kind == "f" and not (values == values.round()).all()):
-        raise ValueError(f"`{name}` must hold whole numbers, not scores or names; got {values.dtype} values.")
+        raise ConfigurationError(f"`{name}` must hold whole numbers, not scores or names; got {values.dtype} values.")
     if values.min() < low or values.max() > high:
-        raise ValueError(f"`{name}` must lie from {low} to {high:,}, got {values.min()} to {values.max()}.")
+        raise ConfigurationError(f"`{name}` must lie from {low} to {high:,}, got {values.min()} to {values.max()}.")
     return values
 
 
 def checked_supersample(predictions: Any, labels: Any, masks: Any) -> tuple[Array, Array, Array]:
-    predictions = indices("predictions", predictions, ("runs", "pairs", 2))
+    predictions = checked_indices("predictions", predictions, ("runs", "pairs", 2))
     runs, pairs, _ = predictions.shape
-    labels = indices("labels", labels, (pairs, 2)).astype(np.int64)
-    masks = indices("masks", masks, (runs, pairs), high=1).astype(bool)
+    labels = checked_indices("labels", labels, (pairs, 2)).astype(np.int64)
+    masks = checked_indices("masks", masks, (runs, pairs), high=1).astype(bool)
     if runs < 2:
-        raise ValueError("One run gives an information of 0 whatever it learned. Pass at least 2 runs; 20 are better.")
+        raise ValueError("One run always gives a mutual information of 0. Pass at least 2 runs; 20 are better.")
     if (masks == masks[0]).all():
         raise ValueError(
-            "All runs have the same mask, which gives an information of 0 whatever they learned. Draw a new fair bit "
+            "All runs have the same mask, which always gives a mutual information of 0. Draw a new fair bit "
             "for each run and pair."
         )
     return predictions, labels, masks
 
 
-def count_of(name: str, given: int | None, members: Array) -> int:
+def checked_count(name: str, given: int | None, members: Array) -> int:
+    """The number of classes or groups: `given` if it covers all `members`, and by default just enough for them."""
     least = max(1, int(members.max()) + 1)
-    if given is not None and (not isinstance(given, int) or not least <= given <= MAX_CLASSES):
-        raise ValueError(f"`{name}` must be an integer from {least} to {MAX_CLASSES:,}, got {given!r}.")
-    return given or least
+    return least if given is None else checked_integer(name, given, least=least, most=MAX_CLASSES)

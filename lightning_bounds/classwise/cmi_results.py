@@ -1,19 +1,18 @@
 """Supersample bounds as results, and what follows from them: sub-tasks, and means over supersamples."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
+from lightning_bounds.classwise.gaps import normalised_weights
 
 
 @dataclass(frozen=True)
 class PermutedBounds:
-    """What the three estimates read when the masks are shuffled over the runs: their bias. Diagnostics."""
+    """The three estimates with the masks shuffled over the runs, which shows their bias. Diagnostics."""
 
     delta_cmi_bound: Tensor
     e_cmi_bound: Tensor
@@ -42,22 +41,17 @@ class CmiBounds:
 
         The weights `self.size` give the ordinary gap.
         """
-        weights = torch.as_tensor(subtask_weights, dtype=torch.float64).to(self.gap.device)
-        if weights.shape != self.gap.shape or not bool((weights >= 0).all() and 0 < weights.sum() < math.inf):
-            raise ValueError(
-                f"`subtask_weights` must be {self.gap.numel()} finite numbers, none negative and not all 0; got "
-                f"{subtask_weights!r}."
-            )
+        weights = normalised_weights(subtask_weights, self.gap.numel()).to(self.gap.device)
         if absent := ((weights > 0) & (self.size == 0)).nonzero().flatten().tolist():
             raise ValueError(f"The classes {absent} have no examples in the supersample. Give them the weight 0.")
-        mixed = combined([self], lambda values: (values[0].nan_to_num() * weights).sum() / weights.sum())
+        mixed = _combined([self], lambda values: (values[0].nan_to_num() * weights).sum())
         whole = (self.train.nan_to_num() * self.size).sum() / self.size.sum()
         return SubtaskBounds(**vars(mixed), train_shift=mixed.train - whole)
 
 
 @dataclass(frozen=True)
 class SubtaskBounds(CmiBounds):
-    """One number in each field. `train_shift` is the sub-task's training loss minus that of the whole training set.
+    """The bounds of a reweighted task, as scalars. `train_shift` is its training loss minus that of the whole set.
 
     So the sub-task's held-out error exceeds the whole training error by at most a bound plus `train_shift`.
     """
@@ -78,7 +72,7 @@ class CmiSummary:
         """A class that a supersample lacks is summarised over the others."""
         if len({bounds.gap.shape for bounds in each}) != 1:
             raise ValueError("Expected the bounds of at least one supersample, all with the same `num_classes`.")
-        return cls(combined(each, lambda values: values.nanmean(0)), combined(each, _spread), tuple(each))
+        return cls(_combined(each, lambda values: values.nanmean(0)), _combined(each, _spread), tuple(each))
 
 
 def _spread(values: Tensor) -> Tensor:
@@ -86,10 +80,8 @@ def _spread(values: Tensor) -> Tensor:
     return ((values - values.nanmean(0)).square().nansum(0) / freedom).sqrt()
 
 
-def combined(results: Sequence[T], reduce: Callable[[Tensor], Tensor]) -> T:
-    """A result of the same kind, whose every tensor is `reduce` of the stacked ones."""
-    parts: list[Any] = list(results)
-    if not is_dataclass(parts[0]):
-        return reduce(torch.stack(parts))  # type: ignore[return-value]
-    values = {f.name: combined([getattr(part, f.name) for part in parts], reduce) for f in fields(parts[0])}
-    return type(results[0])(**values)
+def _combined(results: Sequence[Any], reduce: Callable[[Tensor], Tensor]) -> Any:
+    """A result of the same class, in which each tensor is `reduce` of that field stacked over `results`."""
+    if isinstance(first := results[0], Tensor):
+        return reduce(torch.stack(list(results)))
+    return type(first)(**{name: _combined([getattr(part, name) for part in results], reduce) for name in vars(first)})

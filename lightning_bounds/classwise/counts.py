@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from lightning_bounds.arguments import checked_integer
 from lightning_bounds.targets.labels import MAX_CLASSES, classification
 
 
@@ -57,10 +58,12 @@ class ClassTotals:
 
 
 class ClassCounts(Metric):
-    """Examples, errors and cross-entropy per class. A measurement.
+    """A torchmetrics `Metric` that counts examples, errors and cross-entropy per class. A measurement.
 
-    `update` takes logits or log-probabilities of shape (examples, classes), or one logit per example for two classes.
-    `compute` returns the tensors `examples`, `errors`, `error_rate` and `mean_loss`, indexed by class.
+    Args:
+        num_classes: How many classes the model scores; 2 if it gives one logit.
+        ignore_index: A label whose examples are left out.
+        sync_on_compute: Sum over all processes in `compute`.
 
     >>> counts = ClassCounts(num_classes=3)
     >>> counts.update(torch.tensor([[2.0, 0, 0], [0, 2.0, 0], [0, 2.0, 0]]), torch.tensor([0, 0, 1]))
@@ -74,15 +77,17 @@ class ClassCounts(Metric):
 
     def __init__(self, num_classes: int, *, ignore_index: int | None = None, sync_on_compute: bool = True) -> None:
         super().__init__(sync_on_compute=sync_on_compute)
-        if not isinstance(num_classes, int) or not 2 <= num_classes <= MAX_CLASSES:
-            raise ValueError(
-                f"`num_classes` must be from 2 (also for one logit) to {MAX_CLASSES:,}, got {num_classes!r}."
-            )
-        self.num_classes = num_classes
+        self.num_classes = checked_integer("num_classes", num_classes, least=2, most=MAX_CLASSES)
         self.ignore_index = ignore_index
         self.add_state("sums", torch.zeros(4, num_classes, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, logits: Tensor, targets: Tensor) -> None:
+        """Count a batch.
+
+        Args:
+            logits: Logits or log-probabilities as (examples, classes), or one logit per example for two classes.
+            targets: The class of each example.
+        """
         logits, labels = classification(logits, targets, ignore_index=self.ignore_index)
         if logits.shape[1] != self.num_classes:
             raise ValueError(f"Expected scores for {self.num_classes} classes, got {logits.shape[1]}.")
@@ -96,10 +101,17 @@ class ClassCounts(Metric):
         return super()._apply(lambda tensor: tensor.to(fn(tensor).device), exclude_state)
 
     def totals(self) -> ClassTotals:
-        """This process's sums."""
+        """This process's counts, as `class_gaps` takes them.
+
+        Returns: A copy of the sums for each class.
+        """
         return ClassTotals(*self.sums.clone())
 
     def compute(self) -> dict[str, Tensor]:
+        """The counts and rates so far.
+
+        Returns: The tensors `examples`, `errors`, `error_rate` and `mean_loss`, indexed by class.
+        """
         totals = self.totals()
         return {
             "examples": totals.examples.long(),

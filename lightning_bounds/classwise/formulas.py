@@ -1,4 +1,4 @@
-"""Class-wise bounds whose information term has no usable estimate for a network, and so is an argument."""
+"""Class-wise bounds that take their information term as an argument, since no estimate of it suits a network."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_bounds.classwise.cmi_inputs import count_of, indices
+from lightning_bounds.classwise.cmi_inputs import checked_count, checked_indices
 
 
 def _nats(name: str, given: Any) -> Tensor:
@@ -18,16 +18,21 @@ def _nats(name: str, given: Any) -> Tensor:
 
 
 def class_weight_cmi_bound(information: Any, labels: Any, *, num_classes: int | None = None) -> Tensor:
-    """|gap_y| <= sum_i sqrt(2 I(W; U_i)) / n_y, over the pairs that hold y. A bound, for any loss in [0, 1].
+    """A bound on each class's gap from the information in the weights W, for any loss in [0, 1].
 
-    `information` is at least I(W; U_i) in nats, given the supersample: one number, or one per pair. `labels` is
-    (pairs, 2), and the gap and n_y are those of `class_cmi_bounds`. A class without examples has NaN.
+    |gap_y| <= sum_i sqrt(2 I(W; U_i)) / n_y over the pairs that hold y, in the notation of `class_cmi_bounds`.
+
+    Args:
+        information: An upper limit on I(W; U_i) in nats, given the supersample: one number, or one per pair.
+        labels: True classes, (pairs, 2).
+        num_classes: The length of the result. By default, up to the largest label.
+    Returns: The bound of each class, or NaN for a class without examples.
 
     >>> class_weight_cmi_bound([0.02, 0.0], [[0, 1], [1, 1]]).round(decimals=3).tolist()
     [0.4, 0.133]
     """
-    labels = indices("labels", labels, ("pairs", 2)).astype(np.int64)
-    count, nats = count_of("num_classes", num_classes, labels), _nats("information", information)
+    labels = checked_indices("labels", labels, ("pairs", 2)).astype(np.int64)
+    count, nats = checked_count("num_classes", num_classes, labels), _nats("information", information)
     if nats.shape not in ((), (len(labels),)):
         raise ValueError(f"`information` must be one number or {len(labels)}, one per pair; got {tuple(nats.shape)}.")
     terms = (2 * nats).sqrt().expand(len(labels))
@@ -37,10 +42,13 @@ def class_weight_cmi_bound(information: Any, labels: Any, *, num_classes: int | 
 
 
 def class_kl_bound(kl: Any, *, sigma: float = 0.5) -> Tensor:
-    """|expected gap_y| <= sqrt(2 sigma^2 KL). A bound, if the loss is sigma-sub-Gaussian on fresh examples of y.
+    """A bound on each class's expected gap from a KL divergence: |expected gap_y| <= sqrt(2 sigma^2 KL).
 
-    `kl` is at least KL(P(W, X | Y = y) || P(W) P(X | Y = y)) in nats, for the weights W and a training example (X, Y):
-    one number, or one per class. A loss in [a, b] has sigma = (b - a) / 2.
+    Args:
+        kl: An upper limit on KL(P(W, X | Y = y) || P(W) P(X | Y = y)) in nats, for the weights W and a training example
+            (X, Y): one number, or one per class.
+        sigma: The loss must be sigma-sub-Gaussian on fresh examples of y. A loss in [a, b] has sigma = (b - a) / 2.
+    Returns: The bounds, shaped like `kl`.
 
     >>> class_kl_bound([0.0, 0.5]).tolist()
     [0.0, 0.5]

@@ -71,8 +71,8 @@ def normalised_weights(weights: Sequence[float] | Tensor, classes: int) -> Tenso
     return given / given.sum()
 
 
-def _under(weights: Tensor, totals: ClassTotals, is_multilabel: bool) -> ClassTotals:
-    """The classes pooled with these weights. It has no examples if one of them has none."""
+def _weighted_pool(weights: Tensor, totals: ClassTotals, is_multilabel: bool) -> ClassTotals:
+    """The classes pooled with these weights. The pool is empty if a class with a positive weight has no examples."""
     pooled = totals.pooled(weights)
     if bool((totals.examples[weights > 0] == 0).any()):
         return pooled.at_most(weights.new_zeros(()))
@@ -87,11 +87,16 @@ def class_gaps(
     subtask_weights: Sequence[float] | Tensor | None = None,
     confidence: float = CONFIDENCE,
 ) -> ClassGaps:
-    """Error gaps with Newcombe's interval and cross-entropy gaps with Welch's, for the same weights on both splits.
+    """Each class's generalization gap, validation minus training, in error and in cross-entropy. Measurements.
 
-    If `train` is a stratified sample, `train_class_sizes` gives the real size of each class, which weights whatever
-    mixes classes. A class that is missing from either split has NaN and is left out of `worst` and `mean`. Pixels are
-    not independent, so they get no intervals and no outliers.
+    Errors get Newcombe's interval and losses Welch's. Pixels are not independent, so they get no intervals or outliers.
+
+    Args:
+        train, validation: The counts of the same weights on the two splits.
+        train_class_sizes: The real size of each class, if `train` is a stratified sample. It weights all pooled values.
+        subtask_weights: One weight per class, to also get the gap of a task with those class shares.
+        confidence: The level of the intervals.
+    Returns: The gaps. A class that is missing from either split has NaN, and is left out of `worst` and `mean`.
 
     >>> train, validation = ClassCounts(2), ClassCounts(2)
     >>> train.update(torch.tensor([-1.0, 1.0]), torch.tensor([0, 1]))
@@ -125,7 +130,7 @@ def class_gaps(
     gaps = ClassGaps(error, loss, worst, mean, overall, seen, unseen, error, outliers, reweighted)
     if subtask_weights is not None:
         weights = normalised_weights(subtask_weights, len(sizes)).to(sizes)
-        subtask = compared(*(_under(weights, side, is_multilabel) for side in (seen, unseen)))
+        subtask = compared(*(_weighted_pool(weights, side, is_multilabel) for side in (seen, unseen)))
         to_training = (unseen.error_rate * weights)[weights > 0].sum() - train_error
         gaps = replace(gaps, subtask=SubtaskGap(subtask, float(to_training)))
     if isinstance(train, OutcomeCounts) and isinstance(validation, OutcomeCounts):

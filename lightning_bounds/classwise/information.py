@@ -1,4 +1,4 @@
-"""Plug-in mutual information with a run's choice within a pair, for many pairs at once."""
+"""Plug-in estimates of the mutual information with a pair's mask bit, for many pairs at once."""
 
 from typing import Any
 
@@ -36,8 +36,3 @@ def renumbered(values: Array) -> Array:
     states = np.empty_like(ranks)
     np.put_along_axis(states, order, ranks, 1)
     return states
-
-
-def permuted_masks(masks: Array, seed: int) -> Array:
-    """Masks (runs, pairs) with each pair's bits shuffled over the runs, which cuts their tie to the predictions."""
-    return np.random.default_rng(seed).permuted(masks, axis=0)

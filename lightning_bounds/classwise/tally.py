@@ -39,9 +39,11 @@ def _summed(codes: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
 class OutcomeCounts:
     """Counts and losses by label, prediction and group, for `class_gaps`. A measurement.
 
-    `update` takes logits (examples, classes) with labels (examples,), or (examples, classes, ...) with a label per
-    pixel (examples, ...). With `multilabel`, each logit is that of its own label being present, and the targets have
-    the logits' shape. Only outcomes that occur take memory.
+    Only outcomes that occur take memory. Two of these can be added with `+`.
+
+    Args:
+        multilabel: Each logit is that of its own label being present, and the targets have the logits' shape.
+        ignore_index: A label that is left out.
 
     >>> counts = OutcomeCounts()
     >>> counts.update(torch.tensor([[2.0, 0], [0, 2.0], [0, 2.0]]), torch.tensor([0, 0, 1]), groups=["a", "b", "b"])
@@ -59,6 +61,12 @@ class OutcomeCounts:
         self._unmerged = 0
 
     def update(self, logits: Tensor, targets: Tensor, *, groups: Tensor | Sequence[Group] | None = None) -> None:
+        """Count a batch.
+
+        Args:
+            logits, targets: (examples, classes) and (examples,), or (examples, classes, ...) and a label per pixel.
+            groups: An integer or a string for each example, such as a sensitive attribute.
+        """
         form = Form.of(logits, targets, self.is_multilabel)
         given = None if groups is None else groups_in(groups)
         if given is not None and len(given) != len(logits):
@@ -66,6 +74,11 @@ class OutcomeCounts:
         self.add(outcomes_of(logits, targets, form, ignore_index=self.ignore_index), given)
 
     def add(self, outcomes: Outcomes, groups: Sequence[Group] | None = None) -> None:
+        """Count a batch whose scores are already turned into predictions and losses.
+
+        Args:
+            outcomes, groups: The batch's outcomes, and the group of each example.
+        """
         if self.classes not in (0, outcomes.classes):
             raise CannotMeasureError(f"Expected scores for {self.classes} classes, got {outcomes.classes}.")
         self.classes, self.is_multilabel = outcomes.classes, outcomes.is_multilabel
@@ -114,6 +127,12 @@ class OutcomeCounts:
         return total
 
     def equals(self, other: "OutcomeCounts") -> bool:
+        """Compare with other counts.
+
+        Args:
+            other: The other counts.
+        Returns: Whether both have exactly the same groups, counts and losses.
+        """
         return self.groups == other.groups and all(map(torch.equal, self._merged(), other._merged()))
 
     def _table(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -132,15 +151,26 @@ class OutcomeCounts:
         return ClassTotals(*sums.new_zeros(4, self.classes).index_add_(1, subjects[kept], sums[:, kept]))
 
     def totals(self) -> ClassTotals:
-        """Per class, its examples. With several labels, each label's errors on all examples."""
+        """The counts of all examples.
+
+        Returns: The totals of each class. With `multilabel`, each label's errors on all examples.
+        """
         return self._by_class(None)
 
     def positives(self) -> ClassTotals:
-        """Per class, the examples that have it: the error rate is 1 minus the recall."""
+        """The counts of the examples that have each class.
+
+        Returns: Totals by class, whose error rate is 1 minus the recall.
+        """
         return self._by_class(1)
 
     def negatives(self, class_sizes: Tensor | None = None) -> ClassTotals:
-        """Per class, the examples without it: the error rate is 1 minus the specificity. They have no loss."""
+        """The counts of the examples that lack each class.
+
+        Args:
+            class_sizes: The real size of each class, if the counts are of a stratified sample.
+        Returns: Totals by class, whose error rate is 1 minus the specificity. Only `multilabel` gives them a loss.
+        """
         if self.is_multilabel:
             return self._by_class(0)
         _, subjects, _, predictions, sums = self._table()
@@ -148,14 +178,19 @@ class OutcomeCounts:
 
         def summed(factors: Tensor) -> Tensor:
             mistaken_for = torch.zeros_like(own).index_add_(0, predictions, factors[subjects] * sums[1])
-            return torch.stack(
-                [(factors * own).sum() - factors * own, mistaken_for, *torch.full((2, len(own)), torch.nan)]
-            )
+            no_losses = torch.full((2, len(own)), torch.nan)
+            return torch.stack([(factors * own).sum() - factors * own, mistaken_for, *no_losses])
 
         return ClassTotals.effective(summed(weights), summed(weights.square()))
 
     def by_group(self, names: Sequence[Group], class_sizes: Tensor | None = None) -> ClassTotals:
-        """The totals of the groups `names`. The labels of one example count as one observation, to be safe."""
+        """The counts of each group. The labels of one example count as one observation, to be safe.
+
+        Args:
+            names: The groups.
+            class_sizes: As for `negatives`.
+        Returns: Totals in the order of `names`.
+        """
         groups, subjects, _, _, sums = self._table()
         weights, columns = self._weights(class_sizes)[subjects], [self.groups.get(name, -1) for name in names]
         weighted, squared = (

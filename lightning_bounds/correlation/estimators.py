@@ -25,7 +25,7 @@ def sample_units(count: int) -> Tensor | slice:
 
 
 @dataclass(frozen=True)
-class Rows:
+class IndexedRows:
     """A matrix that is read in blocks and never copied whole. Row i joins the slices `source[index[i]]`."""
 
     source: Tensor
@@ -35,13 +35,8 @@ class Rows:
         return self.source.index_select(0, self.index.flatten()).reshape(len(self.index), -1)
 
 
-Matrix = Tensor | Rows
-
-
-def _column_blocks(matrix: Matrix, dtype: torch.dtype = torch.float64) -> Iterator[Tensor]:
+def _column_blocks(matrix: IndexedRows, dtype: torch.dtype = torch.float64) -> Iterator[Tensor]:
     """Blocks of whole columns. They are new tensors, free to be overwritten."""
-    if isinstance(matrix, Tensor):
-        matrix = Rows(matrix, torch.arange(len(matrix), device=matrix.device))
     source, index = matrix.source, matrix.index.flatten()
     is_all = torch.equal(index, torch.arange(len(source), device=index.device))
     for part in source.split(max(1, _BLOCK_ENTRIES // max(1, len(index) * source.shape[2:].numel())), dim=1):
@@ -65,14 +60,13 @@ def _upper_products(blocks: Iterable[Tensor]) -> list[Tensor]:
     return strips
 
 
-def _gram(rows: Matrix) -> list[Tensor]:
+def _gram(rows: IndexedRows) -> list[Tensor]:
     """The rows' inner products. Many rows are multiplied in float32, at half the cost, unless they leave its range."""
 
     def strips(dtype: torch.dtype) -> list[Tensor]:
         return [strip[0].double() for strip in _upper_products(b[None] for b in _column_blocks(rows, dtype))]
 
-    weights, count = (rows, len(rows)) if isinstance(rows, Tensor) else (rows.source, len(rows.index))
-    if count > _EXACT_UNITS and weights.dtype != torch.float64:
+    if len(rows.index) > _EXACT_UNITS and rows.source.dtype != torch.float64:
         narrow = strips(torch.float32)
         if all(bool((strip.diagonal().log10().abs() < 20).all()) for strip in narrow):
             return narrow
@@ -81,7 +75,7 @@ def _gram(rows: Matrix) -> list[Tensor]:
 
 
 def _inner_product(first: list[Tensor], second: list[Tensor]) -> float:
-    """Of two symmetric matrices with a zero diagonal, from strips that hold only what lies above it."""
+    """The Frobenius inner product of two symmetric matrices with a zero diagonal, from their upper strips."""
     return 2 * float(sum(one.flatten().dot(other.flatten()) for one, other in zip(first, second, strict=True)))
 
 
@@ -104,21 +98,20 @@ def _centre_cosines(gram: list[Tensor], weights: Tensor, count: int) -> None:
         strip.addmm_(factors[start : start + _STRIP_ROWS], partners[:, start:], alpha=-1)[:, :_STRIP_ROWS].triu_(1)
 
 
-def _rounding(rows: Matrix) -> float:
-    """What rounding the weights leaves of the cosines between orthogonal rows."""
-    weights, slices = (rows, 1) if isinstance(rows, Tensor) else (rows.source, rows.index[0].numel())
-    return max(1e-6, torch.finfo(weights.dtype).eps / math.sqrt(slices * weights[0].numel()))
+def rounding_noise(dtype: torch.dtype, length: int) -> float:
+    """The size of the cosines that rounding to `dtype` leaves between orthogonal vectors of this length."""
+    return max(1e-6, torch.finfo(dtype).eps / math.sqrt(length))
 
 
-def alignment(incoming: Matrix, outgoing: Matrix) -> float | None:
+def alignment(incoming: IndexedRows, outgoing: IndexedRows) -> float | None:
     """Linear CKA, with the unbiased HSIC estimator, between the units' incoming and outgoing directions.
 
     It is near 0 for independent weights (spread about 1.5 / h), 1 when the two are equal, and unchanged by permuting
     or positively rescaling the units. Units of zero norm are dropped. It is undefined for fewer than four units, and
     when all directions on one side make the same angle with each other, as orthogonal ones do.
 
-    >>> weights = torch.randn(8, 5, generator=torch.Generator().manual_seed(0))
-    >>> round(alignment(weights, 3 * weights), 6)
+    >>> weights, units = torch.randn(8, 5, generator=torch.Generator().manual_seed(0)), torch.arange(8)
+    >>> round(alignment(IndexedRows(weights, units), IndexedRows(3 * weights, units)), 6)
     1.0
     """
     grams = _gram(incoming), _gram(outgoing)
@@ -130,12 +123,12 @@ def alignment(incoming: Matrix, outgoing: Matrix) -> float | None:
     for side, gram, own in zip((incoming, outgoing), grams, lengths, strict=True):
         _centre_cosines(gram, torch.where(alive, 1 / own, 0.0), count)
         norms.append(math.sqrt(_inner_product(gram, gram)))
-        if norms[-1] <= _rounding(side) * count:
+        if norms[-1] <= rounding_noise(side.source.dtype, side.index[0].numel() * side.source[0].numel()) * count:
             return None
     return _inner_product(*grams) / math.prod(norms)
 
 
-def _mean_standardised_column(matrix: Matrix) -> Tensor | None:
+def _mean_standardised_column(matrix: IndexedRows) -> Tensor | None:
     total, count = None, 0
     for block in _column_blocks(matrix):
         centred = block.sub_(block[:1].clone())  # A constant column becomes exactly 0.
@@ -145,11 +138,12 @@ def _mean_standardised_column(matrix: Matrix) -> Tensor | None:
     return total / count if total is not None and count else None
 
 
-def pearson_and_cosine(incoming: Matrix, outgoing: Matrix) -> tuple[float | None, float | None]:
-    """The inner product of the two sides' mean standardised columns, which is `pearson`, and their cosine.
+def pearson_and_cosine(incoming: IndexedRows, outgoing: IndexedRows) -> tuple[float | None, float | None]:
+    """The mean Pearson correlation across the units between an incoming and an outgoing column, and a cosine.
 
-    The cosine is a correlation across the units that a Gaussian can have. It is undefined where a side's columns
-    cancel, as those of two opposite outputs do.
+    The first is the inner product of the two sides' mean standardised columns, without the constant columns. The second
+    is their cosine, a correlation that a Gaussian can have. It is undefined where a side's columns cancel, as those of
+    two opposite outputs do.
     """
     first, second = _mean_standardised_column(incoming), _mean_standardised_column(outgoing)
     if first is None or second is None:
@@ -158,20 +152,8 @@ def pearson_and_cosine(incoming: Matrix, outgoing: Matrix) -> tuple[float | None
     return product, product / math.prod(lengths) if min(lengths) > 1e-6 else None
 
 
-def pearson(incoming: Matrix, outgoing: Matrix) -> float | None:
-    """The signed mean, over all pairs of one incoming and one outgoing column, of their correlation across the units.
-
-    Constant columns have no correlation and are left out.
-
-    >>> units = torch.tensor([[1.0], [2.0], [4.0]])
-    >>> round(pearson(units, -units), 6)
-    -1.0
-    """
-    return pearson_and_cosine(incoming, outgoing)[0]
-
-
 def _mean_absolute_cosines(vectors: Tensor) -> Tensor:
-    """The mean for each set of (sets, units, length) that has two sampled vectors other than 0."""
+    """The mean absolute cosine within each set of (sets, units, length) that has two nonzero sampled vectors."""
     chosen, units = sample_units(vectors.shape[1]), min(vectors.shape[1], MAX_UNITS)
     parts = vectors.split(max(1, _BLOCK_ENTRIES // units), dim=2)
     lengths = torch.stack([part[:, chosen].double().norm(dim=2, keepdim=True) for part in parts]).norm(dim=0)
@@ -186,6 +168,12 @@ def _mean_absolute_cosines(vectors: Tensor) -> Tensor:
     return (2 * total / (alive * (alive - 1)))[alive > 1]
 
 
+def compared_vectors(weight: Tensor, groups: int) -> Tensor:
+    """(sets, units, length): a group's units or, with several kernel positions, their filters for one input channel."""
+    grouped: Tensor = weight.unflatten(0, (groups, -1))
+    return grouped.squeeze(3) if weight.shape[2] == 1 else grouped.transpose(1, 2).flatten(0, 1)
+
+
 def within_layer_correlation(weight: Tensor, groups: int = 1) -> float | None:
     """The mean absolute cosine between the incoming weights of distinct units.
 
@@ -196,9 +184,7 @@ def within_layer_correlation(weight: Tensor, groups: int = 1) -> float | None:
     >>> round(within_layer_correlation(torch.tensor([[[1.0], [0.0]], [[-1.0], [1.0]]])), 4)
     0.7071
     """
-    grouped = weight.unflatten(0, (groups, -1))
-    # (sets, units, length): the vectors within one set are compared.
-    vectors = grouped.squeeze(3) if weight.shape[2] == 1 else grouped.transpose(1, 2).flatten(0, 1)
+    vectors = compared_vectors(weight, groups)
     _, units, length = vectors.shape
     if units < 2 or length < 2:
         return None

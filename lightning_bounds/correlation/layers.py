@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_bounds.correlation import estimators, kl
-from lightning_bounds.correlation.estimators import Rows
+from lightning_bounds.correlation.estimators import IndexedRows
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.graph.adjacency import Pair, find_layers, find_pairs
+from lightning_bounds.graph.adjacency import Pair, find_pairs, require_layers
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.layers import Layer, as_layer
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
@@ -36,10 +36,12 @@ class LayerCorrelations:
 
 
 def layer_correlations(model: nn.Module, example_input: Any) -> LayerCorrelations:
-    """Alignment and Pearson correlation of each layer with the one that feeds it, and correlation within each layer.
+    """The correlation of the weights between adjacent layers and within each layer. Diagnostics.
 
-    Beside them are the terms that such correlations add to a PAC-Bayes KL. All are diagnostics. Layers are paired
-    by the data flow of `example_input`, a batch.
+    Args:
+        model: Its linear layers and convolutions are measured.
+        example_input: A batch. Layers are paired by how it flows through the model.
+    Returns: Alignments, Pearson and within-layer correlations, and the terms that they add to a PAC-Bayes KL.
 
     >>> model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 6))
     >>> model[2].weight.data = model[0].weight.data.T
@@ -49,15 +51,8 @@ def layer_correlations(model: nn.Module, example_input: Any) -> LayerCorrelation
     return graph_correlations(Network(model).capture(example_input))
 
 
-def require_layers(graph: Graph) -> list[Layer]:
-    if layers := find_layers(graph):
-        return layers
-    raise CannotMeasureError("The model has no linear layer or convolution, so there are no weights to correlate.")
-
-
 def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None) -> LayerCorrelations:
-    """`stored` replaces parameters that cannot be read in place, such as sharded ones."""
-
+    """`layer_correlations` of a captured graph. `stored` replaces parameters that cannot be read in place."""
     is_finite: set[Node] = set()
 
     def weight_of(layer: Layer) -> Tensor:
@@ -76,26 +71,20 @@ def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None
             values[name] = value
 
     with torch.no_grad(), full_precision():
-        names = distinct_names(require_layers(graph))
-        for node in graph.nodes:
-            if (
-                node.kind is not Kind.CONSTANT
-                and node.name in _PRODUCTS
-                and as_layer(node) is None
-                and _has_weights(node)
-            ):
-                result.skipped[f"{node.name} in {node.module}"] = "weights that are not applied as a linear layer's are"
-        for name, layer in {name: layer for layer, name in names.items()}.items():
+        layers, pairs = named_layers_and_pairs(graph)
+        for node in filter(_has_weights_outside_layer, graph.nodes):
+            result.skipped[f"{node.name} in {node.module}"] = "weights that are not applied as a linear layer"
+        for name, layer in layers.items():
             weight = weight_of(layer)
             within = estimators.within_layer_correlation(weight, layer.groups)
             record(result.within_layer, name, within, "no two units with more than one shared input")
             if within is not None:
                 term = kl.within_layer_kl(within, len(weight) // layer.groups, layer.groups * weight[0].numel())
                 record(result.within_layer_kl, name, term, "parallel units, whose KL is infinite")
-        for name, pair in {f"{names[p.first]}-{names[p.second]}": p for p in find_pairs(graph)}.items():
+        for name, pair in pairs.items():
             if pair.first.groups > 1 or pair.second.groups > 1:
                 result.skipped[name] = "grouped convolution"
-            elif (sides := _shared_rows(pair, weight_of(pair.first), weight_of(pair.second))) is None:
+            elif (sides := shared_rows(pair, weight_of(pair.first), weight_of(pair.second))) is None:
                 result.skipped[name] = "some shared units are read more often than others"
             else:
                 why_not = "fewer than 4 live units, or all at one angle to each other"
@@ -107,36 +96,36 @@ def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None
     return result
 
 
-def _has_weights(node: Node) -> bool:
+def _has_weights_outside_layer(node: Node) -> bool:
+    if node.kind is Kind.CONSTANT or node.name not in _PRODUCTS or as_layer(node) is not None:
+        return False
     behind = ancestors(operand for operand in node.operands if operand.kind is Kind.CONSTANT)
     return any(isinstance(found.function, ModuleTensor) and len(found.shape) > 1 for found in behind)
 
 
-def distinct_names(layers: list[Layer]) -> dict[Layer, str]:
-    """A reused layer keeps one name; different slices or transposes of one weight get numbers."""
+def named_layers_and_pairs(graph: Graph) -> tuple[dict[str, Layer], dict[str, Pair]]:
+    """Layers and adjacent pairs by name. A reused layer counts once; slices or transposes of a weight get numbers."""
     variants: dict[str, list[Any]] = {}
     names = {}
-    for layer in layers:
+    for layer in require_layers(graph):
         name, seen = layer.name, variants.setdefault(layer.name, [])
         moves = ancestors([layer.weight], given=[layer.stored_weight()])
         variant = layer.out_first, [(node.name, node.args[1:]) for node in moves]
         if variant not in seen:
             seen.append(variant)
         names[layer] = f"{name}[{seen.index(variant)}]" if seen.index(variant) else name
-    return names
+    pairs = {f"{names[pair.first]}-{names[pair.second]}": pair for pair in find_pairs(graph)}
+    return {name: layer for layer, name in names.items()}, pairs
 
 
-def shared_units(pair: Pair, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Each shared unit's incoming weights, and all the weights that read it."""
-    sides = _shared_rows(pair, first, second)
-    return None if sides is None else (sides[0].whole(), sides[1].whole())
-
-
-def _shared_rows(pair: Pair, first: Tensor, second: Tensor) -> tuple[Rows, Rows] | None:
+def shared_rows(pair: Pair, first: Tensor, second: Tensor) -> tuple[IndexedRows, IndexedRows] | None:
+    """Each shared unit's incoming and outgoing weights, or None if some units are read more often than others."""
     sorted_units, columns = pair.units.sort(stable=True)
     units, readers = sorted_units[sorted_units >= 0].unique_consecutive(return_counts=True)
     if bool((readers != readers[0]).any()):
         return None
     columns = columns[sorted_units >= 0].view(len(units), -1)
     chosen = estimators.sample_units(len(units))
-    return Rows(first, units[chosen].to(first.device)), Rows(second.transpose(0, 1), columns[chosen].to(second.device))
+    return IndexedRows(first, units[chosen].to(first.device)), IndexedRows(
+        second.transpose(0, 1), columns[chosen].to(second.device)
+    )

@@ -4,16 +4,14 @@ They equal the statistics in `estimators`, which work in place and so have no gr
 undefined is masked instead of dropped, so that no value has to be read back from the device.
 """
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.correlation.estimators import sample_units
-from lightning_bounds.correlation.layers import distinct_names, require_layers, shared_units
+from lightning_bounds.correlation.estimators import compared_vectors, rounding_noise, sample_units
+from lightning_bounds.correlation.layers import named_layers_and_pairs, shared_rows
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.graph.adjacency import find_pairs
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments
 from lightning_bounds.graph.kept import kept_capture, uncompiled
@@ -26,12 +24,16 @@ _BLOCK_ENTRIES = 1 << 20
 
 
 def cross_layer_penalty(model: nn.Module, example_input: Any, *, squared: bool = False) -> Tensor:
-    """The logged `cross_layer/alignment`, differentiable in the weights. A diagnostic to add to a loss.
+    """A differentiable penalty on the alignment of adjacent layers: the logged `cross_layer/alignment`, a diagnostic.
 
     It is the mean, over adjacent layers, of the debiased CKA between their shared units' incoming and outgoing
-    directions. That can be pushed below 0; the mean of the squares, with `squared`, is least at no alignment.
-    A pair whose alignment is undefined is left out, and while all are, the penalty is 0. The capture is made at the
-    first call, and renewed when the model or the shape of an example changes.
+    directions. A pair whose alignment is undefined is left out, and while all are, the penalty is 0.
+
+    Args:
+        model: Captured at the first call, and again when it or the shape of an example changes.
+        example_input: A batch. Layers are paired by how it flows through the model.
+        squared: Average the squares, which are least at no alignment. The plain mean can be pushed below 0.
+    Returns: A scalar to add to the loss.
 
     >>> model, x = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 6)), torch.randn(4, 6)
     >>> model[2].weight.data = model[0].weight.data.T.clone()
@@ -42,10 +44,14 @@ def cross_layer_penalty(model: nn.Module, example_input: Any, *, squared: bool =
 
 
 def within_layer_penalty(model: nn.Module, example_input: Any) -> Tensor:
-    """The logged `within_layer/correlation`, differentiable once in the weights. A diagnostic to add to a loss.
+    """A penalty on units of one layer that point the same way: the logged `within_layer/correlation`, a diagnostic.
 
     It is the mean, over the layers, of the mean absolute cosine between distinct units' incoming weights. Units whose
-    weights are all 0 are left out. The capture is shared with `cross_layer_penalty`.
+    weights are all 0 are left out.
+
+    Args:
+        model, example_input: As for `cross_layer_penalty`, which shares the capture.
+    Returns: A scalar to add to the loss. It can be differentiated once.
 
     >>> layer = nn.Linear(2, 2)
     >>> layer.weight.data = torch.tensor([[1.0, 0.0], [-1.0, 1.0]])
@@ -55,7 +61,7 @@ def within_layer_penalty(model: nn.Module, example_input: Any) -> Tensor:
     return uncompiled(_within_layer)(model, example_input)
 
 
-class _Layers:
+class _CapturedLayers:
     """The layers and pairs that the monitor averages over."""
 
     def __init__(self, model: nn.Module, inputs: Arguments) -> None:
@@ -63,9 +69,8 @@ class _Layers:
             raise CannotMeasureError("A correlation penalty needs whole weights, and these are sharded. Use DDP.")
         self._graph = Network(model).capture(inputs)
         self._structure = Structure(model)
-        names = distinct_names(require_layers(self._graph))
-        self.layers = list({name: layer for layer, name in names.items()}.values())
-        pairs = {(names[pair.first], names[pair.second]): pair for pair in find_pairs(self._graph)}
+        layers, pairs = named_layers_and_pairs(self._graph)
+        self.layers = list(layers.values())
         self.pairs = [pair for pair in pairs.values() if pair.first.groups == pair.second.groups == 1]
 
     def is_stale(self) -> bool:
@@ -78,11 +83,11 @@ def _weights(layers: list[Layer]) -> dict[Layer, Tensor]:
 
 
 def _cross_layer(model: nn.Module, example_input: Any, squared: bool) -> Tensor:
-    pairs = kept_capture(model, example_input, _Layers, is_stale=_Layers.is_stale).pairs
+    pairs = kept_capture(model, example_input, _CapturedLayers, is_stale=_CapturedLayers.is_stale).pairs
     with full_precision():
         weights = _weights(list(dict.fromkeys(layer for pair in pairs for layer in (pair.first, pair.second))))
-        shared = (shared_units(pair, weights[pair.first], weights[pair.second]) for pair in pairs)
-        found = [_alignment(*sides) for sides in shared if sides is not None and len(sides[0]) >= 4]
+        shared = (shared_rows(pair, weights[pair.first], weights[pair.second]) for pair in pairs)
+        found = [_alignment(a.whole(), b.whole()) for a, b in filter(None, shared) if len(a.index) >= 4]
     if not found:
         raise CannotMeasureError(
             "No layer of this model feeds another through 4 or more units without groups, so there is no cross-layer "
@@ -93,9 +98,9 @@ def _cross_layer(model: nn.Module, example_input: Any, squared: bool) -> Tensor:
 
 
 def _within_layer(model: nn.Module, example_input: Any) -> Tensor:
-    layers = kept_capture(model, example_input, _Layers, is_stale=_Layers.is_stale).layers
+    layers = kept_capture(model, example_input, _CapturedLayers, is_stale=_CapturedLayers.is_stale).layers
     with full_precision():
-        compared = (_compared_vectors(weight, layer.groups) for layer, weight in _weights(layers).items())
+        compared = (compared_vectors(weight, layer.groups) for layer, weight in _weights(layers).items())
         found = [_mean_absolute_cosine(vectors) for vectors in compared if min(vectors.shape[1:]) > 1]
     if not found:
         raise CannotMeasureError(
@@ -139,23 +144,15 @@ def _alignment(incoming: Tensor, outgoing: Tensor) -> tuple[Tensor, Tensor]:
         centred = (cosines - margins[:, None] - (margins - margins.sum() / (count - 1))) * distinct
         # Summed by `sum`, since `vector_norm` loses digits over millions of float32 entries.
         squares = centred.square().sum()
-        rounding = max(1e-6, torch.finfo(weights.dtype).eps / math.sqrt(weights.shape[1]))
-        varies = squares > (rounding * count).square()
+        varies = squares > (rounding_noise(weights.dtype, weights.shape[1]) * count).square()
         product, scale = product * centred, scale * torch.where(varies, squares, 1).rsqrt()
         is_defined = is_defined & varies
     return product.sum() * scale, is_defined
 
 
-def _compared_vectors(weight: Tensor, groups: int) -> Tensor:
-    """(sets, units, length): a group's units or, with several kernel positions, their filters for one input channel."""
-    grouped: Tensor = weight.unflatten(0, (groups, -1))
-    grouped = grouped[:, sample_units(grouped.shape[1])]
-    return grouped.squeeze(3) if weight.shape[2] == 1 else grouped.transpose(1, 2).flatten(0, 1)
-
-
 def _mean_absolute_cosine(vectors: Tensor) -> tuple[Tensor, Tensor]:
     """The value, and whether it is defined."""
-    directions, alive = _directions(vectors.contiguous())
+    directions, alive = _directions(vectors[:, sample_units(vectors.shape[1])].contiguous())
     # The sum of |d_i . d_j| is that of d_i . pull_i, with pull_i the sum of sign(d_i . d_j) d_j, and its gradient is
     # 2 pull_i. So the cosines, half a gigabyte for a 3x3 convolution of 512 channels, need not be kept.
     pulls = []

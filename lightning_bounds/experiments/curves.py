@@ -24,7 +24,7 @@ def _by_group(summary: CmiSummary) -> dict[str, Tensor]:
 
 
 def write_curves(folder: Path, by_epoch: Mapping[int, CmiSummary], tags: ClassTags) -> None:
-    """Of very many classes, only those with the largest final gaps are written."""
+    """Write the curves, replacing earlier ones. Of very many classes, only those with the largest final gaps."""
     from torch.utils.tensorboard import SummaryWriter
 
     final_gaps = by_epoch[max(by_epoch)].mean.gap.nan_to_num(-math.inf)

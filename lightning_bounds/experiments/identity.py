@@ -1,4 +1,4 @@
-"""Digests of an experiment's data and model, by which the records of another are told apart."""
+"""Digests of an experiment's data and model, to detect records that another experiment wrote."""
 
 import hashlib
 import inspect
@@ -6,7 +6,6 @@ import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_bounds.engine.trainer_access import is_a
-from lightning_bounds.errors import ConfigurationError
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
 from lightning_bounds.experiments.trainers import listed
 from lightning_bounds.graph.inputs import settings_in, tensors_in
 from lightning_bounds.isolation.model import storage_address
@@ -25,11 +24,11 @@ _LEARNING_OPTIONS = (
     *("precision", "gradient_clip_val", "gradient_clip_algorithm"),
     *("accumulate_grad_batches", "max_steps", "limit_train_batches"),
 )
-_ONLOOKERS = (
+_PASSIVE_CALLBACKS = (
     *("MeasuringCallback", "Checkpoint", "ProgressBar", "ModelSummary"),
     *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor"),
 )
-_LIGHTNINGS_OWN = {"training", "prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices"}
+_LIGHTNING_ATTRIBUTES = {"training", "prepare_data_per_node", "allow_zero_length_dataloader_with_multiple_devices"}
 
 
 def _digest(text: str) -> str:
@@ -57,7 +56,7 @@ class _BatchDigests(Dataset[str]):
 
 
 def examples_digest(loader: DataLoader[Any], keys: Sequence[int]) -> str:
-    """Of the tensors, numbers and strings in these examples, as `loader` collates them."""
+    """A hash of the tensors, numbers and strings in these examples, as `loader` collates them."""
     batches = [keys[start : start + DIGEST_BATCH] for start in range(0, len(keys), DIGEST_BATCH)]
     again, *digests = DataLoader(
         _BatchDigests(loader, [batches[0], *batches]),
@@ -85,13 +84,13 @@ def _learned_tensors(module: nn.Module) -> dict[int, str]:
 
 
 def shared_learned_tensors(module: nn.Module, other: nn.Module) -> list[str]:
-    """What training one of the modules would change in both."""
+    """The names of the tensors that both modules hold, so that training one would change the other."""
     others = _learned_tensors(other)
     return [name for place, name in _learned_tensors(module).items() if place in others]
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it reads the same in every process. An absolute path may differ between machines."""
+    """Whether the value's `repr` is the same in every process. An absolute path may differ between machines."""
     if isinstance(value, list | tuple):
         return 0 < len(value) <= 32 and all(map(_is_plain, value))
     return type(value) in (int, float, bool) or (type(value) is str and not os.path.isabs(value))
@@ -102,24 +101,28 @@ def _described(owner: Any, values: Mapping[str, Any]) -> str:
 
 
 def _optimizers(module: Any) -> dict[str, str]:
-    """Nothing, if `configure_optimizers` needs a Trainer. Switches are left out, since releases of torch add them."""
-    with suppress(Exception), warnings.catch_warnings(), preserved():
-        warnings.simplefilter("ignore")
-        found = [o for o in reachable([module.configure_optimizers()]) if isinstance(o, torch.optim.Optimizer)]
-        groups = [
-            _described(optimizer, {k: v for k, v in group.items() if isinstance(v, float | tuple)})
-            for optimizer in found
-            for group in optimizer.param_groups
-        ]
-        return {"optimizers": ", ".join(dict.fromkeys(groups))}
-    return {}
+    """The optimizers' numeric settings, unless they need a Trainer. Flags are left out, as torch keeps adding some."""
+    try:
+        with warnings.catch_warnings(), preserved():
+            warnings.simplefilter("ignore")
+            with users_code("`configure_optimizers`"):
+                configured = module.configure_optimizers()
+    except CannotMeasureError:
+        return {}
+    groups = [
+        _described(optimizer, {k: v for k, v in group.items() if isinstance(v, float | tuple)})
+        for optimizer in reachable([configured])
+        if isinstance(optimizer, torch.optim.Optimizer)
+        for group in optimizer.param_groups
+    ]
+    return {"optimizers": ", ".join(dict.fromkeys(groups))}
 
 
 def _callbacks(callbacks: Any) -> dict[str, str]:
-    """Those that may change training, with the arguments that they keep under the same name."""
+    """The callbacks that may change training, each with the arguments that it keeps under the same name."""
     described = []
     for callback in listed(callbacks):
-        if is_a(callback, *_ONLOOKERS) and not is_a(callback, "PathMagnitudePruning"):
+        if is_a(callback, *_PASSIVE_CALLBACKS) and not is_a(callback, "PathMagnitudePruning"):
             continue
         kept = {name.lstrip("_"): value for name, value in vars(callback).items()}
         arguments = inspect.signature(type(callback).__init__).parameters
@@ -130,7 +133,7 @@ def _callbacks(callbacks: Any) -> dict[str, str]:
 def learner_settings(module: nn.Module, trainer_options: Mapping[str, Any]) -> dict[str, str]:
     """The module's class, layers, plain values and optimizers, and the Trainer's options that affect learning."""
     attributes = {**vars(module), **getattr(module, "hparams", {})}
-    public = {k: v for k, v in attributes.items() if str(k)[:1] != "_" and k not in _LIGHTNINGS_OWN}
+    public = {k: v for k, v in attributes.items() if str(k)[:1] != "_" and k not in _LIGHTNING_ATTRIBUTES}
     shapes = [tuple(p.shape) for p in module.parameters() if not nn.parameter.is_lazy(p)]
     layers = [type(part).__name__ + re.sub(r"0x\w+", "", part.extra_repr()) for part in module.modules()]
     return {

@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from lightning_bounds.classwise.cmi_inputs import indices
+from lightning_bounds.classwise.cmi_inputs import checked_indices
 from lightning_bounds.classwise.information import Array
+from lightning_bounds.errors import ConfigurationError, UserCodeError, users_code
 from lightning_bounds.targets.labels import MAX_CLASSES
 
 FORMAT_VERSION = 1
 _ARRAYS = ("indices", "labels", "mask", "epochs", "predictions")
-_IF_KNOWN = ("optimizers",)  # A record need not have these settings.
+_HEADER = {"supersample": int, "run": int, "classes": int, "settings": dict, "examples": str}
+_OPTIONAL_SETTINGS = {"optimizers"}  # Compared only where both sides have them.
 
 
 class RecordError(ValueError):
@@ -24,8 +26,8 @@ class RecordError(ValueError):
 
 
 @dataclass(frozen=True)
-class Record:
-    """`settings` are the same in the whole experiment; `examples`, a digest, in all runs of one supersample."""
+class RunRecord:
+    """One run's mask and predictions. All runs share `settings`; those of a supersample share the hash `examples`."""
 
     supersample: int
     run: int
@@ -43,9 +45,9 @@ def record_name(supersample: int, run: int) -> str:
     return f"supersample-{supersample:03d}-run-{run:04d}.npz"
 
 
-def write_record(record: Record, path: Path) -> None:
+def write_record(record: RunRecord, path: Path) -> None:
     """The file appears whole or not at all, also if the machine goes down."""
-    header = {"format_version": FORMAT_VERSION, **{k: v for k, v in vars(record).items() if k not in _ARRAYS}}
+    header = {"format_version": FORMAT_VERSION, **{k: v for k, v in vars(record).items() if k in _HEADER}}
     unfinished = path.with_name(f".{path.stem}.{uuid.uuid4().hex}.tmp")
     try:
         with unfinished.open("xb") as file:
@@ -57,43 +59,45 @@ def write_record(record: Record, path: Path) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: Path) -> RunRecord:
     with path.open("rb") as file:
         try:
-            with np.load(file, allow_pickle=False) as archive:
+            # A damaged file can make NumPy and zipfile raise almost anything.
+            with users_code("Reading it"), np.load(file, allow_pickle=False) as archive:
                 header = json.loads(archive["header"].item())
-                if (version := header.pop("format_version")) == FORMAT_VERSION:
-                    return _checked(Record(**header, **{name: archive[name] for name in _ARRAYS}))
-        except MemoryError:
-            raise
-        except Exception as error:
+                is_current = (version := header.pop("format_version")) == FORMAT_VERSION
+                arrays = {name: archive[name] for name in _ARRAYS if is_current}
+            if is_current:
+                return _checked(header, arrays)
+        except (UserCodeError, ConfigurationError) as error:
             raise RecordError(
-                f"{path} is truncated, damaged or no supersample record ({type(error).__name__}). Remove it, and the "
-                "experiment trains that run again."
+                f"{path} is truncated, damaged or not a supersample record. Remove it, and the experiment trains that "
+                f"run again. {error}"
             ) from error
     raise RecordError(
         f"{path} has format {version!r}, and this release reads format {FORMAT_VERSION}. Upgrade lightning_bounds."
     )
 
 
-def _checked(record: Record) -> Record:
-    kinds = {"supersample": int, "run": int, "classes": int, "settings": dict, "examples": str}
-    if not all(isinstance(getattr(record, name), kind) for name, kind in kinds.items()) or record.classes > MAX_CLASSES:
-        raise ValueError("The header has a field of the wrong kind.")
-    shape = indices("indices", record.indices, ("pairs", 2), high=np.iinfo(np.int64).max).shape
-    epochs = indices("epochs", record.epochs, ("epochs",), low=1, high=np.iinfo(np.int64).max)
-    indices("labels", record.labels, shape, high=record.classes - 1)
-    indices("mask", record.mask, shape[:1], high=1)
-    indices("predictions", record.predictions, (len(epochs), *shape), high=record.classes - 1)
+def _checked(header: dict[str, Any], arrays: dict[str, Any]) -> RunRecord:
+    if {name: type(value) for name, value in header.items()} != _HEADER or header["classes"] > MAX_CLASSES:
+        raise ConfigurationError("Its header has a field that is missing, unknown or of the wrong type.")
+    record = RunRecord(**header, **arrays)
+    shape = checked_indices("indices", record.indices, ("pairs", 2), high=np.iinfo(np.int64).max).shape
+    epochs = checked_indices("epochs", record.epochs, ("epochs",), low=1, high=np.iinfo(np.int64).max)
+    checked_indices("labels", record.labels, shape, high=record.classes - 1)
+    checked_indices("mask", record.mask, shape[:1], high=1)
+    checked_indices("predictions", record.predictions, (len(epochs), *shape), high=record.classes - 1)
     return record
 
 
-def require_settings(path: Path, record: Record, settings: Mapping[str, Any], other: object) -> None:
+def require_settings(path: Path, record: RunRecord, settings: Mapping[str, Any], other: object) -> None:
     found = record.settings
+    uncompared = _OPTIONAL_SETTINGS - (found.keys() & settings.keys())
     differences = [
         f"{name} is {found.get(name)!r} against {settings.get(name)!r}"
         for name in {**found, **settings}
-        if found.get(name) != settings.get(name) and (name not in _IF_KNOWN or (name in found and name in settings))
+        if found.get(name) != settings.get(name) and name not in uncompared
     ]
     if differences:
         raise RecordError(
@@ -110,7 +114,7 @@ def require_same_examples(path: Path, is_same: bool, other: object) -> None:
         )
 
 
-def require_alike(path: Path, record: Record, other_path: object, other: Record) -> None:
+def require_alike(path: Path, record: RunRecord, other_path: object, other: RunRecord) -> None:
     require_settings(path, record, other.settings, other_path)
     if record.classes != other.classes or not np.array_equal(record.epochs, other.epochs):
         raise RecordError(f"{path} has other classes or epochs than {other_path}. Give each experiment its own folder.")
@@ -119,9 +123,9 @@ def require_alike(path: Path, record: Record, other_path: object, other: Record)
         require_same_examples(path, same_arrays and record.examples == other.examples, other_path)
 
 
-def read_folders(folders: Iterable[Path]) -> dict[Path, Record]:
+def read_folders(folders: Iterable[Path]) -> dict[Path, RunRecord]:
     """All records in the folders, which must be distinct runs of one experiment."""
-    records: dict[Path, Record] = {}
+    records: dict[Path, RunRecord] = {}
     runs: dict[tuple[int, int], Path] = {}
     first_of: dict[int, Path] = {}
     for path in (path for folder in folders for path in sorted(folder.glob("[!.]*.npz"))):

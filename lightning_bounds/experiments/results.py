@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.classwise.cmi import Metric, class_cmi_bounds, group_cmi_bounds
-from lightning_bounds.classwise.cmi_inputs import indices
+from lightning_bounds.classwise.cmi_inputs import checked_indices
 from lightning_bounds.classwise.cmi_results import CmiSummary
 from lightning_bounds.experiments.curves import write_curves
-from lightning_bounds.experiments.records import Record, RecordError, read_folders
+from lightning_bounds.experiments.records import RecordError, RunRecord, read_folders
 from lightning_bounds.quantities.classes import ClassTags
 
 
@@ -33,14 +33,14 @@ class Supersample:
     predictions: Tensor
 
     @classmethod
-    def of(cls, runs: Sequence[Record]) -> "Supersample":
+    def of(cls, runs: Sequence[RunRecord]) -> "Supersample":
         masks, predictions = np.stack([run.mask for run in runs]), np.stack([run.predictions for run in runs], 1)
         return cls(*map(torch.from_numpy, (runs[0].indices, runs[0].labels, masks, predictions)))
 
 
 @dataclass(frozen=True)
 class SupersampleResults:
-    """`epochs` are the counts of finished epochs after which predictions were recorded."""
+    """All runs of an experiment. Predictions were recorded after each number of finished epochs in `epochs`."""
 
     supersamples: tuple[Supersample, ...]
     epochs: tuple[int, ...]
@@ -48,7 +48,7 @@ class SupersampleResults:
     dataset_size: int
 
     @classmethod
-    def of(cls, records: Iterable[Record], class_names: Sequence[str] | None) -> "SupersampleResults":
+    def of(cls, records: Iterable[RunRecord], class_names: Sequence[str] | None) -> "SupersampleResults":
         ordered = sorted(records, key=lambda record: (record.supersample, record.run))
         by_supersample = {index: list(runs) for index, runs in groupby(ordered, lambda record: record.supersample)}
         single = [index for index, runs in by_supersample.items() if len(runs) < 2]
@@ -77,8 +77,8 @@ class SupersampleResults:
         return CmiSummary.of([class_cmi_bounds(*runs, metric=metric, num_classes=classes) for runs in parts])
 
     def group_bounds(self, groups: Any, *, epoch: int | None = None) -> CmiSummary:
-        """The same for the error of groups. `groups` has a number for each example of the data set, or -1 for none."""
-        groups = indices("groups", groups, (self.dataset_size,), low=-1)
+        """Each group's gap and bounds. `groups` has a number for each example of the data set, or -1 for none."""
+        groups = checked_indices("groups", groups, (self.dataset_size,), low=-1)
         count = max(1, int(groups.max()) + 1)
         parts = zip(self._runs_after(epoch), self.supersamples, strict=True)
         return CmiSummary.of(
@@ -88,7 +88,7 @@ class SupersampleResults:
     def subtask_bounds(
         self, subtask_weights: Sequence[float] | Tensor | Mapping[Any, float], *, epoch: int | None = None
     ) -> CmiSummary:
-        """The same for the error on a task with one weight per class, or a dict from some names or labels to theirs."""
+        """The gap and bounds of a reweighted task, from one weight per class or a dict by class name or label."""
         if isinstance(subtask_weights, Mapping):
             tags, classes = ClassTags(self.class_names), range(len(self.class_names))
             by_label = {tags.index_of(name): weight for name, weight in subtask_weights.items()}
@@ -98,13 +98,19 @@ class SupersampleResults:
         return CmiSummary.of([bounds.subtask(subtask_weights) for bounds in self.class_bounds(epoch=epoch).each])
 
     def write_tensorboard(self, folder: str | Path) -> None:
-        """Each class's gap and bounds by epoch. They replace what this method wrote into the folder before."""
+        """Write each class's gap and bounds by epoch, replacing what this method wrote into the folder before."""
         by_epoch = {epoch: self.class_bounds(epoch=epoch) for epoch in self.epochs}
         write_curves(Path(folder), by_epoch, ClassTags(self.class_names))
 
 
 def gather_supersamples(*folders: str | Path, class_names: Sequence[str] | None = None) -> SupersampleResults:
-    """The runs of one experiment that these folders hold. It needs neither the data nor the model."""
+    """Read the finished runs of one `SupersampleExperiment`, without its data or its model.
+
+    Args:
+        folders: The folders that its jobs wrote to.
+        class_names: One name per class, in label order.
+    Returns: The runs, with methods that compute their gaps and bounds.
+    """
     if missing := [str(folder) for folder in folders if not Path(folder).is_dir()]:
         raise RecordError(f"There is no folder {', '.join(missing)}. Pass the `folder` of a SupersampleExperiment.")
     return SupersampleResults.of(read_folders(map(Path, folders)).values(), class_names)

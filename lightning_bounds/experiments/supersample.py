@@ -20,9 +20,9 @@ from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.engine.trainer_access import is_a
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.experiments import identity, records, trainers
-from lightning_bounds.experiments.arguments import OWN_LOADER_OPTIONS, OWN_TRAINER_OPTIONS, size_of, without
+from lightning_bounds.experiments.arguments import checked_length, checked_options
 from lightning_bounds.experiments.recorder import Examples, SupersampleRecorder
-from lightning_bounds.experiments.records import Record, RecordError
+from lightning_bounds.experiments.records import RecordError, RunRecord
 from lightning_bounds.experiments.results import SupersampleResults
 from lightning_bounds.isolation.state import preserved
 from lightning_bounds.quantities.classes import ClassTags
@@ -31,10 +31,10 @@ _PAIRS, _MASK, _TRAINING = range(3)  # Separate random streams: a run's seed mus
 
 
 class SupersampleExperiment:
-    """Draws pairs from a data set, trains each run on one example of every pair, and bounds each class's gap.
+    """An experiment that bounds each class's generalization gap by conditional mutual information (CMI).
 
-    A run depends only on `seed` and its two numbers, so any process can train any run, and a finished run is never
-    trained again. `runs` and `supersamples` can be raised later.
+    It draws pairs of examples, a supersample, and trains each run on one example of every pair. A run depends only on
+    `seed` and its place in the plan, so any process can train it, once. `runs` and `supersamples` can be raised later.
 
     Args:
         dataset: Examples as the module's steps take them, with a length and indices.
@@ -47,7 +47,7 @@ class SupersampleExperiment:
         batch_size: For training.
         seed: Decides the pairs, the masks and each run's seed.
         class_names: One name per class, in label order.
-        every_n_epochs: Record predictions after every nth epoch, and after the last.
+        every_n_epochs: RunRecord predictions after every nth epoch, and after the last.
         clean_dataset: The same examples in the same order without augmentation, to predict on.
         clean_collate_fn: Collates for predicting and validation, if the training loader's `collate_fn` mixes examples.
         val_dataset: Other examples, for a module or callback that steers by validation. By default validation gets
@@ -84,7 +84,7 @@ class SupersampleExperiment:
         output_fn: Callable[[Any], Tensor] | None = None,
         progress: bool = True,
     ) -> None:
-        size = size_of("dataset", dataset)
+        size = checked_length("dataset", dataset)
         pairs = max(1, size // 2) if pairs is None else pairs
         prediction_batch_size = batch_size if prediction_batch_size is None else prediction_batch_size
         counts = {"max_epochs": max_epochs, "pairs": pairs, "runs": runs, "supersamples": supersamples}
@@ -92,14 +92,13 @@ class SupersampleExperiment:
         for name, value in counts.items():
             checked_integer(name, value)
         if runs < 2:
-            raise ConfigurationError("One run gives an information of 0 whatever it learned. Pass `runs=2` or more.")
+            raise ConfigurationError("One run always gives a mutual information of 0. Pass `runs=2` or more.")
         if 2 * pairs > size:
             raise ConfigurationError(f"{pairs:,} pairs need {2 * pairs:,} examples, and `dataset` has {size:,}.")
-        if not isinstance(seed, int) or not 0 <= seed < 2**32:
-            raise ConfigurationError(f"`seed` must be an integer from 0 to 2**32 - 1, got {seed!r}.")
-        if clean_dataset is not None and size_of("clean_dataset", clean_dataset) != size:
+        seed = checked_integer("seed", seed, least=0, most=2**32 - 1)
+        if clean_dataset is not None and checked_length("clean_dataset", clean_dataset) != size:
             raise ConfigurationError(f"`clean_dataset` has {len(clean_dataset):,} examples, and `dataset` {size:,}.")
-        if val_dataset is not None and not size_of("val_dataset", val_dataset):
+        if val_dataset is not None and not checked_length("val_dataset", val_dataset):
             raise ConfigurationError("`val_dataset` is empty. Give it examples, or leave it out.")
         if isinstance(build_module, nn.Module) or not callable(build_module):
             raise ConfigurationError(
@@ -113,8 +112,8 @@ class SupersampleExperiment:
         self._plan = [(supersample, run) for supersample in range(supersamples) for run in range(runs)]
         self._epochs = [*range(every_n_epochs, max_epochs, every_n_epochs), max_epochs]
         self._options = Options(submodule, batch_fn, output_fn, Schedule(every_n_epochs, None), "", "raise")
-        self._trainer_options = without("trainer_options", trainer_options, OWN_TRAINER_OPTIONS)
-        self._loader_options = without("loader_options", loader_options, OWN_LOADER_OPTIONS)
+        self._trainer_options = checked_options("trainer_options", trainer_options)
+        self._loader_options = checked_options("loader_options", loader_options)
         self._clean_options = {**self._loader_options, "drop_last": False}
         if clean_collate_fn is not None:
             self._clean_options["collate_fn"] = clean_collate_fn
@@ -122,15 +121,20 @@ class SupersampleExperiment:
         self._digests: dict[int, str] = {}
 
     def run(self) -> SupersampleResults:
-        """Train the runs that the folder lacks, and gather all."""
+        """Train the runs that the folder lacks, and gather all.
+
+        Returns: What `gather` returns.
+        """
         self.train()
         return self.gather()
 
     def train(self, *, job: int = 0, jobs: int = 1) -> None:
-        """Train every `jobs`th run, from the `job`th on, unless the folder has it. Jobs can share the folder."""
-        checked_integer("jobs", jobs)
-        if not isinstance(job, int) or not 0 <= job < jobs:
-            raise ConfigurationError(f"`job` must be an integer from 0 to {jobs - 1}, got {job!r}.")
+        """Train this process's share of the runs that the folder lacks. Several processes can share the folder.
+
+        Args:
+            job, jobs: This is process number `job`, from 0, of `jobs`. It takes every `jobs`th run.
+        """
+        checked_integer("job", job, least=0, most=checked_integer("jobs", jobs) - 1)
         self.folder.mkdir(parents=True, exist_ok=True)
         own, done = self._plan[job::jobs], set(self._finished())
         missing = [key for key in own if key not in done]
@@ -148,20 +152,25 @@ class SupersampleExperiment:
                 found = records.read_record(path)
                 records.require_alike(path, found, "this one", record)
                 if (found.supersample, found.run) != (supersample, run):
-                    raise RecordError(f"{path} holds another run than its name says. Give it back its own name.")
+                    raise RecordError(f"{path} holds a different run than its name says. Restore its original name.")
             else:
                 records.write_record(record, path)
             left = timedelta(seconds=round((time.monotonic() - start) / count * (len(missing) - count)))
             self._say(f"{count} of {len(missing)} done (supersample {supersample}, run {run}), about {left} left")
 
     def gather(self, *, allow_missing: bool = False) -> SupersampleResults:
-        """Read the runs, and write each class's gap and bounds by epoch into the folder's `tensorboard/`."""
+        """Read the runs, and write each class's gap and bounds by epoch into the folder's `tensorboard/`.
+
+        Args:
+            allow_missing: Use the runs that are finished, instead of raising `RecordError` for the others.
+        Returns: The runs, with methods that compute their gaps and bounds.
+        """
         finished = self._finished()
         missing = [records.record_name(*key) for key in self._plan if key not in finished]
         if missing and not allow_missing:
             raise RecordError(
                 f"{self.folder} lacks {len(missing)} of {len(self._plan)} runs: {', '.join(missing[:3])}"
-                f"{', ...' * (len(missing) > 3)}. Call `train()`, or look at the rest with `allow_missing=True`."
+                f"{', ...' * (len(missing) > 3)}. Call `train()`, or pass `allow_missing=True` to use the others."
             )
         results = SupersampleResults.of([finished[key] for key in self._plan if key in finished], self._class_names)
         results.write_tensorboard(self.folder / "tensorboard")
@@ -211,39 +220,33 @@ class SupersampleExperiment:
             **identity.learner_settings(module, self._trainer_options),
         }
 
-    def _finished(self) -> dict[tuple[int, int], Record]:
+    def _finished(self) -> dict[tuple[int, int], RunRecord]:
         settings, found = self._settings, records.read_folders([self.folder])
         for path, record in found.items():
             records.require_settings(path, record, settings, "this one")
             records.require_same_examples(path, record.examples == self._digest(record.supersample), "this one")
         return {(record.supersample, record.run): record for record in found.values()}
 
-    def _train_one(self, supersample: int, run: int, examples: Examples, notes: dict[str, str]) -> Record:
+    def _train_one(self, supersample: int, run: int, examples: Examples, notes: dict[str, str]) -> RunRecord:
         indices, digest = self._indices(supersample), self._digest(supersample)
         mask = self._stream(_MASK, supersample, run).randint(2, size=self._pairs, dtype=np.int64)
         chosen = indices[np.arange(self._pairs), mask].tolist()
         seed = int(self._stream(_TRAINING, supersample, run).randint(2**31, dtype=np.int64))
         recorder = SupersampleRecorder(self._options, examples, self._tags, notes)
-        with (
-            trainers.seeded([self._dataset, self._val_dataset, self._loader_options], seed),
-            trainers.without_banners(),
-        ):
+        generator_owners = [self._dataset, self._val_dataset, self._loader_options]
+        with trainers.seeded(generator_owners, seed), trainers.without_banners():
             module = self._build_module()
             loaders = [self._loader(Subset(self._dataset, chosen), self._batch_size, trains=True)]
             if trainers.defines_validation(module):
                 own = Subset(self._clean.dataset, chosen[: self._batch_size])
                 loaders.append(self._loader(own if self._val_dataset is None else self._val_dataset, self._batch_size))
-            trainer = trainers.new_trainer(
-                module,
-                recorder,
-                {**self._trainer_options, "max_epochs": self._epochs[-1]},
-                root=self.folder / "logs" / Path(records.record_name(supersample, run)).stem,
-                shows_bar=self._progress and sys.stdout.isatty(),
-            )
-            trainer.fit(module, *loaders)
+            options = {**self._trainer_options, "max_epochs": self._epochs[-1]}
+            root = self.folder / "logs" / Path(records.record_name(supersample, run)).stem
+            shows_bar = self._progress and sys.stdout.isatty()
+            trainers.new_trainer(module, recorder, options, root=root, shows_bar=shows_bar).fit(module, *loaders)
         predictions = recorder.predictions_after(self._epochs).numpy()
         assert examples.labels is not None
         labels, epochs = examples.labels.view(-1, 2).numpy(), np.array(self._epochs, np.int64)
-        return Record(
+        return RunRecord(
             supersample, run, self._settings, digest, recorder.classes, indices, labels, mask, epochs, predictions
         )

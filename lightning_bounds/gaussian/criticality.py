@@ -1,4 +1,4 @@
-"""What a deep, wide, random network does to variances and correlations, and where it preserves them."""
+"""Mean-field theory: how a deep, wide, random network changes variances and correlations with depth."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -35,10 +35,15 @@ class MeanField:
 
 
 def edge_of_chaos(activation: str | Elementwise, bias_variance: float) -> MeanField:
-    """The critical point: q* = sb2 + sw2 E f(u)^2 and chi = sw2 E f'(u)^2 = 1 for u ~ N(0, q*), with q* attracting.
+    """The critical weight variance, at which gradients neither vanish nor explode with depth. A diagnostic.
 
-    Weights have the variance `weight_variance / fan_in`. ReLU and its leaky kin are critical only without biases,
-    and then keep every variance; their `fixed_point` is given as 1. A `ValueError` says if there is no stable point.
+    It solves q* = sb2 + sw2 E f(u)^2 and chi = sw2 E f'(u)^2 = 1 for u ~ N(0, q*), with q* attracting, or raises a
+    `ValueError`. ReLU and leaky ReLU are critical only without biases, and then keep any variance; q* is given as 1.
+
+    Args:
+        activation: f, by name or as a callable.
+        bias_variance: sb2, the variance of the biases.
+    Returns: The critical point. Weights should have the variance `weight_variance / fan_in`.
 
     >>> round(edge_of_chaos("tanh", 0.05).weight_variance, 6)
     1.760955
@@ -75,9 +80,15 @@ def edge_of_chaos(activation: str | Elementwise, bias_variance: float) -> MeanFi
 def mean_field(
     activation: str | Elementwise, *, weight_variance: float, bias_variance: float, initial_variance: float = 1.0
 ) -> MeanField:
-    """The fixed point that `initial_variance` is drawn to, with chi and the depth scale there, for any variances.
+    """The infinite-depth limit of a wide random network, for any variances. A diagnostic.
 
     The depth scale is -1 / ln of the correlation map's slope at its stable fixed point, which is chi if chi < 1.
+
+    Args:
+        activation: By name or as a callable.
+        weight_variance, bias_variance: The weights' variance times the fan-in, and the biases' variance.
+        initial_variance: The variance of the first layer's outputs.
+    Returns: The fixed point that `initial_variance` converges to, with chi and the depth scale there.
 
     >>> found = mean_field("relu", weight_variance=1.0, bias_variance=0.5)
     >>> found.fixed_point, found.chi, round(found.depth_scale, 4)
@@ -96,10 +107,12 @@ def mean_field(
 
 
 def _signal(f: Activation, variance: float) -> float:
+    """E f(u)^2 for u ~ N(0, variance)."""
     return expectation(lambda u: f(u).square(), variance)
 
 
 def _gain(f: Activation, variance: float) -> float:
+    """E f'(u)^2 for u ~ N(0, variance)."""
     return mean_square_of(f.slopes) if f.slopes else expectation(lambda u: f.derivative(u).square(), variance)
 
 
@@ -115,7 +128,7 @@ def _roots(function: Callable[[float], float], start: float, end: float) -> Iter
 
 
 def _critical_at_zero(f: Activation) -> float | None:
-    """Without biases the fixed point may be 0. The map's slope is 1 there, so its curvature decides."""
+    """The critical weight variance if q* = 0 attracts without biases. The map's slope is 1, so curvature decides."""
     gain = _gain(f, 1e-40)
     attracts = gain > 0 and all(_signal(f, q) <= gain * q * (1 + _ROUNDING) for q in (1e-30, 1e-4, 1e-2, 1.0))
     return float(f"{1 / gain:.14g}") if attracts else None

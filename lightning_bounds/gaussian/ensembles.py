@@ -1,7 +1,6 @@
 """Pseudo-iid weights: centred, uncorrelated entries of variance `weight_variance / fan_in`, in exchangeable rows.
 
-As in `torch.nn.init`, each function fills a tensor shaped (outputs, inputs, *filter) in place and returns it. The
-fan-in is the size of one row. Numbers are drawn on the generator's device, in at least float32.
+The fan-in is the size of one row. Numbers are drawn on the generator's device, in at least float32.
 """
 
 import math
@@ -16,7 +15,13 @@ from lightning_bounds.isolation.model import full_precision
 
 
 def normal_(tensor: Tensor, *, weight_variance: float = 1.0, generator: Generator | None = None) -> Tensor:
-    """Independent Gaussian entries.
+    """Fill a weight in place with independent Gaussian entries.
+
+    Args:
+        tensor: A weight shaped (outputs, inputs, *filter).
+        weight_variance: The variance of an entry, times the fan-in.
+        generator: The source of random numbers; by default, torch's global one.
+    Returns: `tensor`.
 
     >>> round(float(normal_(torch.empty(300, 1000), weight_variance=2).square().sum(1).mean()), 1)
     2.0
@@ -25,7 +30,13 @@ def normal_(tensor: Tensor, *, weight_variance: float = 1.0, generator: Generato
 
 
 def uniform_(tensor: Tensor, *, weight_variance: float = 1.0, generator: Generator | None = None) -> Tensor:
-    """Independent uniform entries.
+    """Fill a weight in place with independent uniform entries.
+
+    Args:
+        tensor: A weight shaped (outputs, inputs, *filter).
+        weight_variance: The variance of an entry, times the fan-in.
+        generator: The source of random numbers; by default, torch's global one.
+    Returns: `tensor`.
 
     >>> bool(uniform_(torch.empty(5, 12)).abs().max() <= 0.5)
     True
@@ -35,7 +46,13 @@ def uniform_(tensor: Tensor, *, weight_variance: float = 1.0, generator: Generat
 
 
 def orthogonal_(tensor: Tensor, *, weight_variance: float = 1.0, generator: Generator | None = None) -> Tensor:
-    """A Haar semi-orthogonal m x n matrix times sqrt(weight_variance * max(m, n) / n).
+    """Fill an m x n weight in place with a Haar semi-orthogonal matrix times sqrt(weight_variance * max(m, n) / n).
+
+    Args:
+        tensor: A weight shaped (outputs, inputs, *filter).
+        weight_variance: The variance of an entry, times the fan-in.
+        generator: The source of random numbers; by default, torch's global one.
+    Returns: `tensor`.
 
     >>> weight = orthogonal_(torch.empty(2, 5), weight_variance=3)
     >>> torch.allclose(weight @ weight.T, 3 * torch.eye(2), atol=1e-5)
@@ -49,19 +66,24 @@ def orthogonal_(tensor: Tensor, *, weight_variance: float = 1.0, generator: Gene
 
 
 def low_rank_(tensor: Tensor, rank: int, *, weight_variance: float = 1.0, generator: Generator | None = None) -> Tensor:
-    """C P, where C has `rank` Haar-orthonormal columns and P is Gaussian. For the limit, the rank grows with the width.
+    """Fill a weight in place with a low-rank product C P, where C has Haar-orthonormal columns and P is Gaussian.
+
+    Args:
+        tensor: A weight shaped (outputs, inputs, *filter).
+        rank: The number of columns of C. The Gaussian-process limit needs it to grow with the width.
+        weight_variance: The variance of an entry, times the fan-in.
+        generator: The source of random numbers; by default, torch's global one.
+    Returns: `tensor`.
 
     >>> int(torch.linalg.matrix_rank(low_rank_(torch.empty(8, 6), 2)))
     2
     """
-    rank = checked_integer("rank", rank, least=1)
+    rank = checked_integer("rank", rank)
 
     def draw(matrix: Tensor) -> Tensor:
         rows, columns = matrix.shape
-        if rank > min(rows, columns):
-            raise ValueError(
-                f"`rank` must be at most {min(rows, columns)} for a {rows} x {columns} weight, got {rank}."
-            )
+        if rank > (full := min(rows, columns)):
+            raise ValueError(f"`rank` must be at most {full} for a {rows} x {columns} weight, got {rank}.")
         basis = nn.init.orthogonal_(matrix.new_empty(rows, rank), math.sqrt(rows / rank), generator=generator)
         return basis @ matrix[:rank].normal_(generator=generator)
 
@@ -71,9 +93,16 @@ def low_rank_(tensor: Tensor, rank: int, *, weight_variance: float = 1.0, genera
 def block_sparse_(
     tensor: Tensor, density: float, *, weight_variance: float = 1.0, generator: Generator | None = None
 ) -> Tensor:
-    """Gaussian blocks along the diagonal, with rows and columns then shuffled. Filters are kept or dropped whole.
+    """Fill a weight in place with Gaussian blocks on the diagonal, then shuffle the rows and the columns.
 
-    Every output reads `round(density * inputs)` inputs, and at least one. The variance follows that realised density.
+    A filter is kept or dropped whole. The entries are scaled for the density that is actually reached.
+
+    Args:
+        tensor: A weight shaped (outputs, inputs, *filter).
+        density: Every output reads `round(density * inputs)` inputs, and at least one.
+        weight_variance: The variance of an entry, times the fan-in.
+        generator: The source of random numbers; by default, torch's global one.
+    Returns: `tensor`.
 
     >>> (block_sparse_(torch.empty(4, 8), 0.25) != 0).sum(1).tolist()
     [2, 2, 2, 2]
@@ -83,7 +112,7 @@ def block_sparse_(
 
 
 def masked_normal_(tensor: Tensor, density: float, weight_variance: float, generator: Generator | None) -> Tensor:
-    """Does the work of `block_sparse_`, and returns the mask: a weight may round to 0 without being pruned."""
+    """`block_sparse_`, but returning the mask: a weight may round to 0 without being pruned."""
     density = checked_fraction("density", density)
     masks = []
 

@@ -24,7 +24,7 @@ class CarriedScale:
         return log10_size + self.log10_removed if abs(log10_size) > _EXTREME else log10_size
 
     def rescaling(self, log10_size: float) -> float:
-        """The factor for a signal of this size that nothing bypasses."""
+        """The factor that brings a signal of this size back into range. No skip connection may bypass the signal."""
         if not _EXTREME < abs(log10_size) < math.inf:
             self.log10_removed = 0.0
             return 1.0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_bounds.arguments import checked_integer, checked_variance, require_finite_tensor
 from lightning_bounds.gaussian.activations import Elementwise, as_activation
-from lightning_bounds.gaussian.stages import Stage, Window, input_directions, input_variance
+from lightning_bounds.gaussian.stages import FilterAxis, Stage, input_directions, input_variance
 from lightning_bounds.isolation.model import full_precision
 
 # On the CPU a block stays in the cache through all layers. An accelerator needs larger ones to be kept busy.
@@ -27,11 +27,17 @@ def nngp_kernel(
     weight_variance: float,
     bias_variance: float,
 ) -> Tensor:
-    """The covariance between the outputs at `x1` and at `x2` of a dense network with `depth` infinite hidden layers.
+    """The neural-network Gaussian-process (NNGP) kernel: the output covariance of an infinitely wide dense network.
 
-    K^1 = sb2 + sw2 <x, x'> / d and K^(l+1) = sb2 + sw2 E f(u) f(v) with (u, v) ~ N(0, K^l); the result is
-    K^(depth+1). It describes untrained pseudo-iid weights of variance sw2 / fan_in with an iid first layer. Each
-    example is flattened. The result has the inputs' device and dtype, at least float32, and no gradient.
+    K^1 = sb2 + sw2 <x, x'> / d and K^(l+1) = sb2 + sw2 E f(u) f(v) with (u, v) ~ N(0, K^l). It describes untrained
+    pseudo-iid weights with an iid first layer.
+
+    Args:
+        x1, x2: Two batches of examples. Each example is flattened.
+        depth: The number of hidden layers.
+        activation: f, by name or as a callable.
+        weight_variance, bias_variance: sw2, the weights' variance times the fan-in, and sb2, the biases' variance.
+    Returns: K^(depth+1) as (len(x1), len(x2)), with the inputs' device and dtype (at least float32) and no gradient.
 
     >>> x = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
     >>> nngp_kernel(x, x, depth=1, activation="relu", weight_variance=2, bias_variance=0)
@@ -39,7 +45,7 @@ def nngp_kernel(
             [0.6366, 2.0000]])
     """
     _check_inputs(x1, x2, range(2, 65), "(examples, features)")
-    stages = _stages(depth, activation, weight_variance, bias_variance, ())
+    stages = _stages(depth, activation, weight_variance, bias_variance)
     return _kernel(x1.flatten(1), x2.flatten(1), stages)
 
 
@@ -56,18 +62,23 @@ def convolutional_nngp_kernel(
     padding: int | Sequence[int] | Literal["same", "valid"] = "same",
     dilation: int | Sequence[int] = 1,
 ) -> Tensor:
-    """`nngp_kernel` for `depth` convolutions with infinitely many channels, then `Flatten` and a dense layer.
+    """The NNGP kernel of `depth` convolutions with infinitely many channels, then `Flatten` and a dense layer.
 
-    Each convolution averages E f(u) f(v) over its filter's offsets, and padded positions count 0. The inputs are
-    (examples, channels, *positions) with 1 to 3 dimensions of positions. The filter's arguments are torch's.
+    Each convolution averages E f(u) f(v) over its filter's offsets, and padded positions count 0.
+
+    Args:
+        x1, x2: Two batches, shaped (examples, channels, *positions) with 1 to 3 dimensions of positions.
+        depth, activation, weight_variance, bias_variance: As for `nngp_kernel`.
+        kernel_size, stride, padding, dilation: As for torch's convolutions, and the same in every layer.
+    Returns: The covariances, as `nngp_kernel` gives them.
 
     >>> x = torch.ones(1, 1, 3)
     >>> convolutional_nngp_kernel(x, x, depth=1, activation="linear", weight_variance=3, bias_variance=0)
     tensor([[7.]])
     """
     _check_inputs(x1, x2, range(3, 6), "(examples, channels, *positions) with 1 to 3 dimensions of positions")
-    windows = _windows(x1.ndim - 2, kernel_size, stride, padding, dilation)
-    return _kernel(x1, x2, _stages(depth, activation, weight_variance, bias_variance, windows))
+    axes = _axes(x1.ndim - 2, kernel_size, stride, padding, dilation)
+    return _kernel(x1, x2, _stages(depth, activation, weight_variance, bias_variance, *axes))
 
 
 def _check_inputs(x1: Tensor, x2: Tensor, dimensions: range, layout: str) -> None:
@@ -85,7 +96,7 @@ def _check_inputs(x1: Tensor, x2: Tensor, dimensions: range, layout: str) -> Non
         raise ValueError("Kernels need float64, which MPS lacks. Move `x1` and `x2` to the CPU.")
 
 
-def _windows(dimensions: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Window, ...]:
+def _axes(dimensions: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> tuple[FilterAxis, ...]:
     def each(name: str, value: Any, least: int) -> list[int]:
         values = value if isinstance(value, tuple | list) else [value] * dimensions
         if len(values) != dimensions:
@@ -98,16 +109,16 @@ def _windows(dimensions: int, kernel_size: Any, stride: Any, padding: Any, dilat
         paddings = [(span // 2, span - span // 2) for span in spans]
     else:
         paddings = [(zeros, zeros) for zeros in each("padding", 0 if padding == "valid" else padding, 0)]
-    return tuple(map(Window, sizes, each("stride", stride, 1), paddings, dilations))
+    return tuple(map(FilterAxis, sizes, each("stride", stride, 1), paddings, dilations))
 
 
 def _stages(
-    depth: int, activation: str | Elementwise, weight_variance: float, bias_variance: float, windows: tuple[Window, ...]
+    depth: int, activation: str | Elementwise, weight_variance: float, bias_variance: float, *axes: FilterAxis
 ) -> list[Stage]:
     depth = checked_integer("depth", depth, least=0)
     variances = checked_variance("weight_variance", weight_variance), checked_variance("bias_variance", bias_variance)
     activations = [as_activation("identity"), *[as_activation(activation)] * depth]
-    return [Stage(f, *variances, windows if layer < depth else ()) for layer, f in enumerate(activations)]
+    return [Stage(f, *variances, axes if layer < depth else ()) for layer, f in enumerate(activations)]
 
 
 def _first_occurrences(inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
@@ -133,7 +144,7 @@ def _kernel(x1: Tensor, x2: Tensor, stages: list[Stage]) -> Tensor:
     inputs, offset = ((x1,), 0) if is_symmetric else ((x1, x2), len(x1))
     variance = at_input = torch.cat([input_variance(x) for x in inputs], -2)
     if not bool(variance.isfinite().all()):
-        raise ValueError("The squares of the inputs pass the range of float64. Normalise the inputs.")
+        raise ValueError("The squares of the inputs overflow float64. Normalise the inputs.")
     maps = []
     for layer, stage in enumerate(stages, 1):
         before, variance = variance, stage.variance_after(variance)
@@ -166,6 +177,6 @@ def _require_range(variance: Tensor, dtype: torch.dtype, layer: int) -> None:
     if not float(variance.max()) <= torch.finfo(dtype).max:
         advice = "Pass float64 inputs, or lower" if dtype != torch.float64 else "Lower"
         raise ValueError(
-            f"The variance at layer {layer} passes the range of {dtype}. {advice} `weight_variance` or `depth`; "
+            f"The variance at layer {layer} overflows {dtype}. {advice} `weight_variance` or `depth`; "
             "`edge_of_chaos` gives the weight variance that keeps it in check."
         )

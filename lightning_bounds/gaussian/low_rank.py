@@ -7,9 +7,13 @@ from lightning_bounds.arguments import checked_integer
 
 
 class LowRank(nn.Module):
-    """Stores a weight of the given shape as two factors, for `torch.nn.utils.parametrize`.
+    """A parametrization for `torch.nn.utils.parametrize` that stores a weight as the product of two thin factors.
 
-    Registering it, or assigning to the weight, keeps the `rank` largest singular values, split evenly between them.
+    Registering it, or assigning to the weight, keeps the largest singular values, split evenly between the factors.
+
+    Args:
+        shape: The weight's shape.
+        rank: How many singular values to keep.
 
     >>> layer = nn.Linear(6, 8)
     >>> _ = nn.utils.parametrize.register_parametrization(layer, "weight", LowRank(layer.weight.shape, 2))
@@ -20,7 +24,7 @@ class LowRank(nn.Module):
     def __init__(self, shape: tuple[int, ...], rank: int) -> None:
         super().__init__()
         self.shape = tuple(shape)
-        self.rank = checked_integer("rank", rank, least=1)
+        self.rank = checked_integer("rank", rank)
 
     def forward(self, left: Tensor, right: Tensor) -> Tensor:
         return (left @ right).view(self.shape)

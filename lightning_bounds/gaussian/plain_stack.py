@@ -1,4 +1,4 @@
-"""Reads a graph as a plain stack of random layers and activations, or says why the theory does not cover it."""
+"""Reads a graph as a plain stack, a chain of random layers and activations, which is all that the theory covers."""
 
 import math
 from collections.abc import Mapping
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.gaussian.activations import Activation, as_activation
-from lightning_bounds.gaussian.signals import bottlenecks, require_layers
-from lightning_bounds.gaussian.stages import Stage, Window
+from lightning_bounds.gaussian.signals import bottlenecks
+from lightning_bounds.gaussian.stages import FilterAxis, Stage
+from lightning_bounds.graph.adjacency import require_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.layers import Layer
@@ -24,7 +25,7 @@ _MAX_STANDARD_ERRORS = 8
 
 @dataclass(frozen=True)
 class PlainStack:
-    """A stage per layer, with the variances that its weights have. `head` follows the last layer.
+    """One stage per layer, with the variances measured on its weights. `head` is the activation after the last layer.
 
     The counts of nonzero weights and biases say how well those variances are known.
     """
@@ -38,7 +39,7 @@ class PlainStack:
 
 @torch.no_grad()
 def plain_stack(graph: Graph, stored: Mapping[Node, Tensor] | None = None) -> PlainStack:
-    """Anything may come before the first layer. `CannotMeasureError` names the first obstacle after that."""
+    """The graph from its first layer on, as a stack. `CannotMeasureError` names the first part that does not fit."""
     layers, given = require_layers(graph), dict(stored or {})
     _require_chain(graph, layers)
     stages, weight_counts, bias_counts, known = [], [], [], dict[Activation, Activation]()
@@ -47,7 +48,7 @@ def plain_stack(graph: Graph, stored: Mapping[Node, Tensor] | None = None) -> Pl
         f = as_activation("identity") if before is None else _activation(before, layer.input, given)
         weight, bias = _parameters(layer, given)
         variances = float(weight.square().mean()) * layer.by_unit(weight)[0].numel(), float(bias.square().mean())
-        stages.append(Stage(known.setdefault(f, f), *variances, _windows(layer)))
+        stages.append(Stage(known.setdefault(f, f), *variances, _filter_axes(layer)))
         weight_counts.append(int(weight.count_nonzero()))
         bias_counts.append(int(bias.count_nonzero()))
     (inputs,) = graph.run_as(torch.float32, {**graph.given(), **given}, [layers[0].input])
@@ -83,7 +84,7 @@ def _parameters(layer: Layer, given: dict[Node, Any]) -> tuple[Tensor, Tensor]:
     bias = arguments["self"] if layer.node.name == "aten.addmm" else arguments.get("bias")
     is_scaled = (arguments.get("alpha", 1), arguments.get("beta", 1)) != (1, 1)
     if is_scaled or (bias is not None and bias.kind is not Kind.CONSTANT):
-        raise CannotMeasureError(f"`{layer.name}` is more than a weight and a bias")
+        raise CannotMeasureError(f"`{layer.name}` is scaled, or has a bias that depends on the input")
     weight, *biases = (t.detach().cpu().double() for t in evaluate([layer.weight, *filter(None, [bias])], given))
     if not all(bool(tensor.isfinite().all()) for tensor in (weight, *biases)):
         raise CannotMeasureError(f"`{layer.name}` contains NaN or infinity")
@@ -92,12 +93,12 @@ def _parameters(layer: Layer, given: dict[Node, Any]) -> tuple[Tensor, Tensor]:
     return weight, biases[0] if biases else weight.new_zeros(1)
 
 
-def _windows(layer: Layer) -> tuple[Window, ...]:
+def _filter_axes(layer: Layer) -> tuple[FilterAxis, ...]:
     if not layer.is_convolution:
         return ()
     arguments, sizes = named_arguments(layer.node), layer.weight.shape[2:]
     strides, paddings, dilations = (list(arguments[name]) * len(sizes) for name in ("stride", "padding", "dilation"))
-    return tuple(map(Window, sizes, strides, zip(paddings, paddings, strict=True), dilations))
+    return tuple(map(FilterAxis, sizes, strides, zip(paddings, paddings, strict=True), dilations))
 
 
 def _activation(layer: Layer, end: Node, given: dict[Node, Any]) -> Activation:
@@ -105,7 +106,7 @@ def _activation(layer: Layer, end: Node, given: dict[Node, Any]) -> Activation:
     between = [node for node in ancestors([end], given=[layer.node]) if node.kind is not Kind.CONSTANT]
     for node in between:
         if node.name not in RESHAPES | CASTS and not _may_be_entrywise(node, layer.node.shape.numel()):
-            raise CannotMeasureError(f"{_described([node])} is no entrywise activation")
+            raise CannotMeasureError(f"{_described([node])} is not an entrywise activation")
     constants = [operand for node in between for operand in node.operands if operand.kind is Kind.CONSTANT]
     scalars = {
         node: value.detach().cpu().double().reshape(()).clone()
@@ -120,7 +121,7 @@ def _activation(layer: Layer, end: Node, given: dict[Node, Any]) -> Activation:
     try:
         return as_activation(lambda x: evaluate([end], {**scalars, layer.node: x}, run)[0])
     except ValueError:
-        raise CannotMeasureError(f"{_described(between)} is no entrywise activation") from None
+        raise CannotMeasureError(f"{_described(between)} is not an entrywise activation") from None
 
 
 def _may_be_entrywise(node: Node, entries: int) -> bool:

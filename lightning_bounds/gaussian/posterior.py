@@ -14,7 +14,7 @@ _DIAGONAL_BLOCK = 64
 
 @dataclass(frozen=True)
 class Posterior:
-    """In float64. `variance` has one entry per test example, is shared by all outputs, and leaves out the noise."""
+    """Predictions in float64. `variance` has one entry per test example, shared by all outputs, without the noise."""
 
     mean: Tensor
     variance: Tensor
@@ -24,11 +24,16 @@ class Posterior:
 def gp_posterior(
     kernel: Callable[[Tensor, Tensor], Tensor], x_train: Tensor, y_train: Tensor, x_test: Tensor, *, noise: float
 ) -> Posterior:
-    """The posterior at `x_test` of a centred Gaussian process, given targets with Gaussian noise of variance `noise`.
+    """Exact Gaussian-process regression with a zero prior mean, by Cholesky decomposition.
 
-    mean = K_*X (K_XX + noise I)^-1 Y, and variance = K_** - K_*X (K_XX + noise I)^-1 K_X* on the diagonal, by
-    Cholesky. `kernel(a, b)` is given float64 inputs. `y_train` is (examples,) or (examples, outputs). The variance is
-    the prior's belief, and no bound on the error.
+    mean = K_*X (K_XX + noise I)^-1 Y, and variance = K_** - K_*X (K_XX + noise I)^-1 K_X* on the diagonal.
+
+    Args:
+        kernel: Gives the covariance matrix of two float64 batches.
+        x_train, y_train: The training inputs, and their targets as (examples,) or (examples, outputs).
+        x_test: The inputs to predict at.
+        noise: The variance of the Gaussian noise on the targets.
+    Returns: The posterior mean and variance at `x_test`. The variance follows from the prior, and bounds no error.
 
     >>> x = torch.ones(1, 1)
     >>> posterior = gp_posterior(lambda a, b: a @ b.T, x, torch.tensor([4.0]), 2 * x, noise=3.0)
@@ -43,10 +48,8 @@ def gp_posterior(
             "`x_train` must hold at least one example, and `x_test` examples of the same shape, got "
             f"{tuple(x_train.shape)} and {tuple(x_test.shape)}."
         )
-    if y_train.ndim not in (1, 2) or len(y_train) != len(x_train):
-        raise ValueError(
-            f"`y_train` must be shaped ({len(x_train)},) or ({len(x_train)}, outputs), got {tuple(y_train.shape)}."
-        )
+    if y_train.shape[:1] != (count := len(x_train),) or y_train.ndim > 2:
+        raise ValueError(f"`y_train` must be shaped ({count},) or ({count}, outputs), got {tuple(y_train.shape)}.")
 
     def covariance(a: Tensor, b: Tensor) -> Tensor:
         matrix = kernel(a.double(), b.double())

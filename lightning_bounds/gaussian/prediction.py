@@ -22,7 +22,7 @@ _CRITICAL_BAND = 0.02
 
 @dataclass(frozen=True)
 class Phase:
-    """A diagnostic. `chi` is that of ever more layers like the hidden ones, and `tolerance` the band around 1."""
+    """Ordered, critical or chaotic: a diagnostic. The stack is critical if its `chi` is within `tolerance` of 1."""
 
     name: Literal["ordered", "critical", "chaotic"]
     chi: float
@@ -44,33 +44,29 @@ def predicted_signals(stack: PlainStack) -> Signals:
         correlation = stage.correlation_map(before, variance, torch.float64)(correlation, everyone, everyone)
         covariance = correlation * variance.sqrt() * variance.sqrt().mT
         correlations.append(mean_off_diagonal(covariance.reshape(-1, *covariance.shape[-2:]).sum(0)))
-        size = _log10(variance.mean()) / 2
+        size = float(variance.mean().log10()) / 2
         sizes.append(2 * scale.true_size(size))
         variances.append(variance := variance * scale.rescaling(size) ** 2)
     return Signals(sizes, correlations, _gradients(stack, variances))
 
 
-def _log10(value: Tensor) -> float:
-    return float(value.log10())
-
-
 def _gradients(stack: PlainStack, variances: list[Tensor]) -> list[float]:
     energy = mean_square_slope(stack.head, variances[-1]) / variances[-1].numel()
-    found = [_log10(energy.sum())]
+    found = [float(energy.sum().log10())]
     for stage, variance in zip(stack.stages[:0:-1], variances[-2::-1], strict=True):
         with torch.inference_mode(False), torch.enable_grad():
             # The gradient spreads by the transpose of the mean over a filter's offsets.
             positions = torch.zeros(variance.shape, dtype=variance.dtype, device="cpu", requires_grad=True)
             (spread,) = torch.autograd.grad(stage.mixed(positions), positions, (energy / energy.sum()).nan_to_num())
         energy = stage.weight_variance * mean_square_slope(stage.activation, variance) * spread
-        found.append(found[-1] + _log10(energy.sum()))
+        found.append(found[-1] + float(energy.sum().log10()))
     return found[::-1]
 
 
 def phase_of(stack: PlainStack) -> Phase | None:
-    """From the hidden layers' mean variances, by activation. None for a single layer, which has no depth.
+    """The phase of an infinitely deep network with the hidden layers' mean variances, or None for a single layer.
 
-    The band is 2% plus about two standard errors of chi, which is estimated from finitely many weights and biases.
+    The tolerance is 2% plus about two standard errors of chi, which is estimated from finitely many weights and biases.
     """
     hidden = range(1, max(2, len(stack.stages) - 1))  # The last layer is often scaled differently, or zero.
     if len(stack.stages) < 2:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from lightning_bounds.gaussian.activations import Activation
 from lightning_bounds.gaussian.quadrature import LATTICE_STEP, REACH, nodes_around, stencil
 
-# Takes the correlations of a block, shaped (..., rows, columns), which it may overwrite, and which examples they are.
+# Takes a block of correlations (..., rows, columns), which it may overwrite, and the slices of examples that it covers.
 Products = Callable[[Tensor, slice, slice], Tensor]
 
 MAX_NODES = 320
@@ -24,9 +24,9 @@ _NEGLECTED_SHARE = 1e-9
 
 
 def products(activation: Activation, deviation: Tensor, gain: Tensor, dtype: torch.dtype) -> Products:
-    """gain_i gain_j E f(u_i) f(u_j), where u_i has `deviation[..., i, 0]`. Both tensors are float64.
+    """A function from correlations to gain_i gain_j E f(u_i) f(u_j), where u_i has `deviation[..., i, 0]`.
 
-    `dtype` is that of the correlations, and must be float64 too unless the activation is two straight lines.
+    Both tensors are float64. `dtype`, that of the correlations, must be too unless f is two straight lines.
     """
     if activation.slopes is not None:
         return _two_lines(activation.slopes, deviation * gain, dtype)
@@ -66,7 +66,7 @@ def _smooth_part() -> tuple[float, float, float, float]:
 
 
 def _two_lines_without_arcsine(linear: float, absolute: float, amplitude: Tensor) -> Products:
-    """The arcsine is half a CPU's work. A rational function replaces it to within float32's rounding."""
+    """`_two_lines` with a rational function, exact to float32's rounding, for the arcsine that takes half the time."""
     rising, falling = linear + absolute * math.pi / 2, linear - absolute * math.pi / 2
     factor = (amplitude * math.sqrt(rising)).float()
     is_scaled = bool((factor != 1).any())
@@ -111,7 +111,7 @@ def _sine(deviation: Tensor, gain: Tensor) -> Products:
 
 
 def tabulated_mean_square(activation: Activation, deviation: Tensor) -> Tensor:
-    """E f(u)^2 as the table of products has it. Its error is largest there, at correlation 1."""
+    """E f(u)^2 from the table of products. The table is least accurate here, at correlation 1."""
     nodes = nodes_around(deviation)
     at_one = _table(activation, tuple(nodes.tolist()))[0].sum(0).to(deviation.device)
     found = [

@@ -88,7 +88,7 @@ def nodes_around(deviation: Tensor) -> Tensor:
 
 
 def stencil(deviation: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
-    """Positions in `nodes` and their Lagrange weights, along a new last dimension."""
+    """The positions in `nodes` to interpolate from, and their Lagrange weights, along a new last dimension."""
     position = _position(deviation)[..., None]
     below, offsets = position.floor(), position.new_tensor(_STENCIL)
     distances = position - below - offsets

@@ -8,12 +8,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.errors import is_out_of_memory
 from lightning_bounds.gaussian.extremes import CarriedScale, log10_norm, log10_root_mean_square, mean_off_diagonal
-from lightning_bounds.graph.adjacency import find_layers
+from lightning_bounds.graph.adjacency import find_layers, require_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import example_count, take_examples
-from lightning_bounds.graph.layers import Layer
 from lightning_bounds.graph.nodes import Kind, Node
 from lightning_bounds.isolation.model import full_precision
 
@@ -44,12 +43,6 @@ class _Section:
     ends: list[Tensor]
 
 
-def require_layers(graph: Graph) -> list[Layer]:
-    if layers := find_layers(graph):
-        return layers
-    raise CannotMeasureError("The model has no linear layer or convolution, so it has no pre-activations to follow.")
-
-
 def layers_deep(graph: Graph) -> dict[Node, int]:
     """For each layer, the most layers on a path that ends in it."""
     layers = {layer.node for layer in find_layers(graph)}
@@ -60,7 +53,7 @@ def layers_deep(graph: Graph) -> dict[Node, int]:
 
 
 def bottlenecks(graph: Graph) -> list[Node]:
-    """The tensors that no signal bypasses."""
+    """The tensors that every path from the input to the output passes through."""
     varying = [node for node in graph.nodes if node.kind is Kind.VARIABLE]
     last_read = {operand: time for time, node in enumerate(varying) for operand in node.operands}
     last_read.update(dict.fromkeys(graph.outputs, len(varying)))
@@ -77,17 +70,17 @@ def measure_signals(graph: Graph, stored: Mapping[Node, Tensor] | None = None) -
 
     These are measurements. `stored` replaces parameters. The pass is repeated in float64 if float32 is too narrow.
     """
-    replay = _Replay(graph, {**graph.given(), **(stored or {})})
+    signal_pass = _SignalPass(graph, {**graph.given(), **(stored or {})})
     with torch.inference_mode(False), torch.enable_grad(), full_precision():
-        if all(node.dtype != torch.float64 for node in replay.layers):
-            signals = replay.measure(torch.float32)
+        if all(node.dtype != torch.float64 for node in signal_pass.layers):
+            signals = signal_pass.measure(torch.float32)
             is_safe = all(abs(size) < _SAFE_IN_FLOAT32 for size in (*signals.log10_variance, *signals.log10_gradient))
-            if is_safe or any(value.is_mps for value in replay.given.values()):
+            if is_safe or any(value.is_mps for value in signal_pass.given.values()):
                 return signals
-        return replay.measure(torch.float64)
+        return signal_pass.measure(torch.float64)
 
 
-class _Replay:
+class _SignalPass:
     def __init__(self, graph: Graph, given: dict[Node, Tensor]) -> None:
         self.graph, self.given = graph, given
         self.layers = {layer.node: layer for layer in require_layers(graph)}
@@ -130,7 +123,7 @@ class _Replay:
         return mean_off_diagonal(rows @ rows.T)
 
     def _by_example(self, node: Node, output: Tensor) -> Tensor | None:
-        """Time may come first, or be merged with the examples. A batch of copies shows where the examples lie."""
+        """One row per example. Time may come first or be merged with the examples; a batch of copies shows which."""
         if len(output) == self.count and (output.ndim == 2 or self.layers[node].is_convolution):
             return output.flatten(1)
         axes = [axis for axis in range(output.ndim - 1) if output.shape[axis] % self.count == 0]
@@ -151,7 +144,9 @@ class _Replay:
         given = {**self.given, **self.graph.given(take_examples(self.graph.example, [0] * self.count))}
         try:
             return dict(zip(self.layers, self.graph.run_as(torch.float32, given, list(self.layers)), strict=True))
-        except (RuntimeError, IndexError):  # Shapes that depend on the examples' values.
+        except (RuntimeError, IndexError) as error:  # Shapes that depend on the examples' values.
+            if is_out_of_memory(error):
+                raise
             return {}
 
 
@@ -170,11 +165,12 @@ def _backward(sections: list[_Section]) -> dict[Node, float]:
         if not pairs:
             break
         ends, cotangents = zip(*pairs, strict=True)
+        wanted = [*layers.values(), *section.starts]
         try:
-            gradients = torch.autograd.grad(
-                ends, [*layers.values(), *section.starts], cotangents, materialize_grads=True
-            )
-        except (RuntimeError, NotImplementedError):  # An operator without a derivative, as cuDNN's RNNs in eval mode.
+            gradients = torch.autograd.grad(ends, wanted, cotangents, materialize_grads=True)
+        except RuntimeError as error:  # An operator without a derivative, as cuDNN's RNNs in eval mode.
+            if is_out_of_memory(error):
+                raise
             break
         found.update((node, 2 * (log10_factor + log10_norm(g))) for node, g in zip(layers, gradients, strict=False))
         if math.isfinite(size := log10_norm(gradients[-1])):

@@ -18,7 +18,7 @@ _TABLE_TOLERANCE = 2e-3
 
 
 @dataclass(frozen=True)
-class Window:
+class FilterAxis:
     """A convolution's filter along one dimension. `padding` counts the zeros before and after."""
 
     size: int
@@ -41,18 +41,18 @@ class Window:
 
 @dataclass(frozen=True)
 class Stage:
-    """Without `windows` the layer is dense, and reads all positions. The first stage's activation is the identity."""
+    """An activation and the layer after it. Without `filter_axes` the layer is dense, and reads all positions."""
 
     activation: Activation
     weight_variance: float
     bias_variance: float
-    windows: tuple[Window, ...] = ()
+    filter_axes: tuple[FilterAxis, ...] = ()
 
     def mixed(self, values: Tensor) -> Tensor:
         """The mean over the positions that each output reads."""
-        for dim, window in enumerate(self.windows):
-            values = window.mean(values, dim)
-        return values if self.windows or values.ndim == 2 else values.flatten(0, -3).mean(0)
+        for dim, axis in enumerate(self.filter_axes):
+            values = axis.mean(values, dim)
+        return values if self.filter_axes or values.ndim == 2 else values.flatten(0, -3).mean(0)
 
     def variance_after(self, variance: Tensor) -> Tensor:
         return self.bias_variance + self.weight_variance * self.mixed(mean_square(self.activation, variance))
@@ -78,7 +78,7 @@ class Stage:
         return block
 
     def _require_accurate_table(self, variance: Tensor, after: Tensor) -> None:
-        """`after` comes from a much finer rule than the table of products does."""
+        """Check the table of products against `after`, which comes from a much finer quadrature."""
         tabulated = self.mixed(tabulated_mean_square(self.activation, variance.sqrt()))
         error = (self.bias_variance + self.weight_variance * tabulated - after).abs()
         negligible = 1e-12 * self.weight_variance * self.mixed(variance).clamp(max=1)
@@ -91,7 +91,7 @@ class Stage:
 
 
 def inverse_deviation(variance: Tensor) -> Tensor:
-    """0 for a variance of 0, which gives such an example the correlation 0 with all others."""
+    """1 / sqrt(variance), or 0 for a variance of 0, which gives that example the correlation 0 with all others."""
     return variance.rsqrt().where(variance > 0, 0)
 
 

@@ -36,7 +36,7 @@ def edge_of_chaos_(
     example_input: Any = None,
     generator: Generator | None = None,
 ) -> MeanField:
-    """Draws the weights and biases of all linear layers and convolutions at the critical point, and returns that point.
+    """Initialise all linear layers and convolutions at the edge of chaos, where gradients keep their size with depth.
 
     The first layer is always iid, as the Gaussian-process limit requires. Embeddings, norms, recurrent layers and
     `nn.MultiheadAttention` are left as they are. If this raises, no weight has changed.
@@ -44,7 +44,7 @@ def edge_of_chaos_(
     Args:
         model: Changed in place.
         activation: The model's activation, by name or as a callable.
-        bias_variance: By default 0 for ReLU and its kin, and 0.05 for the others.
+        bias_variance: By default 0 for ReLU and leaky ReLU, and 0.05 for the others.
         weight_variance: Replaces the critical value, to start ordered or chaotic.
         ensemble: The distribution of the weights after the first layer; `normal` by default.
         density: For `block_sparse`, the share of its inputs that each unit reads; 0.25 by default.
@@ -54,6 +54,7 @@ def edge_of_chaos_(
             optimizer afterwards, and make the same call before loading a checkpoint.
         example_input: A batch, to find the first and last layers by the data flow and not by order of registration.
         generator: The source of all random numbers.
+    Returns: The variances that were used, with their fixed point, chi and depth scale.
 
     >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 8))
     >>> edge_of_chaos_(model, "relu", ensemble="block_sparse", keep_structure=True).weight_variance
@@ -72,9 +73,15 @@ def edge_of_chaos_(
         warnings.warn("`keep_structure` keeps zeros or a rank. Training will not keep orthogonality.", stacklevel=2)
     density = checked_fraction("density", 0.25 if density is None else density)
     rank_fraction = checked_fraction("rank_fraction", 0.25 if rank_fraction is None else rank_fraction)
-    point = _point(activation, weight_variance, bias_variance)
+    f = as_activation(activation)
+    if bias_variance is None:
+        bias_variance = 0.05 if f.slopes is None else 0.0
+    if weight_variance is None:
+        point = edge_of_chaos(f, bias_variance)
+    else:
+        point = mean_field(f, weight_variance=weight_variance, bias_variance=bias_variance)
     layers = _layers(model, keeps_structure=keep_structure and ensemble not in _UNSTRUCTURED)
-    first, last = _ends(model, list(layers), example_input)
+    first, last = _first_and_last(model, list(layers), example_input)
     if point.bias_variance and (bare := [name for m, name in layers.items() if m.bias is None and m not in last]):
         raise ValueError(
             f"These layers have no bias, so they cannot have bias variance {point.bias_variance:g}: {bare}. "
@@ -104,15 +111,6 @@ def edge_of_chaos_(
     return point
 
 
-def _point(activation: str | Elementwise, weight_variance: float | None, bias_variance: float | None) -> MeanField:
-    f = as_activation(activation)
-    if bias_variance is None:
-        bias_variance = 0.05 if f.slopes is None else 0.0
-    if weight_variance is None:
-        return edge_of_chaos(f, bias_variance)
-    return mean_field(f, weight_variance=weight_variance, bias_variance=bias_variance)
-
-
 def _layers(model: nn.Module, *, keeps_structure: bool) -> dict[Any, str]:
     modules = {module: name or type(module).__name__ for name, module in Network(model).root.named_modules()}
     in_attention = {module.out_proj for module in modules if isinstance(module, nn.MultiheadAttention)}
@@ -126,17 +124,17 @@ def _layers(model: nn.Module, *, keeps_structure: bool) -> dict[Any, str]:
     owners = Counter(id(parameter) for module in modules for parameter in module.parameters(recurse=False))
     for layer, name in layers.items():
         if not {"weight", "bias"} <= torch_access.parameter_table(layer).keys():
-            raise ValueError(f"`{name}` is already pruned or parametrized. Initialise first, or remove that first.")
+            raise ValueError(f"`{name}` is already pruned or parametrized. Initialise the model before that.")
         if nn.parameter.is_lazy(layer.weight) or layer.weight.is_meta or not layer.weight.numel():
             raise ValueError(f"`{name}` has no weights yet. Materialise it, or run one batch through a lazy model.")
         if not layer.weight.is_floating_point() or hasattr(layer.weight, "full_tensor"):
             raise ValueError(f"`{name}` is complex, quantized or sharded. Initialise the plain model first.")
         if keeps_structure and owners[id(layer.weight)] > 1:
-            raise ValueError(f"`{name}` shares its weight, and `keep_structure` would untie it. Leave that off.")
+            raise ValueError(f"`{name}` shares its weight, and `keep_structure` would untie it. Pass False.")
     return layers
 
 
-def _ends(model: nn.Module, layers: list[Any], example_input: Any) -> tuple[set[Any], set[Any]]:
+def _first_and_last(model: nn.Module, layers: list[Any], example_input: Any) -> tuple[set[Any], set[Any]]:
     """The layers that no other one feeds, and those that feed no other."""
     if example_input is None:
         return {layers[0]}, {layers[-1]}

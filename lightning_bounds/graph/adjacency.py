@@ -10,6 +10,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.layers import Layer, as_layer
 from lightning_bounds.graph.nodes import Kind, Node, ancestors, evaluate
@@ -41,6 +42,12 @@ class Pair:
 
 def find_layers(graph: Graph) -> list[Layer]:
     return [layer for node in graph.nodes if (layer := as_layer(node)) is not None]
+
+
+def require_layers(graph: Graph) -> list[Layer]:
+    if layers := find_layers(graph):
+        return layers
+    raise CannotMeasureError("The model has no linear layer or convolution, and only those are measured.")
 
 
 def read_outside_layers(graph: Graph) -> set[Node]:

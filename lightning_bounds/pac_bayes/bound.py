@@ -1,4 +1,4 @@
-"""From the errors of a drawn network to a limit on its true error."""
+"""The PAC-Bayes inequality: from a drawn network's counted errors to an upper bound on its true error."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ _ROUNDING = 1e-12
 
 
 def inverse_kl(error: ArrayLike, limit: ArrayLike) -> NDArray[np.float64]:
-    """The largest p with kl(error || p) <= limit, rounded up. kl is the divergence between two coins.
+    """The largest p with kl(error || p) <= limit, rounded up. kl is the divergence between two Bernoulli laws.
 
     >>> round(float(inverse_kl(0.0, np.log(2))), 9)
     0.5
@@ -49,7 +49,7 @@ def error_upper(
 
 @dataclass(frozen=True)
 class ErrorCounts:
-    """Per class: the errors, the examples that count, and the repeats that do not."""
+    """Per class: the errors, the examples that count, and the repeated examples that were left out."""
 
     errors: Tensor
     examples: Tensor
@@ -57,7 +57,7 @@ class ErrorCounts:
 
     @classmethod
     def of(cls, is_wrong: Tensor, labels: Tensor, classes: int, *, is_repeat: Tensor | None = None) -> "ErrorCounts":
-        """A repeat is a copy, which must not count, or a coincidence, which must. It counts only as an error."""
+        """A repeat may be a copy, which must not count, or a coincidence, which must. So it counts only if wrong."""
         is_dropped = torch.zeros_like(is_wrong) if is_repeat is None else is_repeat & ~is_wrong
         return cls(*(labels[chosen].bincount(minlength=classes) for chosen in (is_wrong, ~is_dropped, is_dropped)))
 

@@ -18,11 +18,16 @@ from lightning_bounds.pac_bayes.weights import Model, Weights, copy_with
 
 @dataclass(frozen=True, eq=False)
 class Certificate:
-    """Bounds on the true error of the network with `weights`, overall and for each class.
+    """PAC-Bayes bounds on the true error of one network. They say nothing of the trained weights.
 
-    They say nothing of the trained weights. The network lies `fraction` of the way from the prior to those, plus noise
-    of standard deviation `scale`; both are 0 for the prior itself. `error_measured` is its error on the `examples`
-    that count. `delta` is the chance that any bound of the measurement that made it is wrong.
+    Args:
+        error_upper, class_error_upper: The bounds, overall and for each class.
+        error_measured, examples: The network's error on the certifying examples, and how many of them count.
+        fraction, scale: The network lies `fraction` of the way from the prior to the trained weights, plus noise of
+            standard deviation `scale`. Both are 0 for the prior itself.
+        log_ratio: ln(posterior density / prior density) at the network.
+        delta: The probability that any bound from the same measurement is wrong.
+        weights, attributes: The network's parameters and buffers, and its modules' plain attributes, by name.
     """
 
     error_upper: float
@@ -37,24 +42,49 @@ class Certificate:
     attributes: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def network(self, model: Model) -> Model:
-        """The certified network: a copy of `model`, in eval mode, with these weights and plain attributes."""
+        """The network that the bounds hold for.
+
+        Args:
+            model: The model that was monitored. It is not changed.
+        Returns: A copy of `model` in eval mode, with the certified weights and attributes.
+        """
         return copy_with(model, self.weights, self.attributes)
 
     def state(self) -> dict[str, Any]:
-        """Tensors and builtins only."""
+        """The certificate in a form that a checkpoint can store.
+
+        Returns: A dict of tensors and builtins, with a format version.
+        """
         state = {**vars(self), "format_version": FORMAT_VERSION}
         return {name: value for name, value in state.items() if name != "attributes" or value}
 
     @classmethod
     def from_state(cls, state: Any) -> "Certificate":
+        """Rebuild a stored certificate.
+
+        Args:
+            state: What `state` returned.
+        Returns: The certificate.
+        """
         require_format(state, FORMAT_VERSION, "certificate", "load a file that `Certificate.save` wrote")
         return cls(**{name: value for name, value in state.items() if name != "format_version"})
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the certificate to a file that `load` reads.
+
+        Args:
+            path: The file to write.
+        """
         torch.save(self.state(), path)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Certificate":
+        """Read a certificate, without running any code from the file.
+
+        Args:
+            path: A file that `save` wrote.
+        Returns: The certificate, on the CPU.
+        """
         return cls.from_state(torch.load(path, map_location="cpu", weights_only=True))
 
 

@@ -7,24 +7,25 @@ _FOR_RESUMES = 0.1
 
 
 @dataclass(frozen=True)
-class Account:
-    """A run is a first leg and any number of resumed ones. A leg's t-th measurement gets 1 / (t (t + 1)) of its part.
+class DeltaBudget:
+    """Divides the failure probability `delta` over the measurements of a run, by a union bound.
 
-    A checkpoint cannot know what was spent after it was saved, or by other runs that started from it. So a resumed
-    leg never goes on with the checkpoint's count: it takes one of `MAX_RESUMES` equal parts that are set aside.
+    The run up to its first resume gets 90%, and its t-th measurement 1 / (t (t + 1)) of that. A checkpoint cannot know
+    what was spent after it was saved, or by other runs that started from it. So each resume starts a new count, on one
+    of `MAX_RESUMES` equal parts of the other 10%.
 
-    >>> Account().next().share, round(Account().resumed().next().share, 9)
+    >>> DeltaBudget().next().share, round(DeltaBudget().resumed().next().share, 9)
     (0.45, 5e-06)
     """
 
     resumes: int = 0
     measurements: int = 0
 
-    def next(self) -> "Account":
-        return Account(self.resumes, self.measurements + 1)
+    def next(self) -> "DeltaBudget":
+        return DeltaBudget(self.resumes, self.measurements + 1)
 
-    def resumed(self) -> "Account":
-        return Account(self.resumes + 1)
+    def resumed(self) -> "DeltaBudget":
+        return DeltaBudget(self.resumes + 1)
 
     @property
     def share(self) -> float:

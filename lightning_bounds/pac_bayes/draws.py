@@ -23,9 +23,9 @@ def fresh_generator() -> np.random.Generator:
 
 @dataclass(frozen=True)
 class Grid:
-    """The noise's standard deviations s, and the fractions a of the way from the prior to the trained weights.
+    """The candidate posteriors: standard deviations s of the noise, and fractions a of the way to the trained weights.
 
-    It is fixed before any example is read, and `delta` is divided over all of it, tried or not.
+    It is fixed before any example is read, and `delta` is divided over all its points, tried or not.
     """
 
     scales: tuple[float, ...] = tuple(0.001 * 2 ** (step / 2) for step in range(18))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
 from lightning_bounds.graph.inputs import tensors_in
 from lightning_bounds.sampling import loaders
 
@@ -20,10 +20,14 @@ _CHUNK = 256
 def split_for_prior(
     dataset: data.Dataset[Any], *, prior_share: float = 0.5, seed: int = 0
 ) -> tuple[data.Subset[Any], data.Subset[Any]]:
-    """Two disjoint random parts: one to train the prior on, and one to certify on.
+    """Split a data set at random into a part to train a PAC-Bayes prior on, and a part to certify on.
 
-    They depend on the length and `seed` alone. So they are the same on every rank and after a resume, and an
-    augmented data set and its clean twin are split alike.
+    Args:
+        dataset: A data set with a length.
+        prior_share: The share of the examples that goes to the prior.
+        seed: With the length, it alone decides the split. So every rank and every resume gets the same parts, and an
+            augmented data set is split like its unaugmented copy.
+    Returns: The prior's examples and the certifying ones, as two disjoint `Subset`s.
 
     >>> [len(part) for part in split_for_prior(data.TensorDataset(torch.arange(10)), prior_share=0.7)]
     [7, 3]
@@ -56,7 +60,7 @@ def _leaves(item: Any) -> Iterator[np.ndarray[Any, Any]]:
 
 
 def _fingerprint(item: Any) -> int:
-    """Labels, ids and file names are left out where there are arrays, since a copy may carry other ones."""
+    """A hash of one example. Labels, ids and file names are left out beside arrays, since a copy may have others."""
     parts = list(item.values()) if isinstance(item, Mapping) else item if isinstance(item, list | tuple) else [item]
     arrays = [part for part in parts if not isinstance(part, str | int | float) and getattr(part, "ndim", 1) > 0]
     digest = hashlib.blake2b(digest_size=8)
@@ -81,12 +85,13 @@ def _fingerprints(loader: data.DataLoader[Any], keys: Sequence[int], seed: int) 
     with loaders.reading(hashing, chunks, seed=seed) as batches:
         found = [value for batch in batches for value in batch]
         if len(found) != len(keys):  # `__getitems__` gives a collated batch, and not a list of examples.
-            found = [_fingerprint(loader.dataset[key]) for key in keys]
+            read = users_code("The data set")(loader.dataset.__getitem__)
+            found = [_fingerprint(read(key)) for key in keys]
     return torch.tensor(found, dtype=torch.int64, device="cpu")
 
 
 @dataclass(frozen=True)
-class Identities:
+class Fingerprints:
     """What tells examples apart: a hash of each one's content, and its position in the data set below any `Subset`."""
 
     contents: Tensor
@@ -95,7 +100,7 @@ class Identities:
     is_random: bool
 
     @classmethod
-    def of(cls, loader: data.DataLoader[Any], keys: Sequence[int]) -> "Identities":
+    def of(cls, loader: data.DataLoader[Any], keys: Sequence[int]) -> "Fingerprints":
         source: Any = loader.dataset
         positions = torch.tensor(list(keys), dtype=torch.int64, device="cpu")
         while isinstance(source, data.Subset):
@@ -109,8 +114,8 @@ class Identities:
         return len(self.positions.unique()) < self.source_length
 
 
-def find_repeats(examples: Identities, seen: Sequence[Identities]) -> Tensor:
-    """Which examples equal an earlier one, or one that the prior saw. Refuses an overlap that is no coincidence."""
+def find_repeats(examples: Fingerprints, seen: Sequence[Fingerprints]) -> Tensor:
+    """Which examples equal an earlier one, or one that the prior saw. An overlap too large for chance is refused."""
     is_seen = torch.zeros(len(examples.contents), dtype=torch.bool, device="cpu")
     shared = 0
     for other in seen:
@@ -119,8 +124,8 @@ def find_repeats(examples: Identities, seen: Sequence[Identities]) -> Tensor:
         if other.is_random and not has_same_source:
             raise CannotMeasureError(
                 "The prior's examples are augmented and come from another data set than the certifying ones, so an "
-                "overlap cannot be ruled out. Split the augmented data set and its clean twin with `split_for_prior`, "
-                "or pass the prior's clean examples as `trained_on=`."
+                "overlap cannot be ruled out. Split the augmented data set and an unaugmented copy with "
+                "`split_for_prior`, or pass the prior's clean examples as `trained_on=`."
             )
         if has_same_source and (other.is_random or other.is_part):
             shared += int(torch.isin(examples.positions, other.positions).sum())

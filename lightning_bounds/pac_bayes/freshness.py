@@ -1,4 +1,4 @@
-"""Signs that weights are no fresh initialisation. None is proof, and nothing can prove that they are one."""
+"""Heuristics that detect weights which are not a fresh initialisation. They prove nothing, either way."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds import torch_access
 from lightning_bounds.graph.nodes import module_paths
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import Weights
+from lightning_bounds.torch_access import Convolution, buffer_table, write_count
 
 _SHUFFLES = 500
 _MAX_SIDE = 1024
@@ -21,7 +21,7 @@ def _layers(model: nn.Module) -> dict[str, tuple[Tensor, Tensor | None]]:
     """The weight and bias of each linear layer and convolution. A pruned or parametrized weight is its largest part."""
     layers: dict[str, tuple[Tensor, Tensor | None]] = {}
     for module, path in module_paths(model).items():
-        if isinstance(module, nn.Linear | torch_access.Convolution):
+        if isinstance(module, nn.Linear | Convolution):
             parts = [t for t in module.parameters() if not nn.parameter.is_lazy(t) and t.ndim > 1 and t.numel()]
             if parts:
                 own = dict(module.named_parameters(recurse=False))
@@ -39,34 +39,29 @@ def _in_default_units(tensor: Tensor, weight: Tensor) -> Tensor:
 
 
 def _is_reset(weight: Tensor, bias: Tensor) -> bool:
-    """`reset_parameters()` fills an interval up to its ends, and training soon crosses or leaves them."""
+    """Whether the layer looks as after `reset_parameters()`, which fills an interval exactly up to its ends."""
     widest, widest_bias = (float(_in_default_units(tensor, weight).max()) for tensor in (weight, bias))
     return max(widest, widest_bias) <= 1 + 1e-6 and widest >= 1 - 1e-6 - 20 / weight.numel()
 
 
 def _is_near_default(weight: Tensor, bias: Tensor) -> bool:
-    """As after loading a model that was trained a little. If its class redraws the weight, that is a third write."""
+    """Whether the spreads are near torch's default, as after a little training. A third write excuses the weight."""
     spread, bias_spread = (3 * float(_in_default_units(tensor, weight).square().mean()) for tensor in (weight, bias))
-    return 1 / 4 < bias_spread < 4 and (1 / 2 < spread < 2 or torch_access.write_count(weight) > 2)
+    return 1 / 4 < bias_spread < 4 and (1 / 2 < spread < 2 or write_count(weight) > 2)
 
 
 def sign_of_overwriting(model: nn.Module) -> str | None:
-    """A constructor writes a tensor once. Most initialisations that write it again make the bias constant.
+    """A reason to think that weights were loaded or trained, from how often they were written to; or None.
 
-    Those that draw the biases do so once, in every layer. Loading a whole model looks the same, but leaves either
-    nearly the constructor's spreads, or the signs of much training.
+    A constructor writes a tensor once. Most initialisations that write it again make the bias constant, and those that
+    draw the biases do so once, in every layer. Loading a whole model looks like the latter, but leaves either nearly
+    the constructor's spreads, or what `sign_of_training` finds.
     """
     layers = _layers(model)
     varied = {path: (w, b) for path, (w, b) in layers.items() if b is not None and _varies(b)}
-    suspects = [
-        path
-        for path, layer in varied.items()
-        if min(map(torch_access.write_count, layer)) > 1 and not _is_reset(*layer)
-    ]
+    suspects = [path for path, pair in varied.items() if min(map(write_count, pair)) > 1 and not _is_reset(*pair)]
     are_all_redrawn = all(
-        torch_access.write_count(weight) > 1
-        if bias is None
-        else torch_access.write_count(bias) == 2 and (path in varied or bias.numel() == 1)
+        write_count(weight) > 1 if bias is None else write_count(bias) == 2 and (path in varied or bias.numel() == 1)
         for path, (weight, bias) in layers.items()
     )
     if not suspects or (are_all_redrawn and 2 * sum(_is_near_default(*pair) for pair in varied.values()) < len(varied)):
@@ -75,8 +70,9 @@ def sign_of_overwriting(model: nn.Module) -> str | None:
 
 
 def sign_of_training(model: nn.Module) -> str | None:
+    """A reason to think that the model was trained, from batch-norm counts and structure in its weights; or None."""
     for module, path in module_paths(model).items():
-        batches = torch_access.buffer_table(module).get("num_batches_tracked")
+        batches = buffer_table(module).get("num_batches_tracked")
         if batches is not None and batches > 1:  # One batch of zeros is a common way to find a layer's size.
             return f"`{path}` holds the statistics of {int(batches):,} batches"
     for path, (weight, _) in _layers(model).items():

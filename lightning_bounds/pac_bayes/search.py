@@ -15,7 +15,7 @@ _MOVES = ((1, 1), (-1, -1), (1, 0), (0, 1), (-1, 0), (0, -1))
 Point = tuple[int, int]
 
 
-def _spread(draws: Draws, grid: Grid, examples: int) -> list[Point]:
+def _starting_points(draws: Draws, grid: Grid, examples: int) -> list[Point]:
     """For a few scales and a few sizes of the KL, the largest fraction that stays within that size."""
     columns = range(len(grid.scales) - 1, -1, -max(1, len(grid.scales) // 6))[:6]
     return [
@@ -51,7 +51,7 @@ def search(
         return min(expected, key=expected.__getitem__)
 
     if start is None:
-        best = best_after(_spread(draws, grid, examples))
+        best = best_after(_starting_points(draws, grid, examples))
     else:
         best = best_after([(grid.fractions.index(start[0]), grid.scales.index(start[1]))])
     while (better := best_after([(best[0] + down, best[1] + right) for down, right in _MOVES])) != best:

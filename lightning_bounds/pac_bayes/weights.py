@@ -16,7 +16,7 @@ from lightning_bounds.graph.nodes import module_paths
 Weights = dict[str, Tensor]
 Model = TypeVar("Model", bound=nn.Module)
 
-# Lightning's own notes. Without `_trainer`, a DataModule's transfer hooks would not run.
+# Set by Lightning, and never replaced. Without `_trainer`, a DataModule's transfer hooks would not run.
 _FRAMEWORK = ("_trainer", "_fabric", "_compiler_ctx", "_current_")
 
 
@@ -75,7 +75,7 @@ def require_same_layout(model: nn.Module, weights: Mapping[str, Tensor], owner: 
 
 @contextmanager
 def substituted(model: nn.Module, weights: Mapping[str, Tensor], attributes: Mapping[str, Any]) -> Iterator[None]:
-    """Inside, the model holds copies of `weights`. Its own tensors are not written to, so no cache of them is hit."""
+    """Temporarily give the model copies of `weights` and `attributes`. Its own tensors are never written to."""
     slots = _slots(model)
     copies = {name: weights[name].to(own.device, own.dtype, copy=True) for name, own, _, _ in slots}
     changes = [(table, key, copies[name]) for name, _, table, key in slots]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.arguments import checked_integer
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.isolation.model import untouched
 from lightning_bounds.robustness.threat import Norm, PerChannel, Region, Threat, checked_radii
@@ -20,7 +21,7 @@ RESTARTS = 2
 
 @dataclass(frozen=True)
 class AttackResult:
-    """Per example. A measurement: an example that `is_robust` may still fall to a stronger attack.
+    """Per example. A measurement: an example that `is_robust` may still be broken by a stronger attack.
 
     Attributes:
         points: The misclassified input that was found, or else the example itself.
@@ -38,20 +39,19 @@ class AttackResult:
 
 
 @dataclass(frozen=True)
-class Search:
-    """How hard to look."""
+class Attack:
+    """The attack's settings: the gradient steps in a restart, the number of restarts, and the seed of their starts."""
 
     steps: int = STEPS
     restarts: int = RESTARTS
     seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, value, least in (("steps", self.steps, 1), ("restarts", self.restarts, 1), ("seed", self.seed, 0)):
-            if isinstance(value, bool) or not isinstance(value, int) or value < least:
-                raise ConfigurationError(f"`{name}` must be an integer of at least {least}, got {value!r}.")
+        for name, least in (("steps", 1), ("restarts", 1), ("seed", 0)):
+            checked_integer(name, getattr(self, name), least=least)
 
     def run(self, victim: Victim, targets: Tensor, radii: Tensor, threat: Threat) -> AttackResult:
-        """Call within `differentiating`."""
+        """Attack each example of `victim` within its radius. Call this within `differentiating`."""
         source = victim.source
         everything = torch.arange(len(source), device=source.device)
         with torch.no_grad():
@@ -61,7 +61,7 @@ class Search:
         rivals = others.topk(min(self.restarts, classes - 1)).indices
         radii = radii.to(source.device, torch.promote_types(source.dtype, torch.float32)).expand(len(source))
         result = AttackResult(source.clone(), is_correct, is_correct.clone(), is_correct & (radii > 0), classes)
-        generator = torch.Generator().manual_seed(self.seed)
+        generator = torch.Generator().manual_seed(int(self.seed))
         for restart in range(self.restarts):
             rows = everything[result.is_robust & (radii > 0)]
             if len(rows) == 0:
@@ -69,9 +69,9 @@ class Search:
             region = Region(threat, source[rows], radii[rows])
             start = region.random_offsets(generator) if restart else region.centre()
             visit, rank = divmod(restart, rivals.shape[1])
-            contest = torch.stack([labels, rivals[:, rank]], dim=1)
+            class_pairs = torch.stack([labels, rivals[:, rank]], dim=1)
             # A step of two radii crosses the whole region and forgets its start, so repeated searches take less.
-            self._climb(victim, region, start, 2 / 2 ** (visit % 3), rows, contest, result)
+            self._climb(victim, region, start, 2 / 2 ** (visit % 3), rows, class_pairs, result)
         result.is_stalled.logical_and_(result.is_robust)
         return result
 
@@ -82,22 +82,22 @@ class Search:
         offsets: Tensor,
         first_step: float,
         rows: Tensor,
-        contest: Tensor,
+        class_pairs: Tensor,
         result: AttackResult,
     ) -> None:
-        """Raise the logit `contest[:, 1]` over `contest[:, 0]`, and enter each example that falls into `result`."""
+        """One restart. Raise the rival's logit over the label's, and enter each misclassified point in `result`."""
         for step in range(self.steps + 1):
             points = region.points(offsets).requires_grad_()
             with torch.set_grad_enabled(step < self.steps):
                 logits = victim.logits(points, rows).to(points.device)
-            holds = logits.argmax(1) == contest[rows, 0]
+            holds = logits.argmax(1) == class_pairs[rows, 0]
             all_hold = bool(holds.all())
             if not all_hold:
                 result.points[rows[~holds]] = points.detach()[~holds]
                 result.is_robust[rows[~holds]] = False
             if step == self.steps or not bool(holds.any()):
                 return
-            gradient = _gradient(logits.gather(1, contest[rows]).diff().sum(), points)
+            gradient = _gradient(logits.gather(1, class_pairs[rows]).diff().sum(), points)
             if step == 0:
                 result.is_stalled[rows] &= ~(gradient.abs() > 0).reshape(len(rows), -1).any(1)
             if not all_hold:
@@ -107,7 +107,8 @@ class Search:
 
 
 def _gradient(lead: Tensor, points: Tensor) -> Tensor:
-    gradient = torch.autograd.grad(lead, points, allow_unused=True)[0] if lead.requires_grad else None
+    with users_code("The model's backward pass"):
+        gradient = torch.autograd.grad(lead, points, allow_unused=True)[0] if lead.requires_grad else None
     if gradient is None:
         raise CannotMeasureError(
             "The model's scores have no gradient with respect to its input, so it cannot be attacked. Remove any "
@@ -131,12 +132,12 @@ def projected_gradient_attack(
     seed: int = 0,
     output_fn: Callable[[Any], Tensor] | None = None,
 ) -> AttackResult:
-    """Look for a misclassified input within `epsilon` of each example. A measurement that underestimates the risk.
+    """Search by projected gradient ascent (PGD) for a misclassified input within `epsilon` of each example.
 
     Restart k climbs `f_c - f_y`, where c is the k-th likeliest wrong class, with shrinking steps. The first starts
     at the example, the others at random, and once every class has had its turn they begin again. The logits f are
     taken before any final softmax or sigmoid, so saturation does not stall it. A linear classifier with at most
-    `restarts + 1` classes gets its exact l-infinity risk.
+    `restarts + 1` classes gets its exact l-infinity risk. Otherwise this measurement underestimates the risk.
 
     The model runs in eval mode, under the caller's autocast, on the whole batch at once. It is left as it was, without
     `.grad`, and no global generator moves.
@@ -148,13 +149,13 @@ def projected_gradient_attack(
         epsilon: The radius in raw units, or one radius per example.
         norm: "linf" or "l2".
         input_range: The lowest and highest raw value, such as (0, 1). By default there is no limit.
-        mean: With `std`, says that `inputs` are `(raw - mean) / std`: a number, one per channel, or a tensor that
+        mean, std: Say that `inputs` are `(raw - mean) / std`: a number, one per channel, or a tensor that
             broadcasts to an example. Without them, `inputs` are raw.
-        std: See `mean`.
         steps: Gradient steps in each restart.
         restarts: How many searches, the first included.
         seed: For the random starts.
         output_fn: `output -> logits`, for a model that returns more.
+    Returns: For each example, whether it withstood the attack, and the misclassified input if it did not.
 
     >>> layer = nn.Linear(2, 1, bias=False)
     >>> layer.weight.data = torch.tensor([[1.0, -3.0]])
@@ -162,7 +163,7 @@ def projected_gradient_attack(
     >>> projected_gradient_attack(layer, x, labels, torch.tensor([0.49, 0.51])).is_robust.tolist()
     [True, False]
     """
-    threat, search = Threat(norm, input_range, mean, std), Search(steps, restarts, seed)
+    threat, attack = Threat(norm, input_range, mean, std), Attack(steps, restarts, seed)
     radii, arguments = checked_radii(epsilon), Network(model).arguments(inputs)
     function = model if output_fn is None else lambda *args, **kwargs: output_fn(model(*args, **kwargs))
     with untouched(model), differentiating(model):
@@ -174,4 +175,4 @@ def projected_gradient_attack(
                 f"examples, targets of shape {tuple(targets.shape)} and `epsilon` of shape {tuple(radii.shape)}."
             )
         threat.require_admits(victim.source)
-        return search.run(victim, targets, radii, threat)
+        return attack.run(victim, targets, radii, threat)

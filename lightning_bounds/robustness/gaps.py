@@ -40,10 +40,6 @@ def _totals(examples: Tensor, errors: Tensor) -> ClassTotals:
     return ClassTotals(examples, errors, torch.zeros_like(errors), torch.zeros_like(errors))
 
 
-def _risks(train: ClassTotals, validation: ClassTotals) -> Risks:
-    return Risks(train.error_rate, validation.error_rate, newcombe(train, validation, CONFIDENCE))
-
-
 def robust_gaps(train: Tensor, validation: Tensor, *, train_class_sizes: Tensor | None = None) -> RobustGaps:
     """From each split's `attack_counts`, with Newcombe's intervals.
 
@@ -57,4 +53,4 @@ def robust_gaps(train: Tensor, validation: Tensor, *, train_class_sizes: Tensor 
     sizes = train[0] if train_class_sizes is None else train_class_sizes.to(train)
     by_class = [(_totals(train[0], train[row]), _totals(validation[0], validation[row])) for row in (1, 2)]
     overall = [(first.pooled(sizes), second.pooled(validation[0])) for first, second in by_class]
-    return RobustGaps(*(_risks(*sides) for sides in (*overall, *by_class)))
+    return RobustGaps(*(Risks(a.error_rate, b.error_rate, newcombe(a, b, CONFIDENCE)) for a, b in overall + by_class))

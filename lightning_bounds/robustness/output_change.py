@@ -1,4 +1,4 @@
-"""How far the outputs at given points move with the weights: what a bound in the weights is compared with."""
+"""The measured change of the outputs when the weights change, to compare with the bounds on that change."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ def log10_output_change(points: Graph, single: Graph, replaced: Mapping[Node, Te
     # In float32, rounding would pass for movement between nearby weights.
     dtype = torch.float32 if any(value.is_mps for value in points.given().values()) else torch.float64
     with torch.no_grad():
-        before = points.run_as(dtype, {**points.given(), **{node: replaced[node] for node in replaced}})
+        before = points.run_as(dtype, {**points.given(), **replaced})
         after = points.run_as(dtype, points.given())
     changes = [
         by_example(a - b, node.shape, count).abs().sum(1)

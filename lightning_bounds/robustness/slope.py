@@ -53,9 +53,14 @@ def steepest_slope(points: Graph, single: Graph) -> float:
 
 
 def log10_measured_slope(model: nn.Module, inputs: Any) -> float:
-    """log10 of the steepest slope found at the examples in `inputs`, from l-infinity to l1.
+    """The steepest slope of the model that a gradient search finds at some examples, from l-infinity to l1.
 
     A measurement that underestimates the Lipschitz constant, so `log10_lipschitz_bound` is never below it.
+
+    Args:
+        model: The network to measure.
+        inputs: A batch of examples: a tensor, or a tuple or dict of arguments.
+    Returns: log10 of the slope, or minus infinity for a slope of 0.
 
     >>> layer = nn.Linear(10, 1)
     >>> _ = nn.init.constant_(layer.weight, -10.0)

@@ -30,7 +30,7 @@ def checked_radii(epsilon: Any) -> Tensor:
 
 
 class Threat:
-    """A norm and a range, both for raw values. The model takes `(raw - mean) / std`."""
+    """The threat model: a norm and a range of values, both in raw units. The model takes `(raw - mean) / std`."""
 
     def __init__(
         self, norm: Norm, input_range: Sequence[float] | None, mean: PerChannel | None, std: PerChannel | None

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.errors import CannotMeasureError, users_code
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, tensors_in
 from lightning_bounds.targets.labels import class_logits
 
@@ -16,9 +16,7 @@ from lightning_bounds.targets.labels import class_logits
 @contextmanager
 def differentiating(model: nn.Module) -> Iterator[None]:
     """Allow gradients with respect to the inputs of a model in eval mode."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         # A training step around the attack must not find, in autocast's cache, weights that the attack has cast.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
@@ -56,7 +54,7 @@ class _LastActivation(TorchFunctionMode):
 
 
 class Victim:
-    """`are_probabilities` matters only for scores that do not come straight from a softmax or sigmoid."""
+    """The classifier under attack. `are_probabilities` matters only if no softmax or sigmoid gave its scores."""
 
     def __init__(self, function: Callable[..., Any], inputs: Arguments, *, are_probabilities: bool = False) -> None:
         self._function, self._are_probabilities = function, are_probabilities
@@ -71,7 +69,7 @@ class Victim:
         self.source = source
 
     def logits(self, points: Tensor, rows: Tensor) -> Tensor:
-        """(examples, classes), for `points` in the place of these rows of the source."""
+        """Logits (examples, classes) for these `rows` of the batch, with `points` in the place of their inputs."""
         if len(rows) == 1:  # `squeeze()` drops the batch dimension of a single example, which breaks many models.
             return self.logits(torch.cat([points, points]), rows.repeat(2))[:1]
 
@@ -81,7 +79,7 @@ class Victim:
             return tensor[rows.to(tensor.device)] if tensor.shape[:1] == self.source.shape[:1] else tensor.clone()
 
         arguments = map_leaves(pick, self._inputs)
-        with _LastActivation() as activation:
+        with _LastActivation() as activation, users_code("The model"):
             scores = arguments.passed_to(self._function)
         if not isinstance(scores, Tensor):
             raise CannotMeasureError(

@@ -9,7 +9,6 @@ from scipy.stats import binom, entropy
 from lightning_bounds import class_cmi_bounds, class_kl_bound, class_weight_cmi_bound, group_cmi_bounds
 from lightning_bounds.classwise import cmi
 from lightning_bounds.classwise.cmi_results import CmiSummary
-from lightning_bounds.classwise.information import permuted_masks
 from tests.oracles import cmi as oracle
 
 ONE_BIT = math.sqrt(2 * math.log(2))
@@ -56,7 +55,7 @@ def test_against_the_loop_in_several_blocks(kind, monkeypatch):
         ),
     }[kind]
     assert_close(table(bounds), expected(masks))
-    shuffled = torch.from_numpy(permuted_masks(masks.numpy(), 0))
+    shuffled = torch.from_numpy(np.random.default_rng(0).permuted(masks.numpy(), axis=0))
     assert torch.equal(shuffled.sum(0), masks.sum(0))
     assert_close(three(bounds.permuted), expected(shuffled)[1:4])
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from lightning_bounds import BoundsMonitor, CrossLayerCorrelationMonitor, layer_correlations
 from lightning_bounds.correlation import estimators, kl
+from tests.helpers.correlation import all_rows
 from tests.helpers.harness import Classifier, MemoryLogger, fit
 from tests.oracles import correlation as oracle
 
@@ -41,7 +42,7 @@ def test_the_sum_over_pairs_is_a_lower_limit_for_a_chain(correlations):
 
 
 def test_independent_weights_give_about_a_half():
-    cosines = (estimators.pearson_and_cosine(*torch.randn(2, 100, 5))[1] for _ in range(400))
+    cosines = (estimators.pearson_and_cosine(*map(all_rows, torch.randn(2, 100, 5)))[1] for _ in range(400))
     assert statistics.fmean(kl.cross_layer_kl(r, 100) for r in cosines) == pytest.approx(0.5, abs=0.12)
 
 
@@ -53,7 +54,8 @@ def test_infinite_and_undefined_terms_have_no_value():
     model[0].weight.data = torch.randn(5, 1) * torch.randn(3)
     assert "0" not in layer_correlations(model, torch.zeros(1, 3)).within_layer_kl
     column = torch.randn(5, 1)
-    assert estimators.pearson_and_cosine(torch.randn(5, 3), torch.cat([column, -column], 1))[1] is None
+    cancelling = all_rows(torch.cat([column, -column], 1))
+    assert estimators.pearson_and_cosine(all_rows(torch.randn(5, 3)), cancelling)[1] is None
 
 
 @pytest.mark.parametrize("monitor", [CrossLayerCorrelationMonitor, BoundsMonitor])

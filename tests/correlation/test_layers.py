@@ -9,8 +9,13 @@ from torch.nn.utils import parametrizations, prune
 
 from lightning_bounds import CannotMeasureError, layer_correlations
 from lightning_bounds.correlation import estimators
+from tests.helpers.correlation import all_rows
 from tests.helpers.models import Function
 from tests.oracles import correlation as oracle
+
+
+def alignment(incoming, outgoing):
+    return estimators.alignment(all_rows(incoming), all_rows(outgoing))
 
 
 def assert_pair(result, name, incoming, outgoing):
@@ -129,22 +134,22 @@ def test_alignment_ignores_order_scale_and_dead_units():
         torch.cat([(incoming * scales)[order], torch.zeros(1, 6)]),
         torch.cat([(outgoing / scales)[order], torch.ones(1, 6)]),
     ]
-    assert estimators.alignment(*changed) == pytest.approx(estimators.alignment(incoming, outgoing), abs=1e-6)
+    assert alignment(*changed) == pytest.approx(alignment(incoming, outgoing), abs=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_undefined_statistics_have_no_value(dtype):
     orthogonal, generic = nn.init.orthogonal_(torch.empty(32, 64)).to(dtype), torch.randn(32, 64).to(dtype)
-    assert estimators.alignment(orthogonal, generic) is None
-    assert estimators.alignment(generic, generic) == pytest.approx(1)
-    assert estimators.alignment(generic[:3], generic[:3]) is None
-    assert estimators.pearson(torch.full_like(generic, 0.1), generic) is None
+    assert alignment(orthogonal, generic) is None
+    assert alignment(generic, generic) == pytest.approx(1)
+    assert alignment(generic[:3], generic[:3]) is None
+    assert estimators.pearson_and_cosine(all_rows(torch.full_like(generic, 0.1)), all_rows(generic)) == (None, None)
     assert estimators.within_layer_correlation(generic[:, :1, None]) is None
     assert estimators.within_layer_correlation(torch.zeros_like(generic)[..., None]) is None
 
 
 def test_independent_weights_read_as_chance():
-    values = [estimators.alignment(*torch.randn(2, 50, 30)) for _ in range(200)]
+    values = [alignment(*torch.randn(2, 50, 30)) for _ in range(200)]
     assert abs(statistics.fmean(values)) < 0.01
     assert statistics.stdev(values) == pytest.approx(1.5 / 50, rel=0.25)
     within = estimators.within_layer_correlation(torch.randn(3000, 200, 1))
@@ -189,13 +194,13 @@ def test_many_units_read_the_same_in_float32(scale):
     incoming = torch.randn(300, 400)
     outgoing = incoming + torch.randn(300, 400)
     incoming[7] *= scale
-    exact = estimators.alignment(incoming.double(), outgoing.double())
-    assert estimators.alignment(incoming, outgoing) == pytest.approx(exact, abs=1e-6)
-    assert estimators.alignment(nn.init.orthogonal_(incoming), outgoing) is None
+    exact = alignment(incoming.double(), outgoing.double())
+    assert alignment(incoming, outgoing) == pytest.approx(exact, abs=1e-6)
+    assert alignment(nn.init.orthogonal_(incoming), outgoing) is None
 
 
 def test_rows_read_whole_keep_their_gradient():
     source = torch.randn(4, 3, 2, requires_grad=True)
-    whole = estimators.Rows(source, torch.tensor([[3, 0], [1, 2]])).whole()
+    whole = estimators.IndexedRows(source, torch.tensor([[3, 0], [1, 2]])).whole()
     assert torch.equal(whole, torch.stack([source[[3, 0]].flatten(), source[[1, 2]].flatten()]))
     assert whole.requires_grad

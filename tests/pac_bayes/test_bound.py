@@ -12,7 +12,7 @@ from torch import nn
 from lightning_bounds.pac_bayes import draws as drawing
 from lightning_bounds.pac_bayes.bound import ErrorCounts, error_upper
 from lightning_bounds.pac_bayes.certificate import certify
-from lightning_bounds.pac_bayes.confidence import MAX_RESUMES, Account
+from lightning_bounds.pac_bayes.confidence import MAX_RESUMES, DeltaBudget
 from lightning_bounds.pac_bayes.draws import Draws, Grid
 from lightning_bounds.pac_bayes.margin import sampled_margin_bound
 from lightning_bounds.pac_bayes.prior import Prior
@@ -54,7 +54,7 @@ def test_all_shares_of_all_legs_add_up_to_at_most_one():
     def spent(account):
         return math.fsum((account := account.next()).share for _ in range(20_000))
 
-    assert 0.999 < spent(Account()) + MAX_RESUMES * spent(Account(0, 7).resumed()) <= 1
+    assert 0.999 < spent(DeltaBudget()) + MAX_RESUMES * spent(DeltaBudget(0, 7).resumed()) <= 1
 
 
 def test_the_log_ratio_is_that_of_the_two_densities():

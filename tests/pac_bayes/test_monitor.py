@@ -26,7 +26,7 @@ from lightning_bounds import (
     split_for_prior,
 )
 from lightning_bounds.pac_bayes import freshness
-from lightning_bounds.pac_bayes.examples import Identities
+from lightning_bounds.pac_bayes.examples import Fingerprints
 from lightning_bounds.pac_bayes.prior import Prior
 from tests.helpers import setups
 from tests.helpers.certificates import assert_is_certified, small_monitor
@@ -189,7 +189,7 @@ def test_examples_of_any_kind_are_told_apart():
         lambda value: (f"text {value}", 0),
         lambda value: ({"a": torch.full((2,), value).bfloat16()}, torch.tensor(0)),
     ):
-        contents = Identities.of(DataLoader([make(1), make(2), make(1)]), range(3)).contents
+        contents = Fingerprints.of(DataLoader([make(1), make(2), make(1)]), range(3)).contents
         assert contents[0] == contents[2] != contents[1]
 
 

@@ -6,6 +6,7 @@ from scipy.stats import binomtest
 from torch import nn
 
 from lightning_bounds import CannotMeasureError, ConfigurationError
+from lightning_bounds.errors import UserCodeError
 from lightning_bounds.robustness.attack import projected_gradient_attack as attack
 from lightning_bounds.robustness.gaps import robust_gaps
 from tests.helpers.harness import mlp, training_state
@@ -190,3 +191,8 @@ def test_the_interval_of_a_stratified_sample_covers_the_true_gap():
         gap = robust_gaps(train, validation, train_class_sizes=shares).adversarial.gap
         covered += bool(gap.low <= truth <= gap.high)
     assert 0.92 < covered / 300 < 0.99
+
+
+def test_an_error_in_the_model_is_reported_as_the_users():
+    with pytest.raises(UserCodeError, match=r"The model raised RuntimeError.*shapes"):
+        attack(nn.Linear(3, 2), torch.ones(4, 5), torch.zeros(4).long(), 0.1)

@@ -16,7 +16,7 @@ from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.pac_bayes import freshness
 from lightning_bounds.pac_bayes.bound import ErrorCounts
 from lightning_bounds.pac_bayes.certificate import Certificate, certify
-from lightning_bounds.pac_bayes.confidence import MAX_RESUMES, Account
+from lightning_bounds.pac_bayes.confidence import MAX_RESUMES, DeltaBudget
 from lightning_bounds.pac_bayes.draws import Grid
 from lightning_bounds.pac_bayes.margin import sampled_margin_bound
 from lightning_bounds.pac_bayes.prior import Prior
@@ -147,7 +147,7 @@ class PacBayesBound(Quantity):
     def measure(self, moment: Moment) -> Reading:
         prior, examples = self._verified(moment)
         memory, trained = moment.memory, weights_of(moment.trainer.lightning_module)
-        account = Account(*memory.get("account", ())).next()
+        account = DeltaBudget(*memory.get("account", ())).next()
         memory["account"] = list(astuple(account))
         if account.resumes > MAX_RESUMES:
             raise CannotMeasureError(f"The confidence level covers {MAX_RESUMES:,} resumes, and this is one more.")

@@ -26,7 +26,7 @@ from lightning_bounds.graph.inputs import (
 )
 from lightning_bounds.isolation.state import preserved, reachable
 from lightning_bounds.pac_bayes.bound import ErrorCounts
-from lightning_bounds.pac_bayes.examples import Identities, find_repeats
+from lightning_bounds.pac_bayes.examples import Fingerprints, find_repeats
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import Weights, substituted
 from lightning_bounds.sampling import loaders
@@ -81,7 +81,7 @@ class CertifyingExamples:
         keys = shuffled(population, size)
         self._loader, self._keys, self._attributes = loader, keys, prior.attributes
         self.read_few_again()
-        identities = Identities.of(loader, keys)
+        identities = Fingerprints.of(loader, keys)
         if identities.is_random or self._differs_between_reads(moment):
             raise CannotMeasureError(f"The examples differ from one read to the next, so they are augmented. {_ADVICE}")
         is_repeat = find_repeats(identities, prior.seen)

@@ -10,7 +10,7 @@ from torch.utils import data
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.sharding import sharded_modules
 from lightning_bounds.errors import ConfigurationError
-from lightning_bounds.pac_bayes.examples import Identities
+from lightning_bounds.pac_bayes.examples import Fingerprints
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.sampling import loaders
 
@@ -44,10 +44,10 @@ def snapshot_prior(model: nn.Module, *, trained_on: Any = None) -> Prior:
             "The model was trained on a stream or custom loader, which cannot be read again. Pass data sets with its "
             "examples as `trained_on=[...]`, or `trained_on=[]` if it cannot hold a certifying example."
         )
-    seen = [Identities.of(loader, _possible_keys(loader)) for loader in readable]
+    seen = [Fingerprints.of(loader, _possible_keys(loader)) for loader in readable]
     if named:  # The user's clean twins stand in for augmented data.
         seen = [replace(part, is_random=False) for part in seen]
-    seen += [Identities.of(loader, _possible_keys(loader)) for loader in map(_as_loader, named)]
+    seen += [Fingerprints.of(loader, _possible_keys(loader)) for loader in map(_as_loader, named)]
     return Prior.of(model, seen=seen)
 
 
