@@ -1,10 +1,9 @@
-import json
+"""Training the runs of a supersample experiment."""
+
 import math
 import os
-import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,86 +11,20 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import Callback, EarlyStopping, StochasticWeightAveraging, WeightAveraging
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from lightning_bounds import (
-    BoundsMonitor,
     CannotMeasureError,
-    ClassGradientNoise,
     ConfigurationError,
-    PathMagnitudePruning,
     RecordError,
-    SupersampleExperiment,
-    class_cmi_bounds,
     gather_supersamples,
-    group_cmi_bounds,
 )
-from lightning_bounds.experiments.records import read_record, record_name, write_record
-from tests.helpers.harness import Classifier, Stream, blobs, mlp, training_state
+from tests.helpers.harness import Classifier, Stream, mlp, training_state
 from tests.helpers.losses import binary, mixup, pixels
 from tests.helpers.setups import SETUPS, Standalone
-
-INPUTS, LABELS = blobs(60, 1).tensors
-DATA = TensorDataset(INPUTS, LABELS, torch.arange(60))
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "supersample_v1"
-
-
-def experiment(folder="runs", build=Classifier, data=DATA, **options):
-    defaults = {"max_epochs": 2, "pairs": 22, "runs": 2, "batch_size": 8, "progress": False}
-    return SupersampleExperiment(data, build, folder, **{**defaults, **options})
-
-
-def contents(results):
-    return [{name: tensor.tolist() for name, tensor in vars(part).items()} for part in results.supersamples]
-
-
-@torch.no_grad()
-def predicted(module):
-    modes = {part: part.training for part in module.modules()}
-    found = module.eval().net(INPUTS.to(module.device)).argmax(1).cpu()
-    for part, mode in modes.items():
-        part.training = mode
-    return found
-
-
-def keeping(modules, build):
-    """Collects the modules that are built. The first two only describe the experiment."""
-    return lambda: (modules.append(build()), modules[-1])[1]
-
-
-class Watched(Classifier):
-    def __init__(self):
-        super().__init__()
-        self.seen, self.validated, self.by_epoch = set(), set(), []
-
-    def on_train_batch_start(self, batch, batch_idx):
-        self.seen.update(batch[2].tolist())
-
-    def on_validation_batch_start(self, batch, batch_idx):
-        self.validated.update(batch[2].tolist())
-
-    def on_train_epoch_end(self):
-        self.by_epoch.append(predicted(self))
-
-
-@pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    folder, modules = tmp_path_factory.mktemp("finished"), []
-    names = ["a/b", "$c$ (d)", "e"]
-    results = experiment(folder, keeping(modules, Watched), runs=3, supersamples=2, class_names=names).run()
-    return folder, results, modules[2:]
-
-
-@pytest.fixture
-def copied(finished, tmp_path):
-    return shutil.copytree(finished[0], tmp_path / "runs")
-
-
-def again(folder="runs", **options):
-    return experiment(folder, **{"build": Watched, "runs": 3, "supersamples": 2, **options})
+from tests.helpers.supersample import DATA, INPUTS, LABELS, Watched, again, contents, experiment, keeping, predicted
 
 
 def test_each_run_trains_on_its_half_and_its_predictions_belong_to_the_pairs(finished):
@@ -106,47 +39,6 @@ def test_each_run_trains_on_its_half_and_its_predictions_belong_to_the_pairs(fin
     assert not torch.equal(*(part.indices for part in results.supersamples))
 
 
-def test_the_bounds_are_those_of_the_plain_functions(finished):
-    results, groups = finished[1], (INPUTS[:, 0] > 0).long()
-
-    def check(summary, function, position=-1):
-        each = [function(part, part.predictions[position], part.labels, part.masks) for part in results.supersamples]
-        values = torch.stack([bounds.delta_cmi_bound for bounds in each])
-        torch.testing.assert_close(summary.mean.delta_cmi_bound, values.mean(0))
-        torch.testing.assert_close(summary.spread.delta_cmi_bound, values.std(0))
-
-    check(results.class_bounds(epoch=1), lambda _, *runs: class_cmi_bounds(*runs), 0)
-    check(results.class_bounds(metric="specificity"), lambda _, *runs: class_cmi_bounds(*runs, metric="specificity"))
-    check(results.group_bounds(groups), lambda part, *runs: group_cmi_bounds(*runs, groups[part.indices]))
-    check(results.subtask_bounds([1, 0, 2]), lambda _, *runs: class_cmi_bounds(*runs).subtask([1, 0, 2]))
-    named = results.subtask_bounds({"a/b": 1, 2: 2})
-    check(named, lambda _, *runs: class_cmi_bounds(*runs).subtask([1, 0, 2]))
-    assert results.class_names == ("a/b", "$c$ (d)", "e")
-    with pytest.raises(ValueError, match=r"names \[3\]"):
-        results.subtask_bounds({0: 1, 3: 1})
-    with pytest.raises(ValueError, match=r"epochs \[1, 2\]"):
-        results.class_bounds(epoch=0)
-    with pytest.raises(ValueError, match=r"`groups` must have the shape \(60\)"):
-        results.group_bounds(groups[:44])
-
-
-def test_tensorboard_has_each_curve_once(finished, copied):
-    results = finished[1]
-    results.write_tensorboard(copied / "tensorboard")
-    [file] = (copied / "tensorboard").iterdir()
-    events = EventAccumulator(str(file)).Reload()
-    tags = events.Tags()["scalars"]
-    assert sum(tag.startswith("supersample_") for tag in tags) == 3 * 11
-    assert len(tags) == 3 * 11 + 5  # A chart needs its own copy of a tag with brackets.
-    for group, pick in {
-        "gap": lambda summary: summary.mean.gap,
-        "e_cmi_spread": lambda summary: summary.spread.e_cmi_bound,
-        "f_cmi_permuted": lambda summary: summary.mean.permuted.f_cmi_bound,
-    }.items():
-        curve = {event.step: event.value for event in events.Scalars(f"supersample_{group}/$c$ (d)")}
-        assert curve == pytest.approx({epoch: float(pick(results.class_bounds(epoch=epoch))[1]) for epoch in (1, 2)})
-
-
 def test_jobs_in_any_order_and_folder_give_the_same_runs_and_leave_the_generators(finished):
     module = Classifier()
     before = training_state(module)
@@ -158,146 +50,6 @@ def test_jobs_in_any_order_and_folder_give_the_same_runs_and_leave_the_generator
         again("a").gather()
     with pytest.warns(UserWarning, match=r"supersamples \[1\] have only one run"):
         assert len(again("a").gather(allow_missing=True).supersamples) == 1
-
-
-def test_a_kill_while_writing_loses_only_that_run(finished, copied, monkeypatch, capsys):
-    (copied / record_name(1, 1)).unlink()
-    others = {path: path.stat().st_mtime_ns for path in copied.glob("*.npz")}
-
-    def interrupted(file, **arrays):
-        file.write(b"PK")
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(np, "savez_compressed", interrupted)
-        patch.setattr(Path, "unlink", lambda *_, **__: None)
-        with pytest.raises(KeyboardInterrupt):
-            again().train()
-    assert len(list(copied.glob(".*.tmp"))) == 1
-    assert contents(again(progress=True).run()) == contents(finished[1])
-    assert others == {path: path.stat().st_mtime_ns for path in others}
-    assert "1 of 1 done (supersample 1, run 1)" in capsys.readouterr().err
-
-
-def with_one_other_input(position):
-    inputs = INPUTS.clone()
-    inputs[position] += 1e-3
-    return TensorDataset(inputs, *DATA.tensors[1:])
-
-
-def with_other_layers():
-    module = Watched()
-    module.net = mlp(noisy=False)
-    return module
-
-
-def with_attributes(**attributes):
-    module = Watched()
-    vars(module).update(attributes)
-    return module
-
-
-def with_other_optimizer():
-    module = Watched()
-    module.configure_optimizers = lambda: torch.optim.SGD(module.parameters(), lr=0.2, momentum=0.5)
-    return module
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"seed": 1}, "seed is 0 against 1"),
-        ({"pairs": 20}, "pairs is 22 against 20"),
-        ({"max_epochs": 3}, "max_epochs is 2 against 3"),
-        ({"data": with_one_other_input(slice(None))}, "data is"),
-        ({"data": TensorDataset(INPUTS, (LABELS + 1) % 3, DATA.tensors[2])}, "data is"),
-        ({"build": with_other_layers}, "layers is"),
-        ({"build": lambda: with_attributes(learning_rate=0.1)}, "module.learning_rate"),
-        ({"build": lambda: with_attributes(mixes=True, loss_name="focal")}, "module.mixes.*module.loss_name"),
-        ({"build": with_other_optimizer}, "lr=0.1.*lr=0.2"),
-        ({"trainer_options": {"callbacks": ClassGradientNoise(2, 0.3)}}, r"Noise\(classes=\[2\], std=0.3\)"),
-        ({"loader_options": {"drop_last": True}}, "drop_last"),
-        ({"trainer_options": {"callbacks": PathMagnitudePruning(0.4)}}, r"Pruning\(.*0.4"),
-        ({"val_dataset": DATA}, "validation size"),
-        ({"trainer_options": {"gradient_clip_val": 1.0}}, "gradient_clip_val"),
-    ],
-)
-def test_another_experiments_folder_is_refused(copied, options, message):
-    with pytest.raises(RecordError, match=f"run-0000.npz is from a different experiment.*{message}"):
-        again(**options).run()
-
-
-def test_a_monitor_or_another_machines_path_is_the_same_experiment(finished, copied):
-    options = {"trainer_options": {"callbacks": [BoundsMonitor()]}}
-    results = again(build=lambda: with_attributes(data_dir=str(copied)), **options).gather()
-    assert contents(results) == contents(finished[1])
-
-
-def test_one_changed_example_is_noticed(finished, copied):
-    first, second = (set(part.indices.flatten().tolist()) for part in finished[1].supersamples)
-    with pytest.raises(RecordError, match=r"supersample-001-run-0000\.npz is from a different supersample"):
-        again(data=with_one_other_input(min(second - first))).run()
-
-
-def rewritten(path, **changes):
-    with np.load(path) as archive:
-        arrays = dict(archive)
-    np.savez(path, **{**arrays, **changes})
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda path: path.write_bytes(path.read_bytes()[:-30]), "truncated"),
-        (lambda path: path.write_bytes(b""), "truncated"),
-        (lambda path: rewritten(path, mask=np.array([{}] * 22)), "damaged"),
-        (lambda path: rewritten(path, mask=np.zeros(21, int)), "damaged"),
-        (lambda path: rewritten(path, header=json.dumps({"format_version": 2})), "format 2"),
-        (lambda path: shutil.copy(path.with_name(record_name(0, 0)), path), "duplicate of .*run-0000"),
-        (lambda path: write_record(replace(read_record(path), examples="0"), path), "different supersample"),
-        (lambda path: shutil.copy(FIXTURE / path.name, path), "different experiment"),
-    ],
-)
-def test_bad_records_are_refused_by_name(copied, damage, message):
-    damage(path := copied / record_name(0, 1))
-    before = path.read_bytes()
-    for read in (lambda: gather_supersamples(copied), again().run):
-        with pytest.raises(RecordError, match=f"{path.name} .*{message}"):
-            read()
-    assert path.read_bytes() == before
-
-
-def test_a_record_that_another_experiment_wrote_meanwhile_is_kept(tmp_path):
-    path = tmp_path / "runs" / record_name(0, 1)
-
-    class Overtaken(Classifier):
-        def on_train_end(self):
-            shutil.copy(FIXTURE / path.name, path)
-
-    with pytest.raises(RecordError, match="different experiment"):
-        experiment(build=Overtaken).train()
-    assert path.read_bytes() == (FIXTURE / path.name).read_bytes()
-
-
-class Memorising(Classifier):
-    """Predicts the class 0, except for the examples that it was trained on. It wrote the fixture."""
-
-    def __init__(self):
-        super().__init__(nn.Embedding.from_pretrained(torch.tensor([[0.01, 0.0]] * 8), freeze=False))
-
-    def loss(self, batch):
-        return functional.cross_entropy(self.net(batch[0]), batch[1])
-
-
-def memorising(folder):
-    return experiment(folder, Memorising, TensorDataset(torch.arange(8), torch.ones(8).long()), pairs=4)
-
-
-def test_the_first_format_is_read_and_resumed(tmp_path):
-    results = gather_supersamples(FIXTURE)
-    assert results.class_bounds().mean.gap.tolist() == pytest.approx([math.nan, 1], nan_ok=True)
-    (shutil.copytree(FIXTURE, tmp_path / "runs") / record_name(0, 1)).unlink()
-    assert contents(memorising("runs").run()) == contents(results)
 
 
 class NoValidation(Classifier):
