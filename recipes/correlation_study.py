@@ -173,7 +173,7 @@ def correlation_study(
     study_figures.pairs_over_time(curves).savefig(run.output / "pairs.png")
     study_figures.gaps_against_alignment(runs).savefig(run.output / "gaps.png")
     run.report("settings", study_tables.means(runs, list(COLUMNS)))
-    run.report("rank_correlations", study_tables.rank_correlations(runs, resamples=100 if quick else 2000))
+    run.report("rank_correlations", study_tables.rank_correlations(runs))
     run.report("intervention", study_tables.intervention(runs))
 
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import product
 from statistics import fmean
 from typing import Any
 
@@ -11,10 +12,12 @@ from numpy.typing import NDArray
 from scipy import stats
 
 Row = dict[str, Any]
+Array = NDArray[np.float64]
 
 STATISTICS = ("alignment", "pearson", "within layer")
 GAPS = ("natural gap", "robust gap")
 HELD_EQUAL = {"nothing": (), "depth": ("depth",), "depth and beta": ("depth", "beta")}
+_ROUNDING = 1e-9
 
 
 def grouped(rows: Sequence[Row], *names: str) -> dict[tuple[Any, ...], list[Row]]:
@@ -33,33 +36,57 @@ def means(runs: Sequence[Row], columns: Sequence[str]) -> list[Row]:
     ]
 
 
-def _spearman(runs: Sequence[Row], held_equal: Sequence[str]) -> NDArray[np.float64]:
-    """Statistics by gaps, with ranks taken among the runs that agree in `held_equal`."""
-    tables = [
-        [[run[n] for n in (*STATISTICS, *GAPS)] for run in group] for group in grouped(runs, *held_equal).values()
-    ]
+def _spearman(runs: Sequence[Row], held_equal: Sequence[str], pairs: Sequence[tuple[str, str]]) -> Array:
+    """One correlation per pair of columns, with ranks taken among the runs that agree in `held_equal`."""
+    groups = grouped(runs, *held_equal).values()
+    tables = [[[(run[first], run[second]) for first, second in pairs] for run in group] for group in groups]
     ranks = np.concatenate([(stats.rankdata(table, axis=0) - 0.5) / len(table) - 0.5 for table in tables])
     with np.errstate(invalid="ignore"):
         ranks /= np.linalg.norm(ranks, axis=0)
-    return np.asarray(ranks[:, : len(STATISTICS)].T @ ranks[:, len(STATISTICS) :])
+    return np.asarray(ranks.prod(axis=2).sum(axis=0))
 
 
-def rank_correlations(runs: Sequence[Row], resamples: int) -> list[Row]:
-    """Spearman's correlation over the runs without penalty, with a 95% percentile bootstrap interval.
+def spearman_intervals(
+    runs: Sequence[Row], held_equal: Sequence[str], pairs: Sequence[tuple[str, str]]
+) -> tuple[Array, Array, Array]:
+    """Spearman's correlations with 95% intervals: Student's, on Fisher's z, with the jackknife's standard error.
 
-    The seeds of one setting resemble each other, so whole settings are resampled, not runs.
+    The seeds of one setting resemble each other, so the jackknife leaves out whole settings. A percentile bootstrap
+    does not serve for so few. A resample repeats some settings and lacks others, so at equal depth little but the
+    seeds' noise may be left to rank, and nearly all resamples fall below a strong correlation.
+
+    Args:
+        runs: One row per run, with its `depth` and `beta`.
+        held_equal: Runs are ranked among those that agree in these columns.
+        pairs: The names of the columns to correlate.
+
+    Returns:
+        The estimates, the lower ends and the upper ends. The ends are NaN where the runs show no standard error:
+        if a correlation is perfect with or without some setting, or if no setting changes it.
     """
+    estimates = _spearman(runs, held_equal, pairs)
+    settings = list(grouped(runs, "depth", "beta").values())
+    if len(settings) < 2:
+        return estimates, np.full_like(estimates, math.nan), np.full_like(estimates, math.nan)
+    rests = [[run for other in settings if other is not left_out for run in other] for left_out in settings]
+    correlations = np.stack([estimates, *(_spearman(rest, held_equal, pairs) for rest in rests)])
+    z = np.arctanh(np.where(np.abs(correlations) < 1 - _ROUNDING, correlations, math.nan))
+    freedom = len(settings) - 1
+    error = np.sqrt(freedom * z[1:].var(axis=0))
+    reach = stats.t.ppf(0.975, freedom) * np.where(error > _ROUNDING, error, math.nan)
+    return estimates, np.tanh(z[0] - reach), np.tanh(z[0] + reach)
+
+
+def rank_correlations(runs: Sequence[Row]) -> list[Row]:
+    """Spearman's correlation of each statistic with each gap over the runs without penalty, with its 95% interval."""
     plain = [run for run in runs if not run["penalty"]]
-    settings = list(grouped(plain, "depth", "beta").values())
-    draws = np.random.default_rng(0).integers(len(settings), size=(resamples, len(settings)))
+    pairs = list(product(STATISTICS, GAPS))
     rows = []
     for label, held_equal in HELD_EQUAL.items():
-        resampled = np.stack([_spearman([run for i in draw for run in settings[i]], held_equal) for draw in draws])
-        for (first, second), value in np.ndenumerate(_spearman(plain, held_equal)):
-            values = resampled[:, first, second]
-            has_interval = len(settings) > 1 and not math.isnan(value)
-            low, high = np.nanquantile(values, [0.025, 0.975]) if has_interval else (math.nan, math.nan)
-            names = {"held equal": label, "statistic": STATISTICS[first], "gap": GAPS[second]}
+        for (statistic, gap), value, low, high in zip(
+            pairs, *spearman_intervals(plain, held_equal, pairs), strict=True
+        ):
+            names = {"held equal": label, "statistic": statistic, "gap": gap}
             rows.append({**names, "spearman": float(value), "low": float(low), "high": float(high)})
     return rows
 
