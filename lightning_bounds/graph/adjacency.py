@@ -1,4 +1,4 @@
-"""Which layer feeds which, and through which units.
+"""Finds the pairs of adjacent layers, and which output unit of the first is which input unit of the second.
 
 Every entry of every activation is labelled with the layer and the unit that it comes from. Labels are integers that
 sort by depth and then by time, so where branches meet, the largest label is the deepest layer that ran last.
@@ -16,6 +16,7 @@ from lightning_bounds.graph.layers import Layer, as_layer
 from lightning_bounds.graph.nodes import Kind, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import (
     CASTS,
+    Operator,
     as_function_of,
     aten_names,
     data_operands,
@@ -23,7 +24,6 @@ from lightning_bounds.graph.operators import (
     named_arguments,
     producer,
 )
-from lightning_bounds.graph.tracer import Operator
 
 _UNITS = 1 << 24
 _NORMS = aten_names("batch_norm instance_norm layer_norm group_norm rms_norm")
@@ -51,7 +51,7 @@ def require_layers(graph: Graph) -> list[Layer]:
 
 
 def read_outside_layers(graph: Graph) -> set[Node]:
-    """The constants that reach the outputs other than as a layer's weight, as a layer's does on a learned state."""
+    """The constant nodes that reach the outputs other than as the weight of a layer on an input-dependent value."""
     weights = {layer.node: layer.weight for layer in find_layers(graph)}
     varying = (node for node in graph.nodes if node.kind is not Kind.CONSTANT)
     read = (operand for node in varying for operand in node.operands if operand is not weights.get(node))

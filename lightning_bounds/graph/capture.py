@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.errors import CannotMeasureError, UnsupportedOperation, UserCodeError, users_code
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, take_examples, tensors_in
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
@@ -23,15 +23,20 @@ _FINAL_ACTIVATIONS = ("aten.softmax", "aten.log_softmax", "aten.sigmoid", "aten.
 
 @dataclass(frozen=True)
 class Graph:
-    """The operations that lead from a model's inputs to its floating-point outputs, for one input shape."""
+    """The operations that lead from a model's inputs to its floating-point outputs, for one input shape.
+
+    `branches` and `escapes` list where Python read values that depend on the input, and `assumptions` what it read of
+    the weights. `batch_size` counts the examples that the caller gave, of which `example` may hold only the first.
+    """
 
     inputs: tuple[Node, ...]
     outputs: tuple[Node, ...]
     example: Arguments
     order: dict[Node, int]
-    branches: tuple[Node, ...]
-    escapes: tuple[Node, ...]
+    branches: tuple[UnsupportedOperation, ...]
+    escapes: tuple[UnsupportedOperation, ...]
     assumptions: tuple[tuple[Node, Any], ...]
+    batch_size: int
     dropped_activation: str | None = None
 
     @cached_property
@@ -60,12 +65,9 @@ class Graph:
 
     def assumptions_hold(self) -> bool:
         """Whether the weights that the model read as Python numbers still have the values it read."""
-        if not self.assumptions:
-            return True
-        nodes, expected = zip(*self.assumptions, strict=True)
         with torch.no_grad():
-            pairs = zip(evaluate(nodes), expected, strict=True)
-            return all(agree(torch.as_tensor(now), torch.as_tensor(then), 0.0) for now, then in pairs)
+            pairs = zip(evaluate([node for node, _ in self.assumptions]), self.assumptions, strict=True)
+            return all(agree(torch.as_tensor(now), torch.as_tensor(then), 0.0) for now, (_, then) in pairs)
 
     def without_final_activation(self) -> "Graph":
         """The graph up to the logits, if its only output is a softmax, log-softmax or sigmoid of them."""
@@ -103,6 +105,10 @@ def _only_moves_input(node: Node) -> bool:
     return node.dtype == torch.bool or all(n.name == "input" or is_move(n) for n in ancestors([node]))
 
 
+def _floats_in(result: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
+
+
 class Network:
     """A function to measure, and the module that owns its weights. For a plain model they are the same."""
 
@@ -123,27 +129,33 @@ class Network:
     def outputs(self, inputs: Arguments) -> list[Tensor]:
         # As in a trace, a function mode keeps transformer layers off their fused kernels.
         with untouched(self.root), full_precision(), BaseTorchFunctionMode():
-            result = cloned(inputs).passed_to(self.function)
-            return [tensor.clone() for tensor in tensors_in(result) if tensor.is_floating_point()]
+            return [tensor.clone() for tensor in _floats_in(self._call(cloned(inputs)))]
+
+    def _call(self, inputs: Arguments) -> Any:
+        with users_code(f"On inputs of shapes {[tuple(tensor.shape) for tensor in tensors_in(inputs)]}, the model"):
+            return inputs.passed_to(self.function)
 
     def trace(self, inputs: Arguments) -> Graph:
         """The graph of one call on exactly these inputs."""
         if any(nn.parameter.is_lazy(parameter) for parameter in self.root.parameters()):
             raise CannotMeasureError("The model has uninitialised lazy parameters. Run one batch through it first.")
-        with untouched(self.root), full_precision():
-            example, scratch = cloned(inputs), cloned(inputs)
-            tracer = Tracer(self.root)
-            placeholders = tuple(tracer.add_input(tensor) for tensor in tensors_in(scratch))
-            with tracer.recording():
-                result = scratch.passed_to(self.function)
-            outputs = tuple(tracer.node_of(tensor) for tensor in tensors_in(result) if tensor.is_floating_point())
+        try:
+            with untouched(self.root), full_precision():
+                example, scratch, tracer = cloned(inputs), cloned(inputs), Tracer(self.root)
+                placeholders = tuple(map(tracer.add_input, tensors_in(scratch)))
+                with tracer.recording():
+                    result = self._call(scratch)
+                outputs = tuple(map(tracer.node_of, _floats_in(result)))
+        except UserCodeError as error:
+            self.outputs(inputs)  # Raises if the model also fails without the tracer.
+            raise RuntimeError("The model runs, but recording its operations failed.") from error.__cause__
         if not outputs:
             raise CannotMeasureError(
                 f"The model returned no floating-point tensor, but {type(result).__name__}. Measure the part of it "
                 "that gives the logits."
             )
         notes = tuple(tracer.branches), tuple(tracer.escapes), tuple(tracer.assumptions)
-        return Graph(placeholders, outputs, example, tracer.order, *notes)
+        return Graph(placeholders, outputs, example, tracer.order, *notes, example_count(inputs))
 
     def capture(self, example_input: Any) -> Graph:
         """The graph for one example shaped like those in the batch `example_input`."""
@@ -153,17 +165,11 @@ class Network:
                 "`example_input` must be a batch of at least one example: a tensor, or a tuple or dict of tensors. "
                 f"Got {type(example_input).__name__} without any."
             )
-        try:
-            return self.trace(take_examples(batch, [0]))
-        except Exception as single_failure:
-            if type(single_failure) is CannotMeasureError:
-                raise
-            # `squeeze()` drops the batch dimension of a single example, which breaks many models.
+        # `squeeze()` drops the batch dimension of a single example, so many models need the example twice.
+        for rows in ([0], [0, 0]):
             try:
-                return self.trace(take_examples(batch, [0, 0]))
-            except Exception:
-                shapes = [tuple(tensor.shape) for tensor in tensors_in(batch)]
-                raise CannotMeasureError(
-                    f"The model failed on one example of a batch with shapes {shapes}: {single_failure}. The first "
-                    "dimension must count examples, and dtype and device must be those that the model takes."
-                ) from single_failure
+                return replace(self.trace(take_examples(batch, rows)), batch_size=example_count(batch))
+            except UserCodeError as error:
+                failure = error
+        advice = "The first dimension must count examples, and dtype and device must be those that the model takes."
+        raise UserCodeError(f"{failure}. It also failed on a single example. {advice}") from failure.__cause__

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lightning_bounds.errors import UnsupportedOperation
+from lightning_bounds.errors import UnsupportedOperation, UserCodeError
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.closeness import agree, differs
 from lightning_bounds.graph.inputs import Arguments, by_example, example_count, map_leaves, take_examples, tensors_in
@@ -11,19 +11,9 @@ from lightning_bounds.graph.nodes import evaluate, root_label, unbound
 from lightning_bounds.isolation.model import full_precision, untouched
 
 
-def branches(graph: Graph) -> list[UnsupportedOperation]:
-    """Where Python read an input's value. The graph is then right for the inputs it was recorded on, and no others."""
-    reason = "other inputs may take other operations"
-    return [
-        UnsupportedOperation("a data-dependent branch or `.item()`", node.module, reason) for node in graph.branches
-    ]
-
-
 def discrepancies(network: Network, graph: Graph) -> list[UnsupportedOperation]:
     """Why the model is not one fixed function of each example, made of the graph's operations; empty if it is."""
-    found = [
-        UnsupportedOperation(node.name, node.module, "the value is handled outside torch") for node in graph.escapes
-    ]
+    found = list(graph.escapes)
     for node in graph.nodes:
         if node.is_random:
             found.append(UnsupportedOperation(node.name, node.module, "it is random in eval mode"))
@@ -31,15 +21,20 @@ def discrepancies(network: Network, graph: Graph) -> list[UnsupportedOperation]:
             found.append(UnsupportedOperation(node.name, node.module, "it overwrites an argument without returning it"))
     if found:
         return found
-    where = root_label(network.root)
-    generator = torch.Generator().manual_seed(0)
+    reason = _failed_check(network, graph)
+    return [UnsupportedOperation("forward", root_label(network.root), reason)] if reason else []
 
-    if not graph.branches and not _reproduces(network, graph, _fresh(graph.example, generator)):
-        reason = "its recorded operations do not reproduce its output: it is random, or calls code outside torch"
-        return [UnsupportedOperation("forward", where, reason)]
-    if _depends_on_batch(network, graph, _fresh(take_examples(graph.example, [0, 0, 0]), generator)):
-        return [UnsupportedOperation("forward", where, "an example's output depends on the rest of its batch")]
-    return []
+
+def _failed_check(network: Network, graph: Graph) -> str | None:
+    generator = torch.Generator().manual_seed(0)
+    try:
+        if not graph.branches and not _reproduces(network, graph, _fresh(graph.example, generator)):
+            return "its recorded operations do not reproduce its output: it is random, or calls code outside torch"
+        if _depends_on_batch(network, graph, _fresh(take_examples(graph.example, [0, 0, 0]), generator)):
+            return "an example's output depends on the rest of its batch"
+    except UserCodeError as error:
+        return f"it could not be checked on other values and batch sizes. {error}"
+    return None
 
 
 def _fresh(inputs: Arguments, generator: torch.Generator) -> Arguments:
@@ -58,18 +53,28 @@ def _fresh(inputs: Arguments, generator: torch.Generator) -> Arguments:
 
 
 def _reproduces(network: Network, graph: Graph, inputs: Arguments) -> bool:
+    actual = network.outputs(inputs)
     with untouched(network.root), full_precision():
         replayed = evaluate(graph.outputs, graph.given(inputs))
-    actual = network.outputs(inputs)
     return len(actual) == len(replayed) and all(map(agree, actual, replayed))
+
+
+def _takes_batches(network: Network, graph: Graph) -> bool:
+    """False only if the model was given one example, and fails on two copies of it."""
+    try:
+        return graph.batch_size > 1 or bool(network.outputs(take_examples(graph.example, [0, 0])))
+    except UserCodeError:
+        return False
 
 
 def _depends_on_batch(network: Network, graph: Graph, three: Arguments) -> bool:
     """Whether an output entry moves with both examples of a batch, on whichever axis, or with its size."""
     try:
         base, first, second = (network.outputs(take_examples(three, rows)) for rows in ([0, 1], [2, 1], [0, 2]))
-    except Exception:
-        return False  # The model takes one example at a time.
+    except UserCodeError:
+        if _takes_batches(network, graph):
+            raise
+        return False
     for output, first_changed, second_changed in zip(base, first, second, strict=True):
         if output.shape == first_changed.shape == second_changed.shape:
             tolerance = 16 * torch.finfo(output.dtype).eps
@@ -77,19 +82,16 @@ def _depends_on_batch(network: Network, graph: Graph, three: Arguments) -> bool:
                 return True
     if graph.branches or example_count(graph.example) > 1:
         return False
-    one, two = take_examples(three, [0]), take_examples(three, [0, 1])
-
-    def same(alone: list[Tensor], together: list[Tensor]) -> bool:
-        pairs = (
-            (a.flatten(), by_example(b, a.shape, 2)[0])
-            for a, b in zip(alone, together, strict=True)
-            if b.numel() == 2 * a.numel()
-        )
-        return all(agree(*pair) for pair in pairs)
-
-    if same(network.outputs(one), base):
+    one = take_examples(three, [0])
+    if _first_example_agrees(network.outputs(one), base):
         return False
     # A deep network can blow up the rounding of another kernel, which float64 rules out.
-    return not same(
-        graph.run_as(torch.float64, graph.given(one)), (both := network.trace(two)).run_as(torch.float64, both.given())
+    both = network.trace(take_examples(three, [0, 1]))
+    return not _first_example_agrees(
+        graph.run_as(torch.float64, graph.given(one)), both.run_as(torch.float64, both.given())
     )
+
+
+def _first_example_agrees(alone: list[Tensor], in_a_pair: list[Tensor]) -> bool:
+    outputs = zip(alone, in_a_pair, strict=True)
+    return all(agree(a.flatten(), by_example(b, a.shape, 2)[0]) for a, b in outputs if b.numel() == 2 * a.numel())

@@ -16,11 +16,11 @@ Place = tuple[Any, ...]
 
 
 class Opaque:
-    """Stands for a tensor, and so is not looked into, although it may be a dataclass."""
+    """A base class for objects that the functions here treat as leaves, even if they are dataclasses."""
 
 
 def _children(tree: Any) -> Mapping[Any, Any]:
-    if isinstance(tree, Opaque):
+    if type(tree) in ATOMS or isinstance(tree, Opaque):
         return {}
     if isinstance(tree, Mapping):
         return tree
@@ -28,7 +28,7 @@ def _children(tree: Any) -> Mapping[Any, Any]:
         return dict(enumerate(tree))
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
-    if type(tree) not in ATOMS and (hasattr(tree, "pin_memory") or hasattr(tree, "to")):  # A batch class of the user's.
+    if hasattr(tree, "pin_memory") or hasattr(tree, "to"):  # A batch class of the user's.
         return {} if isinstance(tree, Tensor | nn.Module | type) else getattr(tree, "__dict__", {})
     return {}
 
@@ -51,9 +51,9 @@ def settings_in(tree: Any) -> list[Any]:
         return [setting for child in children.values() for setting in settings_in(child)]
     if isinstance(tree, slice):
         return settings_in((tree.start, tree.stop, tree.step))
-    return (
-        [tree.tolist()] if isinstance(tree, np.ndarray | np.generic) else [tree] * isinstance(tree, int | float | str)
-    )
+    if isinstance(tree, np.ndarray | np.generic):
+        return [tree.tolist()]
+    return [tree] if isinstance(tree, int | float | str) else []
 
 
 def tensor_at(tree: Any, *place: Any) -> Any:
@@ -67,7 +67,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, leaf_type: type = Tens
     if isinstance(tree, leaf_type):
         return function(tree)
     mapped = {key: map_leaves(function, child, leaf_type) for key, child in _children(tree).items()}
-    if all(mapped[key] is child for key, child in _children(tree).items()):
+    if not mapped or all(mapped[key] is child for key, child in _children(tree).items()):
         return tree
     if isinstance(tree, list | tuple):
         return getattr(tree, "_make", type(tree))(list(mapped.values()))
@@ -93,7 +93,7 @@ def host_copy(tree: Any) -> Any:
 
 
 def example_count(batch: Any) -> int:
-    """The length of the first tensor that has one."""
+    """The batch size: the length of the first tensor that is not a scalar, or 0 if there is none."""
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), 0)
 
 

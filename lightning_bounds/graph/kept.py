@@ -14,7 +14,7 @@ _ATTRIBUTE = "_penalty_captures"
 
 
 class _Captures:
-    """Kept on the model, so that they live exactly as long. Copies and pickles of the model get None in their place."""
+    """A model's cached captures, stored on it so that they are freed with it. Copies and pickles get None instead."""
 
     def __init__(self) -> None:
         self.by_kind: dict[object, tuple[list[torch.Size], Any]] = {}
@@ -24,7 +24,7 @@ class _Captures:
 
 
 def _in_weights_precision(model: nn.Module, inputs: Arguments) -> Arguments:
-    """A capture runs without autocast, so it cannot take the half-precision activations that autocast makes."""
+    """Cast autocast's half-precision activations to the weights' dtype, since a capture runs without autocast."""
     dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)
 
     def converted(tensor: Tensor) -> Tensor:

@@ -58,7 +58,8 @@ class Layer:
     def prunable_weight(self, modules: Mapping[str, nn.Module]) -> tuple[str, Node] | None:
         """The name and node of the tensor in which a 0 is a missing edge; None if the layer computes its weight."""
         module = modules.get(self.node.module)
-        if module is not None and _uses_weight_as_it_is(module):
+        # Torch's own layers apply their `weight` as it is, however masks or parametrizations make it.
+        if isinstance(module, nn.Linear | torch_access.Convolution) and torch_access.runs_torchs_own_layer(module):
             return "weight" if self.node.module.startswith("(") else f"{self.node.module}.weight", self.weight
         node = self.stored_weight()
         if isinstance(node.function, ModuleTensor):
@@ -66,11 +67,6 @@ class Layer:
         paths = [operand.function.path for operand in node.operands if isinstance(operand.function, ModuleTensor)]
         name = min(paths, default="").removesuffix("_mask")
         return (name, node) if node.name == "aten.mul" and sorted(paths) == [f"{name}_mask", f"{name}_orig"] else None
-
-
-def _uses_weight_as_it_is(module: nn.Module) -> bool:
-    """Whether the module runs torch's own code on its `weight`, however masks or parametrizations make that."""
-    return isinstance(module, nn.Linear | torch_access.Convolution) and torch_access.runs_torchs_own_layer(module)
 
 
 def as_layer(node: Node) -> Layer | None:

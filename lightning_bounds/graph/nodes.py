@@ -47,18 +47,8 @@ class Node(Opaque):
 
     def run(self, value_of: Callable[["Node"], Any]) -> Any:
         """Call the function on the operands' values."""
-        if not self.operands:
-            return self.function(*self.args, **self.kwargs)
-        args = [substitute(argument, value_of) for argument in self.args]
-        return self.function(*args, **{key: substitute(value, value_of) for key, value in self.kwargs.items()})
-
-
-def substitute(argument: Any, value_of: Callable[[Node], Any]) -> Any:
-    if isinstance(argument, Node):
-        return value_of(argument)
-    if argument is None or isinstance(argument, int | float):
-        return argument
-    return map_leaves(value_of, argument, Node)
+        args, kwargs = map_leaves(value_of, (self.args, self.kwargs), Node)
+        return self.function(*args, **kwargs)
 
 
 @dataclass(frozen=True)
@@ -70,8 +60,7 @@ class ModuleTensor:
     path: str
 
     def __call__(self) -> Tensor:
-        tensor: Tensor = getattr(self.owner, self.attribute)
-        return tensor
+        return getattr(self.owner, self.attribute)  # type: ignore[no-any-return]
 
 
 def stored_tensors(module: nn.Module, path: str) -> Iterator[tuple[Tensor, ModuleTensor]]:
@@ -91,7 +80,7 @@ def module_paths(root: nn.Module) -> dict[nn.Module, str]:
 
 
 def root_label(root: nn.Module) -> str:
-    """What stands for the empty path of the outermost module."""
+    """The name of the outermost module in messages, since its dotted name is empty."""
     return f"({type(root).__name__})"
 
 

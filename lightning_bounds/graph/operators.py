@@ -1,13 +1,16 @@
 """Families of ATen operators, and access to a node's arguments by name."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_bounds import torch_access
+from lightning_bounds.graph.inputs import map_leaves
 from lightning_bounds.graph.nodes import Node
-from lightning_bounds.graph.tracer import Operator
+from lightning_bounds.isolation.model import written_tensors
 
 
 def aten_names(*groups: str) -> frozenset[str]:
@@ -27,12 +30,29 @@ MOVES = RESHAPES | {"overlay"} | aten_names(
 )  # fmt: skip
 
 
+@dataclass(frozen=True)
+class Operator:
+    """An ATen operator that leaves its arguments alone: those it would overwrite are copied first."""
+
+    overload: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if written := written_tensors(self.overload, args, kwargs):
+            copies = {id(tensor): tensor.clone() for tensor in written}
+            args, kwargs = map_leaves(lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
+        if self.overload in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+            # A replayed tensor may have other strides than the recorded one.
+            return torch.ops.aten.reshape.default(*args, **kwargs)
+        return self.overload(*args, **kwargs)
+
+
 def producer(node: Node) -> Node:
     """The operator behind `node`, which may be just one of its results."""
     return node.args[0] if node.name == "getitem" else node
 
 
 def is_move(node: Node) -> bool:
+    """Whether the node only rearranges, repeats or drops entries."""
     source = producer(node)
     if source.name == "aten.index_put":
         return not named_arguments(node)["accumulate"]

@@ -17,7 +17,7 @@ def _is_immutable(value: Any) -> bool:
 
 
 def _described(value: Any, depth: int = 0) -> Any:
-    """Something that compares equal for as long as a capture that read `value` stays right."""
+    """A snapshot of `value` that stops comparing equal when `value` changes in a way that outdates a capture."""
     if type(value) in ATOMS:
         return value
     if isinstance(value, Tensor) and depth == 0:
@@ -48,11 +48,9 @@ class Structure:
     def __init__(self, model: nn.Module) -> None:
         self._watched = []
         for module in model.modules():
-            attributes = {
-                name: value for name, value in vars(module).items() if name not in torch_access.MODULE_INTERNALS
-            }
-            simple = [name for name, value in attributes.items() if _is_immutable(value)]
-            self._watched.append((module, simple, [name for name in attributes if name not in simple]))
+            names = [name for name in vars(module) if name not in torch_access.MODULE_INTERNALS]
+            simple = [name for name in names if _is_immutable(vars(module)[name])]
+            self._watched.append((module, simple, [name for name in names if name not in simple]))
         self._tensors = [*model.parameters(), *model.buffers()]  # Kept alive, so that their ids stay theirs.
         self._original = self._read()
 
@@ -65,15 +63,10 @@ class Structure:
         state: list[Any] = []
         for module, simple, others in self._watched:
             attributes = vars(module)
-            state += (
-                type(module),
-                len(attributes),
-                *torch_access.child_table(module).values(),
-                *map(attributes.get, simple),
-            )
+            state += (type(module), len(attributes), *torch_access.child_table(module).values())
             state += torch_access.forward_hooks(module)
-            for name in others:
-                state.append(_described(attributes.get(name)))
+            state += map(attributes.get, simple)
+            state += [_described(attributes.get(name)) for name in others]
             for tensor in (*torch_access.parameter_table(module).values(), *torch_access.buffer_table(module).values()):
                 if tensor is not None:
                     state += (id(tensor), tensor.shape, tensor.dtype, tensor.device)

@@ -19,28 +19,25 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_bounds import torch_access
-from lightning_bounds.graph.inputs import map_leaves, tensors_in
+from lightning_bounds.errors import UnsupportedOperation
+from lightning_bounds.graph.inputs import cloned, map_leaves, tensors_in
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, module_paths, root_label, stored_tensors, unbound
+from lightning_bounds.graph.operators import Operator, aten_names
 from lightning_bounds.isolation.model import storage_address, written_tensors
 
 aten = torch.ops.aten
 
 # Operators made of other operators are recorded as their parts, except these: their parts differ between devices,
 # or hide what a rule needs to know.
-KEPT_WHOLE = {
-    f"aten.{name}"
-    for names in (
-        "linear batch_norm instance_norm layer_norm group_norm rms_norm softmax log_softmax",
-        "max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
-        "scaled_dot_product_attention lstm gru rnn_tanh rnn_relu rrelu",
-    )
-    for name in names.split()
-}
-_EMPTY = {"aten.empty", "aten.empty_like", "aten.new_empty", "aten.empty_strided", "aten.new_empty_strided"}
-_SHAPE_ONLY = _EMPTY | {
-    f"aten.{name}" for name in ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
-}
-_PROMOTING = {"aten.add", "aten.sub", "aten.rsub", "aten.mul", "aten.div", "aten.cat"}
+KEPT_WHOLE: set[str] = set() | aten_names(
+    "linear batch_norm instance_norm layer_norm group_norm rms_norm softmax log_softmax",
+    "max_pool1d max_pool2d max_pool3d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d",
+    "scaled_dot_product_attention lstm gru rnn_tanh rnn_relu rrelu",
+)
+_EMPTY = aten_names("empty empty_like new_empty empty_strided new_empty_strided")
+_SHAPE_ONLY = _EMPTY | aten_names("zeros_like ones_like full_like new_zeros new_ones new_full lift_fresh")
+_PROMOTING = aten_names("add sub rsub mul div cat")
+_READS_METADATA = ("prim.", "aten.sym_", "aten.is_same_size", "aten.is_contiguous", "aten.is_pinned")
 _READS_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _LEAVES_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
 
@@ -49,22 +46,6 @@ def operator_name(func: Any) -> str:
     """`aten.add` for every overload of `add` and `add_`."""
     name = str(func.overloadpacket if hasattr(func, "overloadpacket") else func)
     return name if name.endswith("__") else name.removesuffix("_")
-
-
-@dataclass(frozen=True)
-class Operator:
-    """An ATen operator that leaves its arguments alone: those it would overwrite are copied first."""
-
-    overload: Any
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if written := written_tensors(self.overload, args, kwargs):
-            copies = {id(tensor): tensor.clone() for tensor in written}
-            args, kwargs = map_leaves(lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
-        if self.overload in (aten.view.default, aten._unsafe_view.default):
-            # A replayed tensor may have other strides than the recorded one.
-            return aten.reshape.default(*args, **kwargs)
-        return self.overload(*args, **kwargs)
 
 
 def _offsets(tensor: Tensor) -> Tensor:
@@ -86,13 +67,13 @@ class _Entry:
 
 
 class Tracer(torch_access.TorchDispatchMode):
-    """Use through `recording()`; then `node_of` gives the node behind any tensor that the pass produced."""
+    """Builds a node for each operator that runs within `recording()`. `node_of` gives any tensor's node."""
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.order: dict[Node, int] = {}
-        self.branches: list[Node] = []
-        self.escapes: list[Node] = []
+        self.branches: list[UnsupportedOperation] = []
+        self.escapes: list[UnsupportedOperation] = []
         self.assumptions: list[tuple[Node, Any]] = []
         self._paths = module_paths(root)
         self._root_name = root_label(root)
@@ -108,7 +89,7 @@ class Tracer(torch_access.TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         # Below autograd, operators such as `linear` arrive whole. Inference mode would do the same, but the
         # tensors made in it cannot be used in training afterwards.
-        with torch_access.below_autograd(), _EscapeWatch(self), self:
+        with torch_access.below_autograd(), _UndispatchedCalls(self), self:
             yield
 
     def add_input(self, tensor: Tensor) -> Node:
@@ -127,12 +108,12 @@ class Tracer(torch_access.TorchDispatchMode):
         return entry.node
 
     def note_escape(self, name: str, tensor: Tensor, *, is_read: bool) -> None:
-        """`tensor` was read, or replaced, behind the back of the dispatcher."""
+        """Record that the method `name` read or replaced the values of `tensor` without an ATen operator."""
         node = self.node_of(tensor)
         if is_read and node.kind is Kind.CONSTANT:
             self.assumptions.append((node, tensor.detach().clone()))
         else:
-            self.escapes.append(Node(unbound, (node,), name=name, module=self._module_path()))
+            self.escapes.append(UnsupportedOperation(name, self._module_path(), "the value is handled outside torch"))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -144,7 +125,7 @@ class Tracer(torch_access.TorchDispatchMode):
         if name not in KEPT_WHOLE and func.namespace == "aten" and torch_access.is_composite(func):
             with self, torch_access.below_autograd():
                 return torch_access.call_as_parts(func, *args, **kwargs)
-        if name in _SHAPE_ONLY or name == "aten.lift_fresh":
+        if name in _SHAPE_ONLY:
             result = func(*args, **kwargs)
             value = torch.zeros_like(result) if name in _EMPTY else result.clone()
             self._entries[result] = _Entry(self._describe(Node(partial(Tensor.detach, value), name="literal"), result))
@@ -169,23 +150,25 @@ class Tracer(torch_access.TorchDispatchMode):
         return self._describe(cast, torch.empty(operand.shape, dtype=dtype, device="meta"))
 
     def _note_shape_from_values(self, node: Node, args: Any) -> None:
-        """`len(x[x > 0])` reads values as surely as `.item()` does."""
+        """Treat a shape that depends on values, as in `len(x[x > 0])`, like a call of `.item()`."""
         deciding = tensors_in(args)
         if node.name == "aten.index":
             deciding = [index for index in tensors_in(args[1]) if index.dtype in (torch.bool, torch.uint8)]
         for tensor in deciding:
-            if self.node_of(tensor).kind is Kind.CONSTANT:
-                self.assumptions.append((self.node_of(tensor), tensor.detach().clone()))
-            else:
-                self.branches.append(node)
+            self._note_read(self.node_of(tensor), tensor)
+
+    def _note_read(self, node: Node, value: Any) -> None:
+        if node.kind is Kind.CONSTANT:
+            self.assumptions.append((node, cloned(value)))
+        else:
+            name, reason = "a data-dependent branch or `.item()`", "other inputs may take other operations"
+            self.branches.append(UnsupportedOperation(name, self._module_path(), reason))
 
     def _track(self, node: Node, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         written = [] if torch.Tag.inplace_view in func.tags else written_tensors(func, args, kwargs)
         if isinstance(result, bool | int | float | complex):
-            if node.kind is Kind.CONSTANT:
-                self.assumptions.append((node, result))
-            elif _reads_values(node.name):
-                self.branches.append(node)
+            if not node.name.startswith(_READS_METADATA):
+                self._note_read(node, result)
             return
         outputs = [(node, result)] if isinstance(result, Tensor) else []
         if isinstance(result, tuple | list):
@@ -261,13 +244,8 @@ class Tracer(torch_access.TorchDispatchMode):
         return (self._paths[module] if module is not None else "") or self._root_name
 
 
-def _reads_values(name: str) -> bool:
-    """Whether an operator that returns a Python number looks at more than shapes and types."""
-    return not name.startswith(("prim.", "aten.sym_", "aten.is_same_size", "aten.is_contiguous", "aten.is_pinned"))
-
-
-class _EscapeWatch(TorchFunctionMode):
-    """Sees the few tensor methods that bypass the dispatcher. Its presence also turns off fused transformer layers."""
+class _UndispatchedCalls(TorchFunctionMode):
+    """Reports the tensor methods that bypass the dispatcher. Any such mode also turns off fused transformer layers."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()

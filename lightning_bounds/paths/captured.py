@@ -12,7 +12,7 @@ from torch import Tensor
 import lightning_bounds.paths.rules  # noqa: F401  (registers the rules)
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError, UnsupportedOperation
 from lightning_bounds.graph.capture import Graph, Network
-from lightning_bounds.graph.fidelity import branches, discrepancies
+from lightning_bounds.graph.fidelity import discrepancies
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.nodes import module_paths, root_label
 from lightning_bounds.isolation.model import full_precision
@@ -70,7 +70,7 @@ class CapturedPaths:
         without_rule = [
             found for found in self.program.unsupported(domain) if (found.operator, found.module) not in named
         ]
-        return [*branches(self.graph), *self.discrepancies, *without_rule]
+        return [*self.graph.branches, *self.discrepancies, *without_rule]
 
     @cached_property
     def _shortened(self) -> Program:

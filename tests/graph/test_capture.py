@@ -15,6 +15,8 @@ from lightning_bounds import (
     log10_measured_slope,
     log10_path_norm,
 )
+from lightning_bounds.errors import UserCodeError
+from lightning_bounds.graph.tracer import Tracer
 from tests.helpers.models import Function, ResidualNet, with_ones
 
 X = torch.zeros(1, 4)
@@ -32,6 +34,47 @@ X = torch.zeros(1, 4)
 def test_hidden_dependence_on_the_data_is_refused(function, named):
     with pytest.raises(UnsupportedModelError, match=named):
         log10_lipschitz_bound(Function(function), X)
+
+
+def test_a_crash_of_the_model_is_the_users_error():
+    with pytest.raises(UserCodeError, match="the model raised ZeroDivisionError") as caught:
+        log10_path_norm(Function(lambda x: x * (1 / 0)), X)
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+
+def test_a_bug_in_the_tracer_is_not_blamed_on_the_model(monkeypatch):
+    monkeypatch.setattr(Tracer, "_track", lambda *_: {}["bug"])
+    with pytest.raises(RuntimeError, match="recording its operations failed") as caught:
+        log10_path_norm(nn.Linear(4, 1), X)
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_running_out_of_memory_is_no_verdict(size):
+    def function(x):
+        if len(x) == size:
+            raise torch.OutOfMemoryError
+        return x * 2
+
+    with pytest.raises(torch.OutOfMemoryError):
+        log10_path_norm(Function(function), X)
+
+
+def test_a_model_for_single_examples_is_bounded_only_on_one():
+    model = Function(lambda x: x.view(1, 4) * 2)
+    assert 10 ** log10_lipschitz_bound(model, X) == pytest.approx(8)
+    with pytest.raises(UnsupportedModelError, match="could not be checked"):
+        log10_lipschitz_bound(model, torch.zeros(3, 4))
+
+
+def test_a_check_that_crashes_has_failed():
+    class Picky(nn.Module):
+        def forward(self, x):
+            assert bool((x >= 0).all())
+            return x - x.mean(0)
+
+    with pytest.raises(UnsupportedModelError, match=r"could not be checked.*AssertionError"):
+        log10_measured_slope(Picky(), X)
 
 
 def test_tokens_that_come_sequence_first_are_refused():
