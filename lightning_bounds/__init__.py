@@ -29,7 +29,6 @@ from lightning_bounds.pac_bayes.certificate import Certificate
 from lightning_bounds.pac_bayes.examples import split_for_prior
 from lightning_bounds.paths.certified import certified_accuracy, certified_radii
 from lightning_bounds.paths.generalization import generalization_bounds
-from lightning_bounds.paths.lowering import register_rule
 from lightning_bounds.paths.path_graph import PathGraph, log10_lipschitz_bound, log10_path_norm, path_magnitude_scores
 from lightning_bounds.paths.penalty import path_norm_penalty
 from lightning_bounds.paths.weight_bounds import (
@@ -37,6 +36,7 @@ from lightning_bounds.paths.weight_bounds import (
     log10_quantization_bound,
     log10_sharpness_bound,
 )
+from lightning_bounds.program.lowering import register_rule
 from lightning_bounds.quantities.pac_bayes.prior import snapshot_prior
 from lightning_bounds.reporting.writer import MonitorWarning
 from lightning_bounds.robustness.attack import projected_gradient_attack

@@ -29,6 +29,13 @@ def checked_fraction(name: str, value: Any) -> float:
     return float(value)
 
 
+def require_positive(name: str, value: float, *, zero_allowed: bool = False) -> None:
+    is_number = isinstance(value, int | float | Tensor) or hasattr(value, "__float__")
+    if not is_number or not (0 < value < math.inf or (zero_allowed and value == 0)):
+        least = "of at least" if zero_allowed else "above"
+        raise ValueError(f"`{name}` must be a finite number {least} 0, got {value!r}.")
+
+
 def require_finite_tensor(name: str, value: Any) -> None:
     if not isinstance(value, Tensor) or value.is_complex():
         found = value.dtype if isinstance(value, Tensor) else type(value).__name__

@@ -10,7 +10,7 @@ from torch import nn
 
 from common.options import RecipeError, Run, main
 from lightning_bounds import PathGraph
-from lightning_bounds.paths.lowering import RULES
+from lightning_bounds.program.lowering import RULES
 from lightning_bounds.robustness.slope import steepest_slope
 
 _SIDES = {"inception_v3": 80, "maxvit_t": 224, "vit_h_14": 56}
@@ -19,8 +19,8 @@ _SIDES = {"inception_v3": 80, "maxvit_t": 224, "vit_h_14": 56}
 def operator_table() -> str:
     families = defaultdict(list)
     for name, rule in sorted(RULES.items()):
-        module = getattr(rule, "func", rule).__module__
-        if module.startswith("lightning_bounds.paths.rules.") and name.startswith("aten."):
+        module = rule.__module__
+        if module.startswith("lightning_bounds.program.rules.") and name.startswith("aten."):
             families[sys.modules[module].__doc__].append(f"`{name.removeprefix('aten.')}`")
     return "\n".join(
         [

@@ -11,9 +11,9 @@ from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.quantity import Moment, Quantity, Reading
 from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
+from lightning_bounds.paths.domains.norm import PathSums
+from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
 from lightning_bounds.paths.growth import Growth
-from lightning_bounds.paths.norm import PathSums
-from lightning_bounds.paths.sensitivity import BoxSensitivities
 from lightning_bounds.quantities.certification import Certification
 from lightning_bounds.quantities.movement import Movement
 from lightning_bounds.robustness.slope import steepest_slope

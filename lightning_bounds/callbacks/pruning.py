@@ -19,7 +19,7 @@ from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import host_copy
 from lightning_bounds.graph.nodes import Node, evaluate
-from lightning_bounds.paths.norm import PathSums
+from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.scores import magnitude_scores, masks_for, scored_weights
 from lightning_bounds.paths.weight_bounds import log10_distance_to, log10_input_factor
 from lightning_bounds.quantities.pruning.masks import Masks, maskable, packed

@@ -1,44 +1,26 @@
 """Activations by name or as callables, and which of them have closed forms."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
+from lightning_bounds.errors import UserCodeError, users_code
 from lightning_bounds.isolation.state import preserved
+from lightning_bounds.program.activations import ACTIVATIONS, Elementwise
 
-Elementwise = Callable[[Tensor], Tensor]
-
-NAMED: dict[str, Elementwise] = {
-    "elu": functional.elu,
-    "erf": torch.erf,
-    "gelu": functional.gelu,
-    "hardtanh": functional.hardtanh,
-    "identity": torch.clone,
-    "leaky_relu": functional.leaky_relu,
-    "linear": torch.clone,
-    "mish": functional.mish,
-    "relu": torch.relu,
-    "selu": torch.selu,
-    "sigmoid": torch.sigmoid,
-    "silu": functional.silu,
-    "sin": torch.sin,
-    "softplus": partial(functional.softplus, threshold=40),
-    "softsign": functional.softsign,
-    "swish": functional.silu,
-    "tanh": torch.tanh,
-}
+_NAMES = "elu erf gelu hardtanh identity leaky_relu linear mish relu selu sigmoid silu sin softplus softsign swish tanh"
+_SYNONYMS = {"linear": "identity", "swish": "silu"}
+NAMED = {name: ACTIVATIONS[_SYNONYMS.get(name, name)].function for name in _NAMES.split()}
 
 
 @dataclass(frozen=True)
-class Activation:
-    """A function of float64 tensors on the CPU. Two are equal if they agree on a wide grid.
+class GaussianActivation:
+    """Any activation, also a user's own, with the closed forms that its Gaussian expectations have.
 
+    It maps float64 tensors on the CPU. Two are equal if they agree on a wide grid.
     `slopes` are those for negative and positive inputs, if the function is two straight lines that meet at 0.
     """
 
@@ -70,13 +52,13 @@ class Activation:
             return torch.autograd.grad(y.sum(), leaf)[0].view(x.shape)
 
 
-def as_activation(activation: str | Elementwise | Activation) -> Activation:
+def as_activation(activation: str | Elementwise | GaussianActivation) -> GaussianActivation:
     """Closed forms are recognised by the function's values, so `nn.ReLU()` and `lambda x: x.clamp(min=0)` get theirs.
 
     >>> as_activation(nn.LeakyReLU(0.25)).slopes
     (0.25, 1.0)
     """
-    if isinstance(activation, Activation):
+    if isinstance(activation, GaussianActivation):
         return activation
     name, function = _named_function(activation)
     sizes = torch.logspace(-12, 12, 481, dtype=torch.float64, device="cpu")
@@ -86,7 +68,7 @@ def as_activation(activation: str | Elementwise | Activation) -> Activation:
     is_two_lines = bool(ratios.isfinite().all()) and torch.allclose(ratios, ratios[:, :1], rtol=1e-13, atol=0)
     slopes = (float(ratios[0, 240]) + 0.0, float(ratios[1, 240])) if is_two_lines else None
     is_erf, is_sine = (torch.allclose(values, known, rtol=1e-13, atol=0) for known in (grid.erf(), grid.sin()))
-    return Activation(name, function, values.numpy().tobytes(), slopes, is_erf, is_sine)
+    return GaussianActivation(name, function, values.numpy().tobytes(), slopes, is_erf, is_sine)
 
 
 def _named_function(activation: Any) -> tuple[str, Elementwise]:
@@ -108,10 +90,10 @@ def _checked_values(name: str, function: Elementwise, grid: Tensor) -> Tensor:
     advice = "It must map each entry of a float64 tensor by itself, without randomness."
     moderate = grid.abs() < 10
     try:
-        with torch.no_grad(), preserved():
+        with torch.no_grad(), preserved(), users_code(f"The activation {name}"):
             values, some = function(grid.clone()), function(grid[moderate].flip(0)[::3].clone())
-    except Exception as error:
-        raise ValueError(f"The activation {name} failed with {error!r}. {advice}") from error
+    except UserCodeError as error:
+        raise ValueError(f"The activation {name} failed with {error.__cause__!r}. {advice}") from error
     if not isinstance(values, Tensor) or values.shape != grid.shape or values.is_complex():
         raise ValueError(f"The activation {name} did not return a real tensor of its input's shape. {advice}")
     if not values[moderate].isfinite().all():

@@ -8,9 +8,10 @@ from itertools import pairwise
 import torch
 
 from lightning_bounds.arguments import checked_variance
-from lightning_bounds.gaussian.activations import Activation, Elementwise, as_activation
+from lightning_bounds.gaussian.activations import GaussianActivation, as_activation
 from lightning_bounds.gaussian.products import products
 from lightning_bounds.gaussian.quadrature import expectation, mean_square_of
+from lightning_bounds.program.activations import Elementwise
 
 _SMALLEST_VARIANCE, _LARGEST_VARIANCE = 1e-12, 1e8
 _ROUNDING = 1e-9
@@ -106,12 +107,12 @@ def mean_field(
     return MeanField(weight_variance, bias_variance, q, chi, depth_scale)
 
 
-def _signal(f: Activation, variance: float) -> float:
+def _signal(f: GaussianActivation, variance: float) -> float:
     """E f(u)^2 for u ~ N(0, variance)."""
     return expectation(lambda u: f(u).square(), variance)
 
 
-def _gain(f: Activation, variance: float) -> float:
+def _gain(f: GaussianActivation, variance: float) -> float:
     """E f'(u)^2 for u ~ N(0, variance)."""
     return mean_square_of(f.slopes) if f.slopes else expectation(lambda u: f.derivative(u).square(), variance)
 
@@ -127,14 +128,14 @@ def _roots(function: Callable[[float], float], start: float, end: float) -> Iter
             yield brentq(function, a, b, xtol=1e-300, rtol=1e-13, disp=False)
 
 
-def _critical_at_zero(f: Activation) -> float | None:
+def _critical_at_zero(f: GaussianActivation) -> float | None:
     """The critical weight variance if q* = 0 attracts without biases. The map's slope is 1, so curvature decides."""
     gain = _gain(f, 1e-40)
     attracts = gain > 0 and all(_signal(f, q) <= gain * q * (1 + _ROUNDING) for q in (1e-30, 1e-4, 1e-2, 1.0))
     return float(f"{1 / gain:.14g}") if attracts else None
 
 
-def _fixed_point(f: Activation, weight_variance: float, bias_variance: float, start: float) -> float:
+def _fixed_point(f: GaussianActivation, weight_variance: float, bias_variance: float, start: float) -> float:
     if f.slopes is not None:
         chi = weight_variance * mean_square_of(f.slopes)
         if abs(chi - 1) < _ROUNDING:
@@ -150,7 +151,7 @@ def _fixed_point(f: Activation, weight_variance: float, bias_variance: float, st
     return next(_roots(drift, start, min(start, bias_variance or _SMALLEST_VARIANCE) / 2), 0.0)
 
 
-def _chaotic_slope(f: Activation, weight_variance: float, q: float) -> float:
+def _chaotic_slope(f: GaussianActivation, weight_variance: float, q: float) -> float:
     """The correlation map's slope at its fixed point below 1."""
     deviation = torch.full((1, 1), math.sqrt(q), dtype=torch.float64, device="cpu")
     product_of = products(f, deviation, math.sqrt(weight_variance) / deviation, torch.float64)

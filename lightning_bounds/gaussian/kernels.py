@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.arguments import checked_integer, checked_variance, require_finite_tensor
-from lightning_bounds.gaussian.activations import Elementwise, as_activation
+from lightning_bounds.gaussian.activations import as_activation
 from lightning_bounds.gaussian.stages import FilterAxis, Stage, input_directions, input_variance
 from lightning_bounds.isolation.model import full_precision
+from lightning_bounds.program.activations import Elementwise
 
 # On the CPU a block stays in the cache through all layers. An accelerator needs larger ones to be kept busy.
 _BLOCK_BYTES = {"cpu": 1 << 19}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.gaussian.activations import Activation, as_activation
+from lightning_bounds.gaussian.activations import GaussianActivation, as_activation
 from lightning_bounds.gaussian.signals import bottlenecks
 from lightning_bounds.gaussian.stages import FilterAxis, Stage
 from lightning_bounds.graph.adjacency import require_layers
@@ -32,7 +32,7 @@ class PlainStack:
 
     inputs: Tensor
     stages: list[Stage]
-    head: Activation
+    head: GaussianActivation
     weight_counts: list[int]
     bias_counts: list[int]
 
@@ -42,7 +42,7 @@ def plain_stack(graph: Graph, stored: Mapping[Node, Tensor] | None = None) -> Pl
     """The graph from its first layer on, as a stack. `CannotMeasureError` names the first part that does not fit."""
     layers, given = require_layers(graph), dict(stored or {})
     _require_chain(graph, layers)
-    stages, weight_counts, bias_counts, known = [], [], [], dict[Activation, Activation]()
+    stages, weight_counts, bias_counts, known = [], [], [], dict[GaussianActivation, GaussianActivation]()
     for before, layer in zip([None, *layers], layers, strict=False):
         _require_plain(layer, before, example_count(graph.example))
         f = as_activation("identity") if before is None else _activation(before, layer.input, given)
@@ -101,7 +101,7 @@ def _filter_axes(layer: Layer) -> tuple[FilterAxis, ...]:
     return tuple(map(FilterAxis, sizes, strides, zip(paddings, paddings, strict=True), dilations))
 
 
-def _activation(layer: Layer, end: Node, given: dict[Node, Any]) -> Activation:
+def _activation(layer: Layer, end: Node, given: dict[Node, Any]) -> GaussianActivation:
     """What happens between a layer's output and `end`, as a function of single numbers."""
     between = [node for node in ancestors([end], given=[layer.node]) if node.kind is not Kind.CONSTANT]
     for node in between:

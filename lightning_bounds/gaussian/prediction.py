@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lightning_bounds.gaussian.activations import Activation
+from lightning_bounds.gaussian.activations import GaussianActivation
 from lightning_bounds.gaussian.criticality import mean_field
 from lightning_bounds.gaussian.extremes import CarriedScale, mean_off_diagonal
 from lightning_bounds.gaussian.plain_stack import PlainStack
@@ -73,7 +73,7 @@ def phase_of(stack: PlainStack) -> Phase | None:
         return None
     if not all(stack.stages[index].weight_variance for index in hidden):
         return Phase("ordered", 0.0, _CRITICAL_BAND, variance_explodes=False)
-    groups: defaultdict[Activation, list[int]] = defaultdict(list)
+    groups: defaultdict[GaussianActivation, list[int]] = defaultdict(list)
     for index in hidden:
         groups[stack.stages[index].activation].append(index)
     initial = float(stack.stages[0].variance_after(input_variance(stack.inputs)).mean())

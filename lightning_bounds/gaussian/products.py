@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_bounds.gaussian.activations import Activation
+from lightning_bounds.gaussian.activations import GaussianActivation
 from lightning_bounds.gaussian.quadrature import LATTICE_STEP, REACH, nodes_around, stencil
 
 # Takes a block of correlations (..., rows, columns), which it may overwrite, and the slices of examples that it covers.
@@ -23,7 +23,7 @@ _MAX_TERMS = 1024
 _NEGLECTED_SHARE = 1e-9
 
 
-def products(activation: Activation, deviation: Tensor, gain: Tensor, dtype: torch.dtype) -> Products:
+def products(activation: GaussianActivation, deviation: Tensor, gain: Tensor, dtype: torch.dtype) -> Products:
     """A function from correlations to gain_i gain_j E f(u_i) f(u_j), where u_i has `deviation[..., i, 0]`.
 
     Both tensors are float64. `dtype`, that of the correlations, must be too unless f is two straight lines.
@@ -110,7 +110,7 @@ def _sine(deviation: Tensor, gain: Tensor) -> Products:
     return block
 
 
-def tabulated_mean_square(activation: Activation, deviation: Tensor) -> Tensor:
+def tabulated_mean_square(activation: GaussianActivation, deviation: Tensor) -> Tensor:
     """E f(u)^2 from the table of products. The table is least accurate here, at correlation 1."""
     nodes = nodes_around(deviation)
     at_one = _table(activation, tuple(nodes.tolist()))[0].sum(0).to(deviation.device)
@@ -121,7 +121,7 @@ def tabulated_mean_square(activation: Activation, deviation: Tensor) -> Tensor:
     return torch.cat(found).view(deviation.shape)
 
 
-def _series(activation: Activation, deviation: Tensor, gain: Tensor) -> Products:
+def _series(activation: GaussianActivation, deviation: Tensor, gain: Tensor) -> Products:
     """Sums the table's Chebyshev series in the correlation by Clenshaw's recurrence."""
     nodes = nodes_around(deviation)
     if len(nodes) > MAX_NODES:
@@ -153,7 +153,7 @@ def _series(activation: Activation, deviation: Tensor, gain: Tensor) -> Products
 
 
 @lru_cache(maxsize=16)
-def _table(activation: Activation, nodes: tuple[int, ...]) -> tuple[Tensor, list[bool]]:
+def _table(activation: GaussianActivation, nodes: tuple[int, ...]) -> tuple[Tensor, list[bool]]:
     """`table[m, a, b]` multiplies cos(m t) for the deviations of nodes a and b, at correlation cos t.
 
     In polar coordinates u = s_a r cos(p) and v = s_b r cos(p - t). The trapezoid rule in p is then a circular

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_bounds.gaussian.activations import Activation, Elementwise
+from lightning_bounds.gaussian.activations import GaussianActivation
+from lightning_bounds.program.activations import Elementwise
 
 REACH = 12.0  # In standard deviations.
 LATTICE_STEP = 0.1  # In the logarithm of the standard deviation.
@@ -41,7 +42,7 @@ def expectation(function: Elementwise, variance: float, *, spacing: float = 1e-3
     return float(terms.sum()) if is_resolved else math.inf
 
 
-def mean_square(activation: Activation, variance: Tensor) -> Tensor:
+def mean_square(activation: GaussianActivation, variance: Tensor) -> Tensor:
     """E f(u)^2 for each entry of `variance`."""
     if activation.slopes is not None:
         return variance * mean_square_of(activation.slopes)
@@ -52,7 +53,7 @@ def mean_square(activation: Activation, variance: Tensor) -> Tensor:
     return _tabulated(lambda u: activation(u).square(), variance)
 
 
-def mean_square_slope(activation: Activation, variance: Tensor) -> Tensor:
+def mean_square_slope(activation: GaussianActivation, variance: Tensor) -> Tensor:
     """E f'(u)^2 for each entry of `variance`."""
     if activation.slopes is not None:
         return torch.full_like(variance, mean_square_of(activation.slopes))

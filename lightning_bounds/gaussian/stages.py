@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lightning_bounds.gaussian.activations import Activation
+from lightning_bounds.gaussian.activations import GaussianActivation
 from lightning_bounds.gaussian.products import Products, products, tabulated_mean_square
 from lightning_bounds.gaussian.quadrature import mean_square
 
@@ -43,7 +43,7 @@ class FilterAxis:
 class Stage:
     """An activation and the layer after it. Without `filter_axes` the layer is dense, and reads all positions."""
 
-    activation: Activation
+    activation: GaussianActivation
     weight_variance: float
     bias_variance: float
     filter_axes: tuple[FilterAxis, ...] = ()

@@ -12,12 +12,13 @@ from torch.nn.utils import parametrize, prune
 from lightning_bounds import torch_access
 from lightning_bounds.arguments import checked_fraction
 from lightning_bounds.gaussian import ensembles
-from lightning_bounds.gaussian.activations import Elementwise, as_activation
+from lightning_bounds.gaussian.activations import as_activation
 from lightning_bounds.gaussian.criticality import MeanField, edge_of_chaos, mean_field
 from lightning_bounds.gaussian.low_rank import LowRank
 from lightning_bounds.graph.adjacency import find_layers
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.nodes import ModuleTensor, ancestors
+from lightning_bounds.program.activations import Elementwise
 
 Ensemble = Literal["normal", "uniform", "orthogonal", "low_rank", "block_sparse"]
 _UNSTRUCTURED = {"normal": ensembles.normal_, "uniform": ensembles.uniform_, "orthogonal": ensembles.orthogonal_}

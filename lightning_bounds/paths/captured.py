@@ -9,31 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import lightning_bounds.paths.rules  # noqa: F401  (registers the rules)
+from lightning_bounds.arguments import require_positive
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError, UnsupportedOperation
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.fidelity import discrepancies
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.nodes import module_paths, root_label
 from lightning_bounds.isolation.model import full_precision
-from lightning_bounds.paths.log_numbers import log_sum
-from lightning_bounds.paths.lowering import lower
-from lightning_bounds.paths.norm import PathSums, Reader, log_path_sums
-from lightning_bounds.paths.sensitivity import BoxSensitivities, Sensitivities
+from lightning_bounds.paths.domains.base import Reader
+from lightning_bounds.paths.domains.norm import PathSums, log_path_sums
+from lightning_bounds.paths.domains.sensitivity import BoxSensitivities, Sensitivities
+from lightning_bounds.paths.numbers.logarithms import log_sum
 from lightning_bounds.paths.shortening import shortened
-from lightning_bounds.paths.steps import Domain, Program, Watcher
+from lightning_bounds.program.interpreter import Domain, Program, StepCallback
+from lightning_bounds.program.lowering import lower
 
 LN_10 = math.log(10)
 # Below this many weights, float64 costs no more than the interpreter's own overhead.
 _SMALL_MODEL = 1 << 16
-
-
-def require_positive(name: str, value: float, *, zero_allowed: bool = False) -> None:
-    is_number = isinstance(value, int | float | Tensor) or hasattr(value, "__float__")
-    if not is_number or not (0 < value < math.inf or (zero_allowed and value == 0)):
-        raise ValueError(
-            f"`{name}` must be a finite number {'of at least' if zero_allowed else 'above'} 0, got {value!r}."
-        )
 
 
 def rounded_up(logs: Tensor) -> Tensor:
@@ -42,7 +35,7 @@ def rounded_up(logs: Tensor) -> Tensor:
 
 
 class CapturedPaths:
-    """Reads the model's current weights, but trusts that its structure is still the captured one."""
+    """A model's program, and the path sums on it. They follow the current weights, but not changes of structure."""
 
     def __init__(self, network: Network, graph: Graph, *, to_logits: bool = False) -> None:
         self.discrepancies = discrepancies(network, graph)
@@ -144,7 +137,7 @@ class CapturedPaths:
             return rounded_up(self.per_example(self.log_output_sums(1.0, dtype=torch.float64))).item() / LN_10
 
     def log_sensitivities(
-        self, input_bound: float | None, program: Program | None = None, watch: Watcher | None = None
+        self, input_bound: float | None, program: Program | None = None, on_step: StepCallback | None = None
     ) -> list[Tensor]:
         """The logarithm of S at the outputs of `program`, a part of the model's, or of the whole model."""
         if input_bound is not None:
@@ -155,10 +148,10 @@ class CapturedPaths:
         program = program or self.program
         with self.computing():
             if input_bound is None or not on_box:
-                return program.run(Sensitivities(self.device), watch)
-            outputs = program.run(BoxSensitivities(self.device, float(input_bound)), watch)
+                return program.run(Sensitivities(self.device), on_step)
+            outputs = program.run(BoxSensitivities(self.device, float(input_bound)), on_step)
             return [output.sensitivity for output in outputs]
 
-    def log10_lipschitz_bound(self, input_bound: float | None, watch: Watcher | None = None) -> float:
-        logs = torch.cat([output.flatten() for output in self.log_sensitivities(input_bound, watch=watch)])
+    def log10_lipschitz_bound(self, input_bound: float | None, on_step: StepCallback | None = None) -> float:
+        logs = torch.cat([output.flatten() for output in self.log_sensitivities(input_bound, on_step=on_step)])
         return rounded_up(self.per_example(logs)).item() / LN_10

@@ -7,28 +7,36 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_bounds.arguments import require_positive
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.layers import as_layer
 from lightning_bounds.graph.operators import CASTS, RESHAPES
-from lightning_bounds.paths.captured import CapturedPaths, require_positive
+from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.margins import Evaluated, evaluate_examples, first_and_all
-from lightning_bounds.paths.steps import Program, Step
+from lightning_bounds.program.interpreter import Program
+from lightning_bounds.program.steps import Affine, Linear, Pointwise, Step
+
+
+def _keeps_distances(step: Step) -> bool:
+    """Whether the step only reshapes, adds a constant, or negates all of x for `constant - x`."""
+    is_negation = isinstance(step, Pointwise) and step.operator in ("aten.sub", "aten.rsub")
+    return is_negation or (isinstance(step, Affine) and step.constants[0] is None) or step.operator in RESHAPES | CASTS
 
 
 def _final_linear_step(paths: CapturedPaths) -> Step | None:
     """The last step, behind its bias and any reshaping, if that is a linear layer on one vector per example."""
     step = paths.program.outputs[0]
-    while (step.primitive == "affine" and step.constants[0] is None) or step.operator in RESHAPES | CASTS:
+    while _keeps_distances(step):
         if not step.operands or step.operands[0].origin.shape.numel() != step.origin.shape.numel():
             return None
         step = step.operands[0]
-    layer = as_layer(step.origin) if step.primitive == "linear" else None
+    layer = as_layer(step.origin) if isinstance(step, Linear) else None
     is_per_example = layer is not None and layer.input.shape[:-1].numel() == paths.examples
     return step if layer is not None and not layer.is_convolution and is_per_example else None
 
 
 class Certifier:
-    """Holds, for the weights as they are now, a row per class whose l1 distances bound how fast two logits part."""
+    """Computes the radii of `certified_radii` for many batches, with the weights as they are when it is made."""
 
     def __init__(self, network: Network, paths: CapturedPaths, input_bound: float | None) -> None:
         self._network, self._paths = network, paths
@@ -39,6 +47,7 @@ class Certifier:
         self._log_scale = logs.max().nan_to_num(neginf=0.0)
         # Raised where they would underflow, which only shrinks a radius.
         sensitivities = torch.where(logs.isfinite(), (logs - self._log_scale).clamp(min=-500).exp(), 0.0)
+        # One row per class. The l1 distance of two rows bounds how fast the difference of their logits changes.
         self._rows: Tensor | None = None
         if final is not None and (layer := as_layer(final.origin)) is not None:
             weight = layer.by_unit(final.read_constants({})[0].detach())[..., 0]
@@ -93,6 +102,15 @@ def certified_radii(model: nn.Module, inputs: Any, targets: Tensor, *, input_bou
     Only the first floating-point input may move; others stay fixed. The class is the argmax of the logits, before any
     final softmax or sigmoid and in exact arithmetic: a lead within the model's rounding at the example counts as none.
 
+    Args:
+        model: A classifier made of supported operators.
+        inputs: A batch of examples.
+        targets: Their labels.
+        input_bound: The largest absolute entry of any input that the bound covers, for models that need one.
+
+    Returns:
+        One radius per example, in float64 on the device of `targets`.
+
     >>> layer = nn.Linear(2, 1, bias=False)
     >>> layer.weight.data = torch.tensor([[1.0, -3.0]])
     >>> certified_radii(layer, torch.tensor([[2.0, 0.0]] * 2), torch.tensor([1, 0])).round(decimals=4).tolist()
@@ -121,7 +139,16 @@ class CertifiedAccuracy:
 def certified_accuracy(
     model: nn.Module, data: Iterable[Any], radius: float, *, input_bound: float | None = None
 ) -> CertifiedAccuracy:
-    """The share of the examples whose `certified_radii` exceed `radius`. `data` yields (inputs, targets) batches.
+    """The share of the examples whose `certified_radii` exceed `radius`. A lower bound on the accuracy under attack.
+
+    Args:
+        model: A classifier made of supported operators.
+        data: Yields (inputs, targets) batches.
+        radius: The l-infinity radius, in the units of the model's input.
+        input_bound: The largest absolute entry of any input that the bound covers, for models that need one.
+
+    Returns:
+        The certified share, `overall` and `per_class`, and the `clean` accuracy.
 
     >>> layer = nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.ones_(layer.weight)

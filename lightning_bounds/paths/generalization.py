@@ -8,17 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_bounds.arguments import require_positive
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.layers import as_layer
-from lightning_bounds.paths.captured import LN_10, CapturedPaths, require_positive
+from lightning_bounds.graph.nodes import Node
+from lightning_bounds.paths.captured import LN_10, CapturedPaths
+from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.margins import evaluate_examples, first_and_all
-from lightning_bounds.paths.norm import PathSums
-from lightning_bounds.paths.steps import Step
+from lightning_bounds.program.steps import Choice, Linear, Step
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """D, the layers on the longest path; P, 1 with max-pooling; K, its largest window; and the two dimensions."""
+    """The constants of the bounds: D layers on the longest path, P = 1 with max-pooling, K its window, d_in, d_out."""
 
     depth: int
     pooling_kinds: int
@@ -29,14 +31,16 @@ class Architecture:
     @classmethod
     def of(cls, paths: CapturedPaths) -> "Architecture":
         depths: dict[Step, int] = {}
+        windows: dict[Node, int] = {}
         for step in paths.program.steps:
-            is_layer = step.primitive == "linear" and as_layer(step.origin) is not None
+            is_layer = isinstance(step, Linear) and as_layer(step.origin) is not None
             depths[step] = max((depths[operand] for operand in step.operands), default=0) + is_layer
-        windows = [step.options["window"] for step in depths if step.primitive == "maximum"]
+            if isinstance(step, Choice):  # One operator is one window, also a clamp between two tensors.
+                windows[step.origin] = windows.get(step.origin, 1) + step.size - 1
         sizes = (
             sum(n.shape.numel() for n in ends) // paths.examples for ends in (paths.graph.sources, paths.graph.outputs)
         )
-        return cls(max(depths.values()), int(bool(windows)), max(windows, default=1), *sizes)
+        return cls(max(depths.values()), int(bool(windows)), max(windows.values(), default=1), *sizes)
 
     def prefactor(self, examples: int, input_bound: float) -> float:
         """`4 max(1, B) C / sqrt(n)`, with `C^2 = D ln((3 + 2P) K) + ln((3 + 2P) / (1 + P) (d_in + 1) d_out)`."""
@@ -48,7 +52,7 @@ class Architecture:
 
 @dataclass(frozen=True)
 class GeneralizationBounds:
-    """Diagnostics: the theorems fix the path-norm before seeing the data, and here the trained one is plugged in.
+    """The result of `generalization_bounds`. Diagnostics: the theorems fix the path-norm before seeing the data.
 
     The two values that divide by the margin are None if it is not positive.
     """
@@ -85,11 +89,19 @@ class GeneralizationBounds:
 def generalization_bounds(
     model: nn.Module, data: Iterable[Any], *, margin: float | None = None, input_bound: float | None = None
 ) -> GeneralizationBounds:
-    """The two path-norm bounds on the training set `data`, which yields (inputs, targets) batches. Diagnostics.
+    """The two path-norm bounds on generalization, with the trained path-norm plugged in. Diagnostics.
 
     With `F = 4 max(1, B) C / sqrt(n)` from `Architecture.prefactor`, the cross-entropy gap is at most
     `F sqrt(2) ||Phi||_1`, and the top-1 error at most the share of margins up to gamma plus `2 F ||Phi||_1 / gamma`.
-    `margin` is gamma, by default the 10th percentile of the margins, and `input_bound` is B, by default the data's.
+
+    Args:
+        model: A classifier that has a path-norm.
+        data: The training set, which yields (inputs, targets) batches.
+        margin: Gamma; by default the 10th percentile of the margins.
+        input_bound: B, the largest absolute entry of an input; by default that of the data.
+
+    Returns:
+        Both bounds as log10, with the margin and constants that they used. Printing it says which are vacuous.
 
     >>> layer = nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.ones_(layer.weight)

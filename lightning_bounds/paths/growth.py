@@ -5,16 +5,17 @@ from collections import defaultdict
 from typing import Any
 
 from lightning_bounds.graph.layers import as_layer
-from lightning_bounds.paths.sensitivity import Bounded
-from lightning_bounds.paths.steps import Step
+from lightning_bounds.paths.domains.sensitivity import Bounded
+from lightning_bounds.program.steps import Attention, Linear, Product, Softmax, Standardize, Step, UnitVector
 
-_OWN_ENTRY = ("linear", "product", "softmax", "attention", "standardize")
+_STARTS_LAYER = Linear | Product | Softmax | Attention | Standardize | UnitVector
 
 
 class Growth:
-    """Watches a pass, and credits each rise of the largest sensitivity among the live units to the latest layer.
+    """Splits a Lipschitz bound into one factor per layer. A diagnostic. Pass `see` as the bound's `on_step`.
 
-    A diagnostic. Activations, BatchNorm and pooling count toward the layer before them.
+    Each rise of the largest sensitivity, among the values still in use, counts toward the latest layer. Activations,
+    BatchNorm and pooling thus belong to the layer before them.
     """
 
     def __init__(self) -> None:
@@ -28,14 +29,14 @@ class Growth:
         self._live[step] = logs.max().item() / math.log(10) if logs.numel() else -math.inf
         for operand in finished:
             del self._live[operand]
-        if step.primitive in _OWN_ENTRY:
+        if isinstance(step, _STARTS_LAYER):
             self._layer = step.origin.module if (layer := as_layer(step.origin)) is None else layer.name
         if self._layer is not None and math.isfinite(level := max(self._live.values())):
             self._by_layer[self._layer] += level - self._level
             self._level = level
 
     def log10_factors(self, log10_bound: float) -> dict[str, float]:
-        """They add up to the bound. The sum over the outputs counts toward the last layer."""
+        """log10 of each layer's factor. They add up to the bound; the last one includes the sum over the outputs."""
         if self._layer is None or not math.isfinite(log10_bound):
             return {}
         return {**self._by_layer, self._layer: self._by_layer[self._layer] + log10_bound - self._level}

@@ -54,15 +54,15 @@ class PathGraph:
         return map_leaves(lambda x: x.to(weight if x.is_floating_point() else weight.device), example)  # type: ignore[no-any-return]
 
     def log10_norm(self, q: float = 1.0, *, r: float | None = None) -> float:
-        """See `log10_path_norm`."""
+        """The result of `log10_path_norm`, with the same `q` and `r`, for the current weights."""
         return self.current().log10_norm(q, r=r)
 
     def log10_lipschitz_bound(self, *, input_bound: float | None = None) -> float:
-        """See `log10_lipschitz_bound`."""
+        """The result of `log10_lipschitz_bound`, with the same `input_bound`, for the current weights."""
         return self.current().log10_lipschitz_bound(input_bound)
 
     def magnitude_scores(self) -> dict[str, Tensor]:
-        """See `path_magnitude_scores`."""
+        """The result of `path_magnitude_scores` for the current weights."""
         return magnitude_scores(self.current())
 
 
@@ -71,8 +71,15 @@ def log10_path_norm(model: nn.Module, example_input: Any, *, q: float = 1.0, r: 
 
     A path runs from an input or a bias to an output, with BatchNorm folded first. For q = 1 the norm is a bound,
     `||f(x) - f(x')||_1 <= norm * ||x - x'||_inf`, and otherwise a diagnostic.
-    The value is per example, and -inf if every path is 0.
-    With `r`, which may be infinite, it is the mixed norm: the l_r norm over the outputs of each one's l_q path-norm.
+
+    Args:
+        model: A module made of supported operators.
+        example_input: A batch, of which only the shape and type of an example matter.
+        q: The order of the norm, above 0.
+        r: For the mixed norm: the l_r norm over the outputs of each one's l_q path-norm. It may be infinite.
+
+    Returns:
+        log10 of the norm for one example, which is -inf if every path is 0.
 
     Raises:
         UnsupportedModelError: with every operation that has no path-norm.
@@ -90,8 +97,15 @@ def log10_lipschitz_bound(model: nn.Module, example_input: Any, *, input_bound: 
     """log10 of an L with `||f(x) - f(x')||_1 <= L * ||x - x'||_inf`. A bound, and at most the l1 path-norm.
 
     `x` is the first floating-point input, or the first embedding of a model on tokens; other inputs stay fixed.
-    Products, softmax, attention and normalisation by the input's own statistics need `input_bound`: the bound then
-    holds while no entry of any input exceeds it in absolute value.
+    Products, softmax, attention and normalisation by the input's own statistics need `input_bound`.
+
+    Args:
+        model: A module made of supported operators.
+        example_input: A batch, of which only the shape and type of an example matter.
+        input_bound: The largest absolute entry of any input that the bound covers, for models that need one.
+
+    Returns:
+        log10 L, for one example.
 
     Raises:
         UnsupportedModelError: with every operation that cannot be bounded.
@@ -108,11 +122,17 @@ def log10_lipschitz_bound(model: nn.Module, example_input: Any, *, input_bound: 
 def path_magnitude_scores(model: nn.Module, example_input: Any) -> dict[str, Tensor]:
     """For each weight of a linear layer or convolution, the share of the l1 path-norm that runs through it.
 
-    Scores are `abs(w) * d||Phi||_1 / d abs(w)`, all divided by `||Phi||_1` to stay in range, and keyed
-    `<module>.weight`, also after pruning. Rescaling neurons leaves them unchanged. They give a bound: removing a set
-    of weights moves the outputs, in eval mode, by at most `max(||x||_inf, 1) * ||Phi||_1` times the sum of their
-    scores. A layer that computes its weight itself, as with weight standardisation, has none, and neither has
-    a weight that is also used outside its layer.
+    Scores are `abs(w) * d||Phi||_1 / d abs(w)`, all divided by `||Phi||_1` to stay in range. Rescaling neurons leaves
+    them unchanged. They give a bound: removing a set of weights moves the outputs, in eval mode, by at most
+    `max(||x||_inf, 1) * ||Phi||_1` times the sum of their scores. A layer that computes its weight itself, as with
+    weight standardisation, has none, and neither has a weight that is also used outside its layer.
+
+    Args:
+        model: A module that has a path-norm.
+        example_input: A batch, of which only the shape and type of an example matter.
+
+    Returns:
+        Scores in the shape of each weight, keyed `<module>.weight`, also after pruning.
 
     >>> import torch
     >>> model = nn.Sequential(nn.Linear(2, 1, bias=False))

@@ -16,6 +16,13 @@ def path_norm_penalty(model: nn.Module, example_input: Any) -> Tensor:
     The logarithm keeps it in range at any depth, and makes one coefficient suit networks of different size. The
     capture is made at the first call, and renewed when the model or the shape of an example changes.
 
+    Args:
+        model: A module that has a path-norm.
+        example_input: A batch, of which only the shape and type of an example matter.
+
+    Returns:
+        A scalar tensor. Its gradient also reaches the weights before a `detach` or in a `no_grad` block.
+
     >>> model, x = nn.Linear(3, 2), torch.randn(8, 3)
     >>> loss = model(x).square().mean() + 0.1 * path_norm_penalty(model, x)
     >>> loss.backward()

@@ -10,8 +10,8 @@ from lightning_bounds.graph.adjacency import find_layers, read_outside_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.nodes import ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.paths.captured import CapturedPaths
-from lightning_bounds.paths.norm import PathSums
-from lightning_bounds.paths.steps import Step
+from lightning_bounds.paths.domains.norm import PathSums
+from lightning_bounds.program.steps import Linear, Step
 
 
 def scored_weights(graph: Graph, modules: Mapping[str, nn.Module]) -> dict[Node, tuple[str, Node]]:
@@ -22,6 +22,7 @@ def scored_weights(graph: Graph, modules: Mapping[str, nn.Module]) -> dict[Node,
 
 
 def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    """The scores of `path_magnitude_scores`, computed in `dtype` or wider."""
     paths.require(PathSums)
     weights = scored_weights(paths.graph, paths.modules)
     if not weights:
@@ -35,12 +36,12 @@ def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None) -> 
                 leaves[name] = weight.detach().to(paths.device, dtype or paths.dtype).abs().requires_grad_()
 
         def read(step: Step) -> list[Any]:
-            if step.primitive == "linear" and step.origin in weights:
+            if isinstance(step, Linear) and step.origin in weights:
                 name, node = weights[step.origin]
                 return step.read_constants({node: leaves[name]})
             with torch.no_grad():
                 constants = [None if value is None else value.detach() for value in step.read_constants({})]
-            return [constants[0].abs()] if step.primitive == "linear" and constants[0] is not None else constants
+            return [constants[0].abs()] if isinstance(step, Linear) and constants[0] is not None else constants
 
         log_norm = paths.per_example(paths.log_output_sums(1.0, read, dtype))
         gradients = torch.autograd.grad(log_norm, list(leaves.values()), materialize_grads=True)

@@ -1,4 +1,4 @@
-"""Saves the work on rows and columns that are known to be equal.
+"""Speeds up path-norms of convolutional networks, by computing rows and columns that are equal only once.
 
 The pass starts from a constant image, so away from the padding every activation is constant along each spatial
 axis. A shortened tensor keeps one entry of that stretch, and a convolution or pool is run on just enough of it to
@@ -11,7 +11,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_bounds.paths.steps import Program, Step, Window
+from lightning_bounds.program import steps
+from lightning_bounds.program.interpreter import Program
+from lightning_bounds.program.steps import KernelAxis, Move, Sliding, Source, Step
 
 # Per spatial axis, the positions that are equal. None for a tensor that is held whole.
 Stretches = tuple[range, ...] | None
@@ -29,10 +31,10 @@ def _held_positions(length: int, held: range, wanted: range, copies: int) -> lis
     return [min(at, held.start) if at < held.stop else at - len(held) + 1 for at in positions]
 
 
-def _through(stretch: range, window: Window) -> range:
+def _through(stretch: range, axis: KernelAxis) -> range:
     """The outputs whose windows lie wholly in the stretch."""
-    first = -(-(stretch.start + window.padding) // window.stride)
-    return range(first, (stretch.stop + window.padding - window.span) // window.stride + 1)
+    first = -(-(stretch.start + axis.padding) // axis.stride)
+    return range(first, (stretch.stop + axis.padding - axis.span) // axis.stride + 1)
 
 
 def _ignores_position(step: Step) -> bool:
@@ -41,9 +43,9 @@ def _ignores_position(step: Step) -> bool:
         operand.origin.shape[2:] != shape[2:] or len(operand.origin.shape) != len(shape) for operand in step.operands
     ):
         return False
-    if step.primitive == "move":
+    if isinstance(step, Move):
         return step.operator == "aten.cat" and step.origin.args[1:2] in ((1,), (1 - len(shape),))
-    if step.primitive not in ("affine", "add", "pointwise", "slope"):
+    if not isinstance(step, steps.Affine | steps.Add | steps.Pointwise | steps.LipschitzMap | steps.Prelu):
         return False
     constants = (value for value in step.read_constants({}) if value is not None)
     return all(value.shape[2 - len(shape) :].numel() == 1 for value in constants)
@@ -65,25 +67,23 @@ class _Shortener:
             if len(index) != length - len(held[axis]) + 1:
                 indices[2 + axis] = index
         if indices:
-            made = Step("move", step.origin, (made,), options={"function": partial(_select, indices), "count": 1})
+            made = Move(origin=step.origin, operands=(made,), function=partial(_select, indices))
             self.steps.append(made)
         return made
 
     def add(self, step: Step) -> None:
         held = [stretches for operand in step.operands if (stretches := self._made[operand][1]) is not None]
-        shape, options = step.origin.shape, step.options
+        shape, made = step.origin.shape, step
         wanted: Stretches = None
         result: Stretches = None
         copies = None
-        if step.primitive == "source" and len(shape) > 2 and shape.numel():
+        if isinstance(step, Source) and len(shape) > 2 and shape.numel():
             result = tuple(map(range, shape[2:]))
-            options = {**options, "shape": torch.Size([*shape[:2], *[1] * len(result)])}
+            made = replace(step, shape=torch.Size([*shape[:2], *[1] * len(result)]))
         elif held and len(held) == len(step.operands):
-            if len(step.windows) == len(held[0]):
-                wanted, result = held[0], tuple(map(_through, held[0], step.windows))
-                copies = [
-                    len(a) - (len(b) - 1) * w.stride for a, b, w in zip(wanted, result, step.windows, strict=True)
-                ]
+            if isinstance(step, Sliding) and len(step.kernel) == len(held[0]):
+                wanted, result = held[0], tuple(map(_through, held[0], step.kernel))
+                copies = [len(a) - (len(b) - 1) * w.stride for a, b, w in zip(wanted, result, step.kernel, strict=True)]
             elif _ignores_position(step):
                 shared = (
                     range(max(r.start for r in axis), min(r.stop for r in axis)) for axis in zip(*held, strict=True)
@@ -92,7 +92,7 @@ class _Shortener:
             if result is not None and not all(result):
                 wanted = result = None
         operands = tuple(self.operand(operand, wanted, copies) for operand in step.operands)
-        self.steps.append(replace(step, operands=operands, options=options))
+        self.steps.append(replace(made, operands=operands))
         self._made[step] = self.steps[-1], result
 
 

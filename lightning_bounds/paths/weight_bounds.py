@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_bounds.arguments import require_positive
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.adjacency import find_layers, read_outside_layers
 from lightning_bounds.graph.capture import Graph
@@ -14,11 +15,12 @@ from lightning_bounds.graph.inputs import map_leaves
 from lightning_bounds.graph.layers import as_layer
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import named_arguments
-from lightning_bounds.paths.captured import LN_10, CapturedPaths, require_positive, rounded_up
-from lightning_bounds.paths.difference import Differences
-from lightning_bounds.paths.norm import PathSums, Reader
+from lightning_bounds.paths.captured import LN_10, CapturedPaths, rounded_up
+from lightning_bounds.paths.domains.base import Reader
+from lightning_bounds.paths.domains.difference import Differences
+from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.path_graph import PathGraph
-from lightning_bounds.paths.steps import Step
+from lightning_bounds.program.steps import Linear, Step
 
 
 def log10_distance(paths: CapturedPaths, other: Reader) -> float:
@@ -37,7 +39,7 @@ def log10_distance_to(paths: CapturedPaths, replaced: Mapping[Node, Tensor]) -> 
 
 
 def log10_input_factor(graph: Graph, input_bound: float) -> float:
-    """U bounds the change per max(1, ||x||_inf), where x includes what the embeddings give."""
+    """log10 of max(1, ||x||_inf), which turns U into a bound on the outputs' change. x includes any embeddings."""
     require_positive("input_bound", input_bound, zero_allowed=True)
     return math.log10(max(1.0, input_bound, *(table.abs().max().item() for table in _embedding_tables(graph))))
 
@@ -64,7 +66,15 @@ def log10_path_metric_bound(model: nn.Module, other: nn.Module, example_input: A
 
     With mu the smaller magnitude where the two weights' signs agree and 0 elsewhere, BatchNorm folded first,
     `U = ||Phi(model)||_1 + ||Phi(other)||_1 - 2 ||Phi(mu)||_1`. Where `other` is `model` pruned, that is the l1
-    distance of their paths. Equal weights give -inf. For tokens, x stands for their embeddings.
+    distance of their paths. For tokens, x stands for their embeddings.
+
+    Args:
+        model: A module that has a path-norm.
+        other: The same architecture with other weights.
+        example_input: A batch, of which only the shape and type of an example matter.
+
+    Returns:
+        log10 U, which is -inf for equal weights.
 
     >>> model, other = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
     >>> _ = nn.init.constant_(model.weight, 4.0), nn.init.constant_(other.weight, -6.0)
@@ -97,8 +107,16 @@ def log10_quantization_bound(
 ) -> float:
     """log10 of the most that quantizing the weights moves the outputs, in l1, for `||x||_inf <= input_bound`. A bound.
 
-    Only the weights of linear layers and convolutions are quantized, not biases, norms or activations. `quantize`
-    maps such a weight to its rounded values, or is a number of bits for symmetric rounding with one scale per tensor.
+    Only the weights of linear layers and convolutions are quantized, not biases, norms or activations.
+
+    Args:
+        model: A module that has a path-norm.
+        example_input: A batch, of which only the shape and type of an example matter.
+        quantize: Maps a weight to its rounded values; or a number of bits, for symmetric rounding per tensor.
+        input_bound: The largest absolute entry of any input that the bound covers.
+
+    Returns:
+        log10 of the bound, for one example.
 
     >>> layer = nn.Linear(2, 1)
     >>> layer.weight.data = torch.tensor([[1.0, 0.9]])
@@ -114,7 +132,7 @@ def log10_quantization_bound(
             raise CannotMeasureError(f"{node.module} also acts on a constant, where paths do not follow its weight.")
 
     def quantized(step: Step) -> list[Any]:
-        layer = as_layer(step.origin) if step.primitive == "linear" else None
+        layer = as_layer(step.origin) if isinstance(step, Linear) else None
         if layer is None:
             return step.read_constants({})
         weight = evaluate([node := layer.stored_weight()])[0].detach()
@@ -131,9 +149,18 @@ def log10_sharpness_bound(
 ) -> float:
     """log10 of the most that the loss changes when each weight moves by up to `rho` times its magnitude. A bound.
 
-    The weights are the effective ones, with BatchNorm folded. It holds for each example with
-    `||x||_inf <= input_bound`, and for a loss that is `loss_lipschitz`-Lipschitz in the l1 norm of the outputs;
-    cross-entropy has constant 1. Growing every weight is the worst case, so that is the U it takes.
+    The weights are the effective ones, with BatchNorm folded. Growing every weight is the worst case, so the bound is
+    that of `log10_path_metric_bound` to the grown weights.
+
+    Args:
+        model: A module that has a path-norm.
+        example_input: A batch, of which only the shape and type of an example matter.
+        rho: The share of its magnitude by which each weight may move, between 0 and 1.
+        input_bound: The largest absolute entry of any input that the bound covers.
+        loss_lipschitz: The loss's Lipschitz constant in the l1 norm of the outputs; 1 for cross-entropy.
+
+    Returns:
+        log10 of the bound, for one example's loss.
 
     >>> layer = nn.Linear(10, 1, bias=False)
     >>> _ = nn.init.ones_(layer.weight)

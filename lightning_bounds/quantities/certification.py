@@ -12,7 +12,7 @@ from lightning_bounds.engine.quantity import Moment, Quantity, Reading
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.paths.certified import CertifiedAccuracy, Certifier
-from lightning_bounds.paths.sensitivity import BoxSensitivities
+from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
 from lightning_bounds.quantities.classes import ClassTags, logged_classes, pooled
 
 

@@ -13,8 +13,8 @@ from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import host_copy
 from lightning_bounds.graph.nodes import ModuleTensor, Node, ancestors, module_paths, stored_tensors
-from lightning_bounds.paths.norm import PathSums
-from lightning_bounds.paths.sensitivity import BoxSensitivities
+from lightning_bounds.paths.domains.norm import PathSums
+from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
 from lightning_bounds.paths.weight_bounds import log10_distance_to, log10_input_factor
 from lightning_bounds.robustness.output_change import log10_output_change
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from lightning_bounds import PathGraph, log10_lipschitz_bound, log10_measured_slope, log10_path_norm
-from lightning_bounds.paths import steps
-from lightning_bounds.paths.log_numbers import LogNumbers
-from lightning_bounds.paths.norm import PathSums
+from lightning_bounds.paths.domains import base
+from lightning_bounds.paths.domains.norm import PathSums
+from lightning_bounds.paths.numbers.logarithms import LogNumbers
 from lightning_bounds.paths.shortening import shortened
 from tests.helpers.models import Function, ResidualNet, rescale_hidden_units, with_ones
 from tests.oracles import paths as oracle
@@ -205,7 +205,7 @@ def test_a_tiny_channel_is_not_lost_beside_a_large_one(repeats):
 def test_large_weights_are_applied_in_blocks_with_the_same_result(monkeypatch):
     model, x = ResidualNet(8).eval(), torch.zeros(1, 1, 8, 8)
     expected = log10_path_norm(model, x), log10_lipschitz_bound(model, x)
-    monkeypatch.setattr(steps, "_BLOCK_ENTRIES", 20)
+    monkeypatch.setattr(base, "_BLOCK_ENTRIES", 20)
     assert (log10_path_norm(model, x), log10_lipschitz_bound(model, x)) == pytest.approx(expected)
 
 

@@ -105,3 +105,39 @@ def test_the_penalty_captures_once_per_shape_and_stays_out_of_copies(monkeypatch
     twin = copy.deepcopy(model)
     twin[0].weight.data.mul_(100)
     assert path_norm_penalty(twin, x) > path_norm_penalty(model, x)
+
+
+def without_gradients(x, first, second):
+    with torch.no_grad():
+        hidden = first(x).relu()
+    return second(hidden)
+
+
+CUT_GRADIENTS = {
+    "detach": lambda x, a, b: b(a(x).relu().detach()),
+    "detach in place": lambda x, a, b: b(a(x).relu().detach_()),
+    "data": lambda x, a, b: b(a(x).relu().data),
+    "detached output": lambda x, a, b: b(a(x).relu()).detach(),
+    "no_grad": without_gradients,
+    "detached weight": lambda x, a, b: b((x @ a.weight.detach().T + a.bias.detach()).relu()),
+    "weight's data": lambda x, a, b: b(nn.functional.linear(x, a.weight.data, a.bias.data).relu()),
+}
+
+
+@pytest.mark.parametrize("name", CUT_GRADIENTS)
+def test_scores_and_the_penalty_follow_paths_where_the_model_cuts_its_gradient(name):
+    layers, x = [nn.Linear(4, 8), nn.Linear(8, 3)], torch.zeros(1, 4)
+    results = []
+    for model in (Function(CUT_GRADIENTS[name], *layers), Function(lambda x, a, b: b(a(x).relu()), *layers)):
+        gradients = torch.autograd.grad(path_norm_penalty(model, x), list(model.parameters()))
+        results.append((path_magnitude_scores(model, x), gradients))
+    torch.testing.assert_close(*results)
+    assert results[0][0]["parts.0.weight"].min() > 0
+
+
+def test_the_penalty_keeps_a_straight_through_gradient():
+    layer = nn.Linear(2, 1, bias=False)
+    layer.weight.data = torch.tensor([[1.2, -1.9]])
+    model = Function(lambda x, a: x @ (a.weight + (a.weight.round() - a.weight).detach()).T, layer)
+    path_norm_penalty(model, torch.zeros(1, 2)).backward()
+    torch.testing.assert_close(layer.weight.grad, torch.tensor([[1.0, -1.0]]) / (1 + 3))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_bounds.paths.log_numbers import log_of
+from lightning_bounds.paths.numbers.logarithms import log_of
 
 _MOST_TERMS = 2.0**24
 _WINDOW = 2.0**16

@@ -1,5 +1,5 @@
 """One rule per operator, by family. Importing this package registers them."""
 
-from lightning_bounds.paths.rules import activations, arithmetic, attention, layers, moves, normalization, pooling
+from lightning_bounds.program.rules import activations, arithmetic, attention, layers, moves, normalization, pooling
 
 __all__ = ["activations", "arithmetic", "attention", "layers", "moves", "normalization", "pooling"]

@@ -2,19 +2,18 @@
 
 import math
 
-from lightning_bounds.paths.lowering import NoBoundError, Operation, is_constant, rule
-from lightning_bounds.paths.steps import Step
+from lightning_bounds.program.lowering import NoBoundError, Operation, is_constant, rule
+from lightning_bounds.program.steps import Attention, LogSoftmax, Softmax, Step
 
 
 @rule("aten.softmax")
 def softmax(operation: Operation) -> Step:
-    return operation.step("softmax", [operation["self"]], dim=operation["dim"])
+    return operation.step(Softmax, [operation["self"]], dim=operation["dim"])
 
 
 @rule("aten.log_softmax")
 def log_softmax(operation: Operation) -> Step:
-    # x - logsumexp(x), and logsumexp moves by no more than the largest entry does.
-    return operation.step("log_softmax", [operation["self"]], dim=operation["dim"])
+    return operation.step(LogSoftmax, [operation["self"]], dim=operation["dim"])
 
 
 @rule("aten.scaled_dot_product_attention")
@@ -27,9 +26,7 @@ def attention(operation: Operation) -> Step:
         heads = query.shape[-3]
         key, value = (operation.move(lambda x: x.repeat_interleave(heads // x.shape[-3], -3), x) for x in (key, value))
     scores = operation.affine(operation.bilinear(lambda q, k: q @ k.mT, query, key), scale=scale)
-    # Whatever a fixed mask hides or favours, the weights still lie in the simplex.
-    if not is_constant(mask):
-        if not mask.is_float:
-            mask = operation.affine(mask, scale=0.0)
-        scores = operation.add(scores, mask)
-    return operation.step("attention", [scores, value], shape=operation.node.shape)
+    visible, bias = (mask, None) if mask is not None and not mask.is_float else (1.0, mask)
+    if not is_constant(bias):
+        scores, bias = operation.add(scores, bias), None
+    return operation.step(Attention, [scores, value, visible], [bias], is_causal=operation["is_causal"])

@@ -1,64 +1,68 @@
 """The domain of path-norms: a unit carries the sum of `abs(product of weights) ** q` over the paths to it."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_bounds.paths.log_numbers import LogNumbers
-from lightning_bounds.paths.scaled_numbers import OutOfRangeError, ScaledNumbers
-from lightning_bounds.paths.steps import Domain, Program, Step
-
-Reader = Callable[[Step], list[Any]]
+from lightning_bounds.paths.domains.base import LipschitzFunction, PathDomain, Reader
+from lightning_bounds.paths.numbers.logarithms import LogNumbers
+from lightning_bounds.paths.numbers.scaled import OutOfRangeError, ScaledNumbers
+from lightning_bounds.program import steps
+from lightning_bounds.program.interpreter import Program
 
 
 def _scalar(value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64, device="cpu")
 
 
-class PathSums(Domain[Any]):
+class PathSums(PathDomain[Any]):
     """One pass on an input of ones, in either kind of numbers."""
 
     def __init__(self, numbers: LogNumbers | ScaledNumbers, reader: Reader | None = None) -> None:
         self.numbers: Any = numbers
         self._reader = reader
 
-    def read(self, step: Step) -> list[Any]:
+    def read(self, step: steps.Step) -> list[Any]:
         return super().read(step) if self._reader is None else self._reader(step)
 
-    def source(self, limit: Tensor | None, *, shape: torch.Size, is_primary: bool) -> Any:
-        return self.numbers.full(shape, 1.0)
+    def source(self, step: steps.Source, limit: Tensor | None) -> Any:
+        return self.numbers.full(step.shape, 1.0)
 
-    def constant(self, constant: Tensor) -> Any:
+    def constant(self, step: steps.Constant, constant: Tensor) -> Any:
         return self.numbers.lift(constant)
 
-    def affine(self, x: Any, scale: Tensor | None, shift: Tensor | None) -> Any:
+    def affine(self, step: steps.Affine, x: Any, scale: Tensor | None, shift: Tensor | None) -> Any:
         return self.numbers.affine(x, scale, shift)
 
-    def linear_block(self, x: Any, weight: Tensor, function: Callable[[Tensor, Tensor], Tensor]) -> Any:
+    def linear_block(self, x: Any, weight: Tensor, function: steps.Bilinear) -> Any:
         return self.numbers.linear(x, weight, function)
 
-    def add(self, a: Any, b: Any) -> Any:
+    def add(self, step: steps.Add, a: Any, b: Any) -> Any:
         return self.numbers.add(a, b)
 
-    def move(self, *arguments: Any, function: Callable[..., Tensor], count: int) -> Any:
+    def move(self, step: steps.Move, *arguments: Any) -> Any:
+        count = len(arguments) - len(step.constants)
         indices = [index.to(self.numbers.device) for index in arguments[count:]]
-        return self.numbers.move(list(arguments[:count]), lambda *values: function(*values, *indices))
+        return self.numbers.move(list(arguments[:count]), lambda *values: step.function(*values, *indices))
 
-    def total(self, x: Any, *, function: Callable[[Tensor], Tensor]) -> Any:
-        return self.numbers.total(x, function)
+    def total(self, step: steps.Total, x: Any) -> Any:
+        return self.numbers.total(x, step.function)
 
-    def maximum(self, x: Any, *, largest: Any, total: Callable[[Tensor], Tensor], window: int) -> Any:
-        return self.numbers.total(x, total)
+    def extreme(self, step: steps.Choice, x: Any) -> Any:
+        return self.numbers.total(x, step.total)
 
-    def pointwise(self, x: Any, *, lipschitz: float, at_zero: float, largest: float) -> Any:
-        if lipschitz == 1 and at_zero == 0:
+    def lipschitz_map(self, function: LipschitzFunction, x: Any) -> Any:
+        return self.grown(x, function.lipschitz, function.at_zero)
+
+    def grown(self, x: Any, factor: float, term: float = 0.0) -> Any:
+        """`x * abs(factor) + abs(term)`."""
+        if factor == 1 and term == 0:
             return x
-        return self.numbers.affine(x, _scalar(lipschitz), _scalar(at_zero) if at_zero else None)
+        return self.numbers.affine(x, _scalar(factor), _scalar(term) if term else None)
 
-    def slope(self, x: Any, slope: Tensor) -> Any:
+    def prelu(self, step: steps.Prelu, x: Any, slope: Tensor) -> Any:
         return self.numbers.affine(x, slope.abs().clamp(min=1), None)
 
 

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.paths.log_numbers import LogNumbers, log_add
-from lightning_bounds.paths.norm import PathSums, Reader
-from lightning_bounds.paths.steps import Domain, Step
+from lightning_bounds.paths.domains.base import LipschitzFunction, PathDomain, Reader
+from lightning_bounds.paths.domains.norm import PathSums
+from lightning_bounds.paths.numbers.logarithms import LogNumbers, log_add
+from lightning_bounds.program import steps
 
 
 @dataclass(frozen=True)
@@ -43,25 +44,29 @@ class Both:
 
 
 class Carried(NamedTuple):
+    """The logarithms of M and of both sets' D."""
+
     shared: Tensor
     first_excess: Tensor
     second_excess: Tensor
 
 
-class Differences(Domain[Carried]):
+class Differences(PathDomain[Carried]):
+    """M and D, for the two sets of constants that `first` and `second` read."""
+
     def __init__(self, device: torch.device, first: Reader, second: Reader) -> None:
         self._numbers = LogNumbers(device)
         self._sums = PathSums(self._numbers)
         self._readers = first, second
 
-    def read(self, step: Step) -> list[Any]:
+    def read(self, step: steps.Step) -> list[Any]:
         first, second = (reader(step) for reader in self._readers)
         return [None if a is None else Both(a, b) for a, b in zip(first, second, strict=True)]
 
-    def source(self, limit: Both | None, *, shape: torch.Size, is_primary: bool) -> Carried:
-        return Carried(*(self._numbers.full(shape, value) for value in (1.0, 0.0, 0.0)))
+    def source(self, step: steps.Source, limit: Both | None) -> Carried:
+        return Carried(*(self._numbers.full(step.shape, value) for value in (1.0, 0.0, 0.0)))
 
-    def constant(self, constant: Both) -> Carried:
+    def constant(self, step: steps.Step, constant: Both) -> Carried:
         return Carried(*map(self._numbers.lift, constant.shared_and_excesses(self._numbers.device)))
 
     def _weighted(self, x: Carried, weight: Both, times: Callable[[Tensor], Callable[[Tensor], Tensor]]) -> Carried:
@@ -74,12 +79,12 @@ class Differences(Domain[Carried]):
         )
         return Carried(times_shared(x.shared), *grown)
 
-    def affine(self, x: Carried, scale: Both | None, shift: Both | None) -> Carried:
+    def affine(self, step: steps.Affine, x: Carried, scale: Both | None, shift: Both | None) -> Carried:
         if scale is not None:
             x = self._weighted(x, scale, lambda factor: lambda part: self._numbers.affine(part, factor, None))
-        return x if shift is None else self.add(x, self.constant(shift))
+        return x if shift is None else self.add(step, x, self.constant(step, shift))
 
-    def linear_block(self, x: Carried, weight: Both, function: Callable[[Tensor, Tensor], Tensor]) -> Carried:
+    def linear_block(self, x: Carried, weight: Both, function: steps.Bilinear) -> Carried:
         is_narrow = torch.float64 not in (weight.first.dtype, weight.second.dtype)
 
         def times(magnitudes: Tensor) -> Callable[[Tensor], Tensor]:
@@ -88,34 +93,30 @@ class Differences(Domain[Carried]):
 
         return self._weighted(x, weight, times)
 
-    def add(self, a: Carried, b: Carried) -> Carried:
+    def add(self, step: steps.Step, a: Carried, b: Carried) -> Carried:
         return Carried(*map(log_add, a, b))
 
-    def move(self, *arguments: Any, function: Callable[..., Tensor], count: int) -> Carried:
+    def move(self, step: steps.Move, *arguments: Any) -> Carried:
+        count = len(arguments) - len(step.constants)
         if not all(torch.equal(index.first.cpu(), index.second.cpu()) for index in arguments[count:]):
             raise CannotMeasureError("An index or boolean mask differs between the two models, so their paths differ.")
         indices = [index.first for index in arguments[count:]]
-        parts = zip(*arguments[:count], strict=True)
-        return Carried(*(self._sums.move(*part, *indices, function=function, count=count) for part in parts))
+        return Carried(*(self._sums.move(step, *part, *indices) for part in zip(*arguments[:count], strict=True)))
 
-    def total(self, x: Carried, *, function: Callable[[Tensor], Tensor]) -> Carried:
-        return Carried(*(self._numbers.total(part, function) for part in x))
+    def total(self, step: steps.Total, x: Carried) -> Carried:
+        return Carried(*(self._sums.total(step, part) for part in x))
 
-    def maximum(self, x: Carried, *, largest: Any, total: Callable[[Tensor], Tensor], window: int) -> Carried:
-        return self.total(x, function=total)
+    def extreme(self, step: steps.Choice, x: Carried) -> Carried:
+        return Carried(*(self._sums.extreme(step, part) for part in x))
 
-    def pointwise(self, x: Carried, *, lipschitz: float, at_zero: float, largest: float) -> Carried:
-        return Carried(
-            *(
-                self._sums.pointwise(part, lipschitz=lipschitz, at_zero=added, largest=largest)
-                for part, added in zip(x, (at_zero, 0.0, 0.0), strict=True)
-            )
-        )
+    def lipschitz_map(self, function: LipschitzFunction, x: Carried) -> Carried:
+        excesses = (self._sums.grown(excess, function.lipschitz) for excess in x[1:])
+        return Carried(self._sums.lipschitz_map(function, x.shared), *excesses)
 
-    def slope(self, x: Carried, slope: Both) -> Carried:
+    def prelu(self, step: steps.Prelu, x: Carried, slope: Both) -> Carried:
         shared, *excesses = slope.shared_and_excesses(self._numbers.device)
         grown = (
-            log_add(self._sums.slope(carried, own), self._numbers.affine(x.shared, excess, None))
+            log_add(self._sums.prelu(step, carried, own), self._numbers.affine(x.shared, excess, None))
             for carried, own, excess in zip(x[1:], (slope.first, slope.second), excesses, strict=True)
         )
-        return Carried(self._sums.slope(x.shared, shared), *grown)
+        return Carried(self._sums.prelu(step, x.shared, shared), *grown)

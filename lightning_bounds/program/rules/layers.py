@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from lightning_bounds.paths.lowering import Operation, derived, is_constant, rule
-from lightning_bounds.paths.rules.arithmetic import times
-from lightning_bounds.paths.rules.pooling import windows_of
-from lightning_bounds.paths.steps import Step
+from lightning_bounds.program.lowering import Operation, derived, is_constant, rule
+from lightning_bounds.program.rules.pooling import kernel_axes
+from lightning_bounds.program.steps import Step
 
 
 @rule("aten.linear")
@@ -21,14 +20,12 @@ def linear(operation: Operation) -> Step:
 def convolution(operation: Operation) -> Step:
     geometry = [operation[name] for name in ("stride", "padding", "dilation", "transposed", "output_padding", "groups")]
     axis = None if operation["transposed"] or operation["groups"] > 1 else 1
-    product = operation.bilinear(
-        lambda x, weight: torch.convolution(x, weight, None, *geometry),
-        operation["input"],
-        operation["weight"],
-        axis=axis,
-    )
-    if is_constant(operation["weight"]) and not operation["transposed"]:
-        product.windows = windows_of(operation["weight"].shape[2:], *geometry[:3])
+    kernel = () if operation["transposed"] else kernel_axes(operation["weight"].shape[2:], *geometry[:3])
+
+    def convolve(x: Tensor, weight: Tensor) -> Tensor:
+        return torch.convolution(x, weight, None, *geometry)
+
+    product = operation.bilinear(convolve, operation["input"], operation["weight"], axis=axis, kernel=kernel)
     if (bias := operation["bias"]) is None:
         return product
     shape = (-1, *[1] * (len(operation.node.shape) - 2))
@@ -52,7 +49,7 @@ def matrix_product_with_sum(operation: Operation) -> Step:
     summand, first, second = list(operation.arguments.values())[:3]
     both_constant = is_constant(first) and is_constant(second)
     product = derived(torch.matmul, first, second) if both_constant else operation.bilinear(torch.matmul, first, second)
-    product = times(operation, product, operation["alpha"])
+    product = operation.times(product, operation["alpha"])
     if operation["beta"] == 0:  # torch then ignores the summand, which may be uninitialised.
         return operation.value(product)
-    return operation.add(product, times(operation, summand, operation["beta"]))
+    return operation.add(product, operation.times(summand, operation["beta"]))

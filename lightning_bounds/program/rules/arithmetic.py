@@ -1,31 +1,25 @@
 """Sums, products and quotients, entry by entry."""
 
-from typing import Any
-
 import torch
 
-from lightning_bounds.paths.lowering import NoBoundError, Operation, derived, is_constant, rule
-from lightning_bounds.paths.rules.normalization import unit_vector
-from lightning_bounds.paths.steps import Step
+from lightning_bounds.program.lowering import NoBoundError, Operation, derived, is_constant, rule
+from lightning_bounds.program.rules.normalization import unit_vector
+from lightning_bounds.program.steps import Step
 
 
-def times(operation: Operation, x: Any, factor: float) -> Any:
-    """`x * factor`, which stays a constant if `x` is one."""
-    if factor == 1:
-        return x
-    if is_constant(x):
-        return derived(lambda constant: torch.as_tensor(constant, dtype=torch.float64) * factor, x)
-    return operation.affine(x, scale=factor)
-
-
-@rule("aten.add", "aten.sub")
+@rule("aten.add")
 def add(operation: Operation) -> Step:
-    return operation.add(operation["self"], times(operation, operation["other"], operation["alpha"]))
+    return operation.add(operation["self"], operation.times(operation["other"], operation["alpha"]))
+
+
+@rule("aten.sub")
+def subtract(operation: Operation) -> Step:
+    return operation.subtract(operation["self"], operation.times(operation["other"], operation["alpha"]))
 
 
 @rule("aten.rsub")
 def subtract_from(operation: Operation) -> Step:
-    return operation.add(times(operation, operation["self"], operation["alpha"]), operation["other"])
+    return operation.subtract(operation["other"], operation.times(operation["self"], operation["alpha"]))
 
 
 @rule("aten.mul")
@@ -38,7 +32,7 @@ def add_product(operation: Operation) -> Step:
     first, second = operation["tensor1"], operation["tensor2"]
     both_constant = is_constant(first) and is_constant(second)
     product = derived(torch.mul, first, second) if both_constant else operation.multiply(first, second)
-    return operation.add(operation["self"], times(operation, product, operation["value"]))
+    return operation.add(operation["self"], operation.times(product, operation["value"]))
 
 
 @rule("aten.div")

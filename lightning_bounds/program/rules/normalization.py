@@ -2,14 +2,13 @@
 
 import math
 import operator
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from lightning_bounds.graph.operators import named_arguments
-from lightning_bounds.paths.lowering import NoBoundError, Operation, derived, rule
-from lightning_bounds.paths.steps import Step
+from lightning_bounds.program.lowering import NoBoundError, Operation, derived, rule
+from lightning_bounds.program.steps import Standardize, Step, UnitVector
 
 
 def _fold(
@@ -37,39 +36,30 @@ def batch_norm(operation: Operation) -> Step:
     return operation.affine(operation["input"], scale=scale, shift=shift)
 
 
-def _standardize(
-    operation: Operation, x: object, group_total: Callable[[Tensor], Tensor], divisor: float, largest: float
-) -> Step:
-    """A group divided by a length of its own that is at least `divisor`. `group_total` is a logsumexp over groups."""
-    if not divisor > 0:
+def _checked_eps(eps: float) -> float:
+    if not eps > 0:
         raise NoBoundError("its eps is 0, so its slope has no limit")
-    return operation.step("standardize", [x], group_total=group_total, gain=1 / divisor, largest=largest)
+    return eps
 
 
-def _with_weights(operation: Operation, standardized: Step, shape: tuple[int, ...]) -> Step:
+def _standardize(operation: Operation, size: int, eps: float, weight_shape: tuple[int, ...]) -> Step:
+    """The input standardised in groups of `size` entries, and then scaled and shifted by the layer's weights."""
+    is_centred = operation.node.name != "aten.rms_norm"
+    x = operation.step(Standardize, [operation["input"]], size=size, is_centred=is_centred, eps=_checked_eps(eps))
     scale, shift = (
-        None if weight is None else derived(torch.reshape, weight, shape)
+        None if weight is None else derived(torch.reshape, weight, weight_shape)
         for weight in (operation["weight"], operation.arguments.get("bias"))
     )
-    return operation.affine(standardized, scale=scale, shift=shift)
+    return operation.affine(x, scale=scale, shift=shift)
 
 
 @rule("aten.layer_norm", "aten.rms_norm")
 def layer_norm(operation: Operation) -> Step:
     shape = tuple(operation["normalized_shape"])
-    dims = list(range(-len(shape), 0))
-    is_centred = operation.node.name == "aten.layer_norm"
     # RMSNorm's default eps is that of the type it computes in, which is at least float32.
     default_eps = torch.finfo(torch.float64 if operation.node.dtype == torch.float64 else torch.float32).eps
     eps = default_eps if operation["eps"] is None else operation["eps"]
-    standardized = _standardize(
-        operation,
-        operation["input"],
-        lambda logs: logs.logsumexp(dims, keepdim=True).expand_as(logs),
-        math.sqrt(eps),
-        math.sqrt(math.prod(shape) - is_centred),
-    )
-    return _with_weights(operation, standardized, shape)
+    return _standardize(operation, math.prod(shape), eps, shape)
 
 
 @rule("aten.group_norm", "aten.instance_norm")
@@ -77,15 +67,8 @@ def group_norm(operation: Operation) -> Step:
     if not operation.arguments.get("use_input_stats", True):
         return batch_norm(operation)
     shape = operation.node.shape
-    groups = operation.arguments.get("num_groups", shape[1])
-
-    def group_total(logs: Tensor) -> Tensor:
-        grouped = logs.reshape(shape[0], groups, -1)
-        return grouped.logsumexp(-1, keepdim=True).expand_as(grouped).reshape(shape)
-
-    largest = math.sqrt(shape[1:].numel() // groups - 1)
-    standardized = _standardize(operation, operation["input"], group_total, math.sqrt(operation["eps"]), largest)
-    return _with_weights(operation, standardized, _channel_shape(operation))
+    size = shape[1:].numel() // operation.arguments.get("num_groups", shape[1])
+    return _standardize(operation, size, operation["eps"], _channel_shape(operation))
 
 
 def unit_vector(operation: Operation) -> Step:
@@ -96,8 +79,5 @@ def unit_vector(operation: Operation) -> Step:
         limits, norm = named_arguments(clamp), named_arguments(clamp.operands[0])
         is_floor = isinstance(limits["min"], int | float) and limits.get("max") is None
         if is_floor and norm["self"] is x and norm["ord"] == 2 and norm["keepdim"] and norm["dim"]:
-            dims = norm["dim"]
-            return _standardize(
-                operation, x, lambda logs: logs.logsumexp(dims, keepdim=True).expand_as(logs), limits["min"], 1.0
-            )
+            return operation.step(UnitVector, [x], dims=tuple(norm["dim"]), eps=_checked_eps(limits["min"]))
     raise NoBoundError("it divides by something that depends on the input")

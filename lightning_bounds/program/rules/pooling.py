@@ -10,10 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from lightning_bounds.graph.operators import as_function_of, producer
-from lightning_bounds.paths.lowering import Operation, rule
-from lightning_bounds.paths.steps import Step, Window
-
-Reduction = Callable[[Tensor], Tensor]
+from lightning_bounds.program.lowering import Operation, rule
+from lightning_bounds.program.steps import Choice, Extreme, KernelAxis, Reduction, Step
 
 
 def _spatial_dims(operation: Operation) -> int:
@@ -24,16 +22,12 @@ def _own_function(operation: Operation) -> Reduction:
     return as_function_of(operation.node, [operation["self"]])
 
 
-def _extreme(operation: Operation, x: Any, largest: Reduction, total: Reduction, window: int) -> Step:
-    # A minimum changes by no more than a maximum does, so both take this step.
-    return operation.step("maximum", [x], largest=largest, total=total, window=window)
-
-
-def entrywise_extreme(operation: Operation, *values: Any) -> Step:
-    """Any of `values` at each entry, chosen by size or by a mask."""
+def entrywise_choice(operation: Operation, kind: type[Choice], a: Any, b: Any, *mask: Any, **fields: Any) -> Step:
+    """`a` or `b` at each entry, chosen by size or by a mask."""
     shape = operation.node.shape
-    stacked = operation.move(lambda *tensors: torch.stack([tensor.expand(shape) for tensor in tensors]), *values)
-    return _extreme(operation, stacked, partial(torch.amax, dim=0), partial(torch.sum, dim=0), len(values))
+    pair = operation.move(lambda first, second: torch.stack([first.expand(shape), second.expand(shape)]), a, b)
+    largest, total = partial(torch.amax, dim=0), partial(torch.sum, dim=0)
+    return operation.step(kind, [pair, *mask], largest=largest, total=total, size=2, **fields)
 
 
 def _per_axis(sizes: Any, dims: int) -> list[int]:
@@ -41,21 +35,21 @@ def _per_axis(sizes: Any, dims: int) -> list[int]:
     return listed * dims if len(listed) == 1 else listed
 
 
-def windows_of(kernels: Sequence[int], strides: Any, paddings: Any, dilations: Any) -> tuple[Window, ...]:
-    per_axis = zip(kernels, *(_per_axis(sizes, len(kernels)) for sizes in (strides, paddings, dilations)), strict=True)
-    return tuple(Window(dilation * (kernel - 1) + 1, stride, padding) for kernel, stride, padding, dilation in per_axis)
+def kernel_axes(sizes: Sequence[int], strides: Any, paddings: Any, dilations: Any) -> tuple[KernelAxis, ...]:
+    per_axis = zip(sizes, *(_per_axis(given, len(sizes)) for given in (strides, paddings, dilations)), strict=True)
+    return tuple(KernelAxis(gap * (size - 1) + 1, stride, padding, gap) for size, stride, padding, gap in per_axis)
 
 
-def _window_sums(operation: Operation) -> tuple[Reduction, int, tuple[Window, ...]]:
+def _window_sums(operation: Operation) -> tuple[Reduction, int, tuple[KernelAxis, ...]]:
     """The sum over each of a pool's windows, the size of a full window, and how it slides."""
     dims = _spatial_dims(operation)
-    kernels = _per_axis(operation["kernel_size"], dims)
-    dilations = _per_axis(operation.arguments.get("dilation", 1), dims)
-    windows = windows_of(kernels, operation["stride"] or kernels, operation["padding"], dilations)
+    sizes = _per_axis(operation["kernel_size"], dims)
+    dilations = operation.arguments.get("dilation", 1)
+    kernel = kernel_axes(sizes, operation["stride"] or sizes, operation["padding"], dilations)
     inputs, outputs = operation["self"].shape, operation.node.shape
 
     def sums(x: Tensor) -> Tensor:
-        for axis, (span, stride, padding), dilation in zip(range(-dims, 0), windows, dilations, strict=True):
+        for axis, (span, stride, padding, dilation) in enumerate(kernel, -dims):
             overhang = stride * (outputs[axis] - 1) + span - padding - inputs[axis]
             if padding or overhang:
                 x = functional.pad(x, [0, 0] * (-axis - 1) + [padding, overhang])
@@ -63,7 +57,7 @@ def _window_sums(operation: Operation) -> tuple[Reduction, int, tuple[Window, ..
             x = reduce(torch.add, taps.unbind(-1)) if taps.shape[-1] <= 4 else taps.sum(-1)
         return x
 
-    return sums, math.prod(kernels), windows
+    return sums, math.prod(sizes), kernel
 
 
 def _adaptive_window_sums(operation: Operation) -> tuple[Reduction, Tensor]:
@@ -80,26 +74,25 @@ def _adaptive_window_sums(operation: Operation) -> tuple[Reduction, Tensor]:
 
 @rule(*(f"aten.max_pool{dims}d" for dims in (1, 2, 3)), *(f"aten.max_pool{dims}d_with_indices" for dims in (2, 3)))
 def max_pool(operation: Operation) -> Step:
-    sums, size, windows = _window_sums(operation)
-    step = _extreme(operation, operation["self"], _own_function(operation), sums, size)
-    step.windows = windows
-    return step
+    sums, size, kernel = _window_sums(operation)
+    largest = _own_function(operation)
+    return operation.step(Extreme, [operation["self"]], largest=largest, total=sums, size=size, kernel=kernel)
 
 
 @rule("aten.adaptive_max_pool2d", "aten.adaptive_max_pool3d")
 def adaptive_max_pool(operation: Operation) -> Step:
     sums, sizes = _adaptive_window_sums(operation)
-    return _extreme(operation, operation["self"], _own_function(operation), sums, int(sizes.max()))
+    largest = _own_function(operation)
+    return operation.step(Extreme, [operation["self"]], largest=largest, total=sums, size=int(sizes.max()))
 
 
 @rule("aten.avg_pool2d", "aten.avg_pool3d")
 def average_pool(operation: Operation) -> Step:
-    sums, _, windows = _window_sums(operation)
+    sums, _, kernel = _window_sums(operation)
     # Padding, `ceil_mode` and overrides give each window its own divisor. The pool itself knows them best.
     ones = torch.ones(1, *operation["self"].shape[-_spatial_dims(operation) :], dtype=torch.float64, device="cpu")
     weights = _own_function(operation)(ones) / sums(ones).clamp(min=1)
-    step = operation.total(sums, operation["self"])
-    step.windows = windows
+    step = operation.total(sums, operation["self"], kernel=kernel)
     return operation.affine(step, scale=weights.max() if weights.max() == weights.min() else weights[0])
 
 
@@ -135,13 +128,15 @@ def mean(operation: Operation) -> Step:
 
 @rule("aten.amax", "aten.amin", "aten.max", "aten.min")
 def extreme_over_dims(operation: Operation) -> Step:
-    largest, _ = _over_dims(operation, torch.amax)
-    return _extreme(operation, operation["self"], largest, *_over_dims(operation, torch.sum))
+    (largest, _), (sums, size) = _over_dims(operation, torch.amax), _over_dims(operation, torch.sum)
+    is_minimum = producer(operation.node).name.endswith("min")
+    return operation.step(Extreme, [operation["self"]], largest=largest, total=sums, size=size, is_minimum=is_minimum)
 
 
 @rule("aten.maximum", "aten.minimum")
 def extreme_of_two(operation: Operation) -> Step:
-    return entrywise_extreme(operation, operation["self"], operation["other"])
+    is_minimum = operation.node.name == "aten.minimum"
+    return entrywise_choice(operation, Extreme, operation["self"], operation["other"], is_minimum=is_minimum)
 
 
 def _along_axis(axis: int, x: Tensor, matrix: Tensor) -> Tensor:

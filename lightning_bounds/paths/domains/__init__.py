@@ -1,0 +1,1 @@
+"""What is carried along the paths: path sums, sensitivities, or differences between two sets of weights."""

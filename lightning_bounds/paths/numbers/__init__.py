@@ -1,0 +1,1 @@
+"""Two ways to hold non-negative tensors whose entries leave the range of floats."""
