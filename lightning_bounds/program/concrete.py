@@ -13,6 +13,7 @@ from lightning_bounds.graph.inputs import Arguments, example_count, map_leaves, 
 from lightning_bounds.graph.nodes import Node, evaluate
 from lightning_bounds.program import steps
 from lightning_bounds.program.interpreter import Domain, Program
+from lightning_bounds.program.lowering import out_of_place
 
 
 class Concrete(Domain[Tensor]):
@@ -36,7 +37,7 @@ class Concrete(Domain[Tensor]):
         return tuple(torch.func.vjp(partial(self.apply, step), *operands)[1](coefficients))
 
     def source(self, step: steps.Source, limit: Tensor | None) -> Tensor:
-        value: Tensor = evaluate([step.origin], self._given)[0]
+        value: Tensor = evaluate([step.origin], self._given, lambda node, of: out_of_place(node).run(of))[0]
         return value.to(self._dtype)
 
     def constant(self, step: steps.Constant, constant: Tensor) -> Tensor:

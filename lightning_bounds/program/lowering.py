@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_bounds import torch_access
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.nodes import Kind, Node
-from lightning_bounds.graph.operators import named_arguments, producer
+from lightning_bounds.graph.operators import Operator, named_arguments, producer
 from lightning_bounds.graph.tracer import KEPT_WHOLE, operator_name
 from lightning_bounds.program import steps
 from lightning_bounds.program.activations import ACTIVATIONS, Activation
@@ -80,6 +80,13 @@ def derived(function: Callable[..., Any], *arguments: Any) -> Node:
     return Node(function, arguments)
 
 
+def out_of_place(node: Node) -> Node:
+    """The node with `add` for `add_`, and so on: `torch.vmap` cannot write a batch into a tensor that all share."""
+    name = str(node.function.overload.overloadpacket) if isinstance(node.function, Operator) else node.name
+    variant = getattr(torch.ops.aten, node.name.removeprefix("aten."), None) if name == f"{node.name}_" else None
+    return node if variant is None else Node(variant, node.args, node.kwargs)
+
+
 def _as_constant(argument: Any) -> Node | None:
     if argument is None or isinstance(argument, Node):
         return argument
@@ -116,6 +123,14 @@ class Operation:
         if isinstance(argument, Step):
             return argument
         return self.step(steps.Constant, constants=[argument]) if is_constant(argument) else self._lowered[argument]
+
+    def mask(self, condition: Node) -> Step:
+        """The step that is 1 where a tensor made from discrete inputs is not 0, and 0 elsewhere."""
+        if condition.dtype == torch.bool:
+            return self.value(condition)
+        node = Node(Tensor.bool, (condition,), module=condition.module, shape=condition.shape, dtype=torch.bool)
+        operation = Operation(node, self._lowered, self._made)
+        return operation.step(steps.Source, constants=[1.0], shape=node.shape, is_primary=False)
 
     def activation(self, x: Any, activation: str | Activation) -> Step:
         """An activation of each entry of `x`: a record, or the name of one in the table, such as "sin"."""

@@ -6,7 +6,7 @@ import torchvision
 from torch import nn
 from torch.nn import functional
 
-from lightning_bounds import UnsupportedModelError
+from lightning_bounds import UnsupportedModelError, log10_path_norm
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments
 from lightning_bounds.program import steps
@@ -114,6 +114,26 @@ def test_a_transformer_on_tokens_with_masks_that_differ_between_examples(device)
     with torch.device(device):
         model = randomised(Transformer()).double().eval()
         assert_program_equals_model(model, torch.randint(7, (3, 5)), is_padding.to(device))
+
+
+class WithMask(nn.Module):
+    def __init__(self, condition):
+        super().__init__()
+        self.condition = condition
+
+    def forward(self, x, mask):
+        return torch.where(self.condition(mask), x, -2 * x)
+
+
+@pytest.mark.filterwarnings("ignore:where received a uint8 condition")
+@pytest.mark.parametrize(
+    "condition",
+    [lambda mask: 3 * mask.byte(), lambda mask: torch.ones(mask.shape).bool().bitwise_and_(mask)],
+)
+def test_masks_of_bytes_and_masks_that_are_made_in_place(condition):
+    inputs = torch.randn(3, 4).double(), torch.rand(3, 4) > 0.5
+    assert 10 ** log10_path_norm(WithMask(condition), inputs) == pytest.approx(4 * 3)
+    assert_program_equals_model(WithMask(condition), *inputs)
 
 
 def test_gradients_pass_a_detach():

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from lightning_bounds.graph.nodes import Kind, Node
-from lightning_bounds.graph.operators import CASTS, MOVES, Operator, as_function_of, data_operands, is_move
-from lightning_bounds.program.lowering import NoBoundError, Operation, derived, is_constant, rule
+from lightning_bounds.graph.nodes import Kind
+from lightning_bounds.graph.operators import CASTS, MOVES, as_function_of, data_operands, is_move
+from lightning_bounds.program.lowering import NoBoundError, Operation, derived, is_constant, out_of_place, rule
 from lightning_bounds.program.rules.pooling import entrywise_choice
 from lightning_bounds.program.steps import Select, Step, Unsupported
 
@@ -19,13 +19,9 @@ def move(operation: Operation) -> Step:
     values, indices = data_operands(operation.node)
     if not all(map(is_constant, indices)):
         raise NoBoundError("its indices depend on the input")
-    node = operation.node
-    if node.name == "aten.detach":  # It changes no value, and the gradients of bounds have to pass it.
+    if operation.node.name == "aten.detach":  # It changes no value, and the gradients of bounds have to pass it.
         return operation.move(lambda x: x, *values)
-    if isinstance(node.function, Operator) and node.function.overload.overloadpacket.__name__.endswith("_"):
-        # `torch.vmap` cannot write a batch into one constant, so take the variant that is not in place.
-        node = Node(getattr(torch.ops.aten, node.name.removeprefix("aten.")), node.args, node.kwargs)
-    return operation.move(as_function_of(node, values + indices), *values, indices=indices)
+    return operation.move(as_function_of(out_of_place(operation.node), values + indices), *values, indices=indices)
 
 
 @rule(*_SCATTERS)
@@ -75,5 +71,5 @@ def select(operation: Operation) -> Step:
             Unsupported, [chosen, otherwise, condition], reason="it may jump where its condition flips"
         )
     if condition.kind is Kind.DISCRETE:
-        return entrywise_choice(operation, Select, chosen, otherwise, condition)
+        return entrywise_choice(operation, Select, chosen, otherwise, operation.mask(condition))
     return operation.move(lambda a, b, mask: torch.where(mask, a, b), chosen, otherwise, indices=[condition])
