@@ -18,7 +18,7 @@ from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.correlation.layers import layer_correlations
 from lightning_bounds.correlation.penalty import cross_layer_penalty, within_layer_penalty
 from lightning_bounds.dashboard.tables import summary_table
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, MonitorWarning, UnsupportedModelError
 from lightning_bounds.experiments.records import RecordError
 from lightning_bounds.experiments.results import gather_supersamples
 from lightning_bounds.experiments.supersample import SupersampleExperiment
@@ -38,7 +38,6 @@ from lightning_bounds.paths.weight_bounds import (
 )
 from lightning_bounds.program.lowering import register_rule
 from lightning_bounds.quantities.pac_bayes.prior import snapshot_prior
-from lightning_bounds.reporting.writer import MonitorWarning
 from lightning_bounds.robustness.attack import projected_gradient_attack
 from lightning_bounds.robustness.slope import log10_measured_slope
 

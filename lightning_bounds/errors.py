@@ -24,6 +24,18 @@ class UserCodeError(CannotMeasureError):
     """The user's model, data or function raised when this package called it. `__cause__` is what it raised."""
 
 
+class InternalError(RuntimeError):
+    """A bug in this package. Made from another exception, its `args` are that one's last frame and traceback."""
+
+
+class MonitorWarning(UserWarning):
+    """A monitor skipped a measurement, or has a reservation about one. Training goes on."""
+
+
+class InternalErrorWarning(MonitorWarning):
+    """A monitor skipped a measurement because of a bug in this package."""
+
+
 @dataclass(frozen=True)
 class UnsupportedOperation:
     """One operation that cannot be bounded: its name, the module that runs it, and why."""

@@ -7,8 +7,8 @@ import numpy as np
 from lightning_bounds.dashboard import drawing
 from lightning_bounds.dashboard.keys import SHOWN_CLASSES
 from lightning_bounds.dashboard.records import (
-    History,
     Record,
+    Records,
     group_of,
     interval,
     lipschitz_bound,
@@ -31,7 +31,7 @@ _BARS = {
 }
 
 
-def _records(history: History, group: str, monitor: str) -> list[Record]:
+def _records(history: Records, group: str, monitor: str) -> list[Record]:
     if not (records := with_group(history, group)):
         raise CannotMeasureError(
             f"The history has no `{group}/...` values. Pass the `history` of a {monitor} that ran."
@@ -54,7 +54,7 @@ def _gap_title(record: Record) -> str:
     return f"{held_out} minus training error by class (measurement){caveat}"
 
 
-def class_gap_by_epoch(history: History) -> "Figure":
+def class_gap_by_epoch(history: Records) -> "Figure":
     """Plot each class's error gap over time.
 
     Args:
@@ -76,7 +76,7 @@ def class_gap_by_epoch(history: History) -> "Figure":
     return figure
 
 
-def class_gap_bars(history: History) -> "Figure":
+def class_gap_bars(history: Records) -> "Figure":
     """Plot each class's latest error gap.
 
     Args:
@@ -113,7 +113,7 @@ def class_gap_bars(history: History) -> "Figure":
     return figure
 
 
-def alignment_by_epoch(history: History) -> "Figure":
+def alignment_by_epoch(history: Records) -> "Figure":
     """Plot the alignment of each pair of adjacent layers over time.
 
     Args:
@@ -132,7 +132,7 @@ def alignment_by_epoch(history: History) -> "Figure":
     return figure
 
 
-def lipschitz_growth(history: History) -> "Figure":
+def lipschitz_growth(history: Records) -> "Figure":
     """Plot the factor by which each layer raises the Lipschitz bound. The factors multiply to the bound.
 
     Args:
@@ -158,7 +158,7 @@ def lipschitz_growth(history: History) -> "Figure":
     return figure
 
 
-def signal_by_layer(history: History) -> "Figure":
+def signal_by_layer(history: Records) -> "Figure":
     """Plot variance, correlation and gradient size along the depth.
 
     Args:

@@ -8,6 +8,7 @@ import torch
 from common import options
 
 pytest.register_assert_rewrite("tests.helpers")
+pytest_plugins = ["pytester", "tests.helpers.named_warnings"]
 for name in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
 if os.environ.get("PYTEST_XDIST_WORKER"):

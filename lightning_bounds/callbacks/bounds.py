@@ -5,21 +5,27 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from lightning_bounds.callbacks.class_gap import ClassGap, SubtaskWeights
-from lightning_bounds.callbacks.correlation import Correlation
-from lightning_bounds.callbacks.path_norm import path_quantities
 from lightning_bounds.classwise.gaps import ClassGaps
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.engine.options import PROBE_SIZE, Options
-from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.quantities.class_gap.groups import GroupBy, Grouping
+from lightning_bounds.quantities.class_gap.quantity import ClassGap, SubtaskWeights
+from lightning_bounds.quantities.correlation import Correlation
+from lightning_bounds.quantities.paths import path_quantities
 
 
 class BoundsMonitor(MeasuringCallback):
     """`CrossLayerCorrelationMonitor`, `PathNormMonitor` and `ClassGapMonitor` in one.
 
-    It takes their arguments, and shares one capture and one pass over the data among them. A quantity that the
+    It shares one capture and one pass over the data among them. A quantity that the
     model does not allow is explained once, and the others go on.
+
+    Args:
+        class_names, train_loader, probe_size, group_by, group_names, subtask_weights, ignore_index:
+            As for `ClassGapMonitor`.
+        track_weights, certified_radius: As for `PathNormMonitor`.
+        submodule, batch_fn, output_fn, every_n_epochs, every_n_train_steps, prefix, on_unsupported, summary:
+            As for `ClassGapMonitor`.
     """
 
     def __init__(
@@ -43,23 +49,9 @@ class BoundsMonitor(MeasuringCallback):
         on_unsupported: Literal["raise", "warn"] = "warn",
         summary: bool = True,
     ) -> None:
-        schedule = Schedule(every_n_epochs, every_n_train_steps)
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)
-        options = Options(
-            submodule,
-            batch_fn,
-            output_fn,
-            schedule,
-            prefix,
-            on_unsupported,
-            summary,
-            train_loader=train_loader,
-            probe_size=probe_size,
-            ignore_index=ignore_index,
-        )
-        super().__init__(
-            options, [Correlation(), *path_quantities(track_weights, certified_radius, class_names), self._class_gap]
-        )
+        paths = path_quantities(track_weights, certified_radius, class_names)
+        super().__init__(Options.among(locals()), [Correlation(), *paths, self._class_gap])
 
     @property
     def class_gaps(self) -> ClassGaps | None:

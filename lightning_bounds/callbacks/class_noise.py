@@ -2,67 +2,28 @@
 
 import hashlib
 import math
-import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, distributed
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
-from lightning_bounds import torch_access
-from lightning_bounds.engine import trainer_access
-from lightning_bounds.engine.namespaces import Callback
+from lightning_bounds.engine.callback import Callback
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.ranks import Ranks
-from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import ConfigurationError, require_format
+from lightning_bounds.quantities.class_noise.setup import (
+    class_indices,
+    hardware,
+    remaining_loss_scale,
+    require_supported,
+)
 from lightning_bounds.quantities.class_noise.variance import NoiseVariance
 from lightning_bounds.quantities.classes import ClassTags
 
 FORMAT_VERSION = 1
-
-
-def _class_indices(classes: Any, tags: ClassTags) -> list[int]:
-    listed = classes.tolist() if hasattr(classes, "tolist") else classes
-    listed = list(listed) if isinstance(listed, Sequence | set) and not isinstance(listed, str) else [listed]
-    try:
-        listed = [tags.index_of(c) if isinstance(c, str) else c for c in listed]
-    except ConfigurationError as error:
-        raise ConfigurationError(f"In `classes`, {error}") from None
-    if not listed or not all(
-        isinstance(c, numbers.Integral) and not isinstance(c, bool) and int(c) >= 0 for c in listed
-    ):
-        raise ConfigurationError(f"`classes` must be a label, a name or a list, such as [3, 5]; got {classes!r}.")
-    return sorted(set(map(int, listed)))
-
-
-def _require_supported(trainer: Trainer) -> None:
-    strategy = trainer.strategy
-    is_plain = trainer_access.is_a(strategy, "SingleDeviceStrategy", "DDPStrategy")
-    if not is_plain or trainer_access.is_a(strategy, "DeepSpeedStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"):
-        raise ConfigurationError(
-            f"ClassGradientNoise does not support {type(strategy).__name__}. Use one device or DDP."
-        )
-    if not trainer.lightning_module.automatic_optimization:
-        raise ConfigurationError(
-            "ClassGradientNoise needs automatic optimization: under manual optimization it cannot know which "
-            "examples a gradient comes from, nor with which weight."
-        )
-    if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
-        raise ConfigurationError("ClassGradientNoise does not support LBFGS, whose line search needs exact gradients.")
-
-
-def _hardware(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
-
-
-def _remaining_loss_scale(trainer: Trainer, optimizer: Optimizer) -> float:
-    """Lightning unscales the gradients before `on_before_optimizer_step`, except for a fused optimizer."""
-    scaler = getattr(trainer.precision_plugin, "scaler", None)
-    is_fused = torch_access.unscales_its_own_gradients(optimizer)
-    return float(scaler.get_scale()) if scaler is not None and is_fused else 1.0
 
 
 class ClassGradientNoise(Callback):
@@ -97,7 +58,7 @@ class ClassGradientNoise(Callback):
         output_fn: Callable[[Any], Tensor] | None = None,
     ) -> None:
         self._tags = ClassTags(class_names)
-        self._classes = _class_indices(classes, self._tags)
+        self._classes = class_indices(classes, self._tags)
         if isinstance(std, bool) or not hasattr(std, "__float__") or not 0 <= std < math.inf:
             raise ConfigurationError(f"`std` must be a finite number of at least 0, got {std!r}.")
         if not isinstance(seed, int | None):
@@ -105,9 +66,7 @@ class ClassGradientNoise(Callback):
         if reduction not in (None, "mean", "sum"):
             raise ConfigurationError(f'`reduction` must be "mean", "sum" or None, got {reduction!r}.')
         self._std, self._seed, self._reduction = float(std), seed, reduction
-        self._options = Options(
-            submodule, batch_fn, output_fn, Schedule(None, None), "", "raise", ignore_index=ignore_index
-        )
+        self._options = Options.among(locals())
         self._draws = 0
         self._last_std = 0.0
         self._has_mixed_hardware = False
@@ -133,11 +92,11 @@ class ClassGradientNoise(Callback):
         return {**vars(self), "_fit": None}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _require_supported(trainer)
+        require_supported(trainer)
         ranks = Ranks(trainer)
         self._seed = ranks.gather(torch.initial_seed() if self._seed is None else self._seed)[0]
         # One seed gives the same numbers only on the same kind of processor.
-        self._has_mixed_hardware = len(set(ranks.gather(_hardware(trainer.strategy.root_device)))) > 1
+        self._has_mixed_hardware = len(set(ranks.gather(hardware(trainer.strategy.root_device)))) > 1
         self._fit = NoiseVariance(trainer, self._options, self._classes, self._tags, self._reduction)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -161,7 +120,7 @@ class ClassGradientNoise(Callback):
         if self._last_std == 0:
             return
         generator = self._next_generator(trainer.strategy.root_device)
-        scale = self._last_std * _remaining_loss_scale(trainer, optimizer)
+        scale = self._last_std * remaining_loss_scale(trainer, optimizer)
         for gradient in gradients:
             dtype = torch.promote_types(gradient.dtype, torch.float32)
             noise = torch.randn(gradient.shape, generator=generator, dtype=dtype, device=generator.device)

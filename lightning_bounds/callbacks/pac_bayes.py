@@ -1,8 +1,6 @@
 """A guarantee on the test error, out of a training run."""
 
-import os
 from collections.abc import Callable, Sequence
-from dataclasses import astuple
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,15 +10,13 @@ from torch import Tensor
 from lightning_bounds.arguments import checked_integer
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.engine.options import Options
-from lightning_bounds.engine.schedule import Schedule
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.pac_bayes.certificate import Certificate
-from lightning_bounds.pac_bayes.confidence import DeltaBudget
 from lightning_bounds.pac_bayes.draws import Grid
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import Model
 from lightning_bounds.quantities.classes import ClassTags
-from lightning_bounds.quantities.pac_bayes.bound import PacBayesBound
+from lightning_bounds.quantities.pac_bayes.bound import PacBayesBound, checked_prior
 
 
 class PacBayesMonitor(MeasuringCallback):
@@ -41,8 +37,9 @@ class PacBayesMonitor(MeasuringCallback):
         scales: The noise's standard deviations to choose from. Fix them without looking at a certificate.
         fractions: How far to go from the prior to the trained weights, likewise.
         class_names: One name per class, in label order. By default a class is logged under its index.
-
-    The other arguments are those of `ClassGapMonitor`.
+        ignore_index: As for `ClassGapMonitor`.
+        submodule, batch_fn, output_fn, every_n_epochs, every_n_train_steps, prefix, on_unsupported, summary:
+            Likewise.
     """
 
     def __init__(
@@ -76,21 +73,24 @@ class PacBayesMonitor(MeasuringCallback):
             )
         grid = Grid(*(tuple(side) if hasattr(side, "__iter__") else (side,) for side in (scales, fractions)))  # type: ignore[arg-type]
         tags = ClassTags(class_names)
-        self._bound = PacBayesBound(_named(prior), certify_on, max_examples, delta, grid, tags)
-        schedule = Schedule(every_n_epochs, every_n_train_steps)
-        options = Options(
-            submodule, batch_fn, output_fn, schedule, prefix, on_unsupported, summary, ignore_index=ignore_index
-        )
-        super().__init__(options, [self._bound])
+        self._bound = PacBayesBound(checked_prior(prior), certify_on, max_examples, delta, grid, tags)
+        super().__init__(Options.among(locals()), [self._bound])
 
     @property
     def certificate(self) -> Certificate | None:
         """The best certificate so far, with its network's weights. Of several ranks, the first has it."""
-        self._history.collect()
-        return next(map(Certificate.from_state, self._history.memory.get("certificate", ())), None)
+        self._collect()
+        return self._bound.state.certificate
 
     def certified_network(self, model: Model) -> Model:
-        """A copy of the LightningModule, in eval mode, with the weights that the logged bounds hold for."""
+        """The network that the logged bounds hold for.
+
+        Args:
+            model: The LightningModule that was trained. It is not changed.
+
+        Returns:
+            A copy of it, in eval mode and with the certified weights.
+        """
         if (certificate := self.certificate) is None:
             raise CannotMeasureError(
                 "Nothing has been certified in this process. Call `fit` first, and ask on the first rank. "
@@ -104,27 +104,7 @@ class PacBayesMonitor(MeasuringCallback):
             self._bound.note_as_built(pl_module)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        memory = self._history.memory
-        live = DeltaBudget(*memory.get("account", ()))
-        before = memory.get("account")
+        live = self._bound.state
         super().load_state_dict(state_dict)
-        if before is not None and memory.get("account") is before:
-            return  # Nothing was loaded, as in `test(ckpt_path="best")`.
-        for name, kind in (("prior", Prior), ("certificate", Certificate)):
-            for state in memory.get(name, ()):
-                kind.from_state(state)  # Refuses a newer format.
-        # The Tuner restores a state from before any training, which starts no new leg.
-        if "prior" in memory or "account" in memory or live != DeltaBudget():
-            stored = DeltaBudget(*memory.get("account", ()))
-            memory["account"] = list(astuple(max(live, stored, key=lambda account: account.resumes).resumed()))
-
-
-def _named(prior: Any) -> Prior | Literal["start"] | None:
-    if prior is None or isinstance(prior, Prior) or (isinstance(prior, str) and prior == "start"):
-        return prior  # type: ignore[return-value]
-    if isinstance(prior, str | os.PathLike):
-        return Prior.load(prior)
-    raise ConfigurationError(
-        f'`prior` must come from `snapshot_prior(model)`, or be the path of a saved one, or "start"; got '
-        f"{type(prior).__name__}. Weights alone do not say which examples they saw."
-    )
+        if self._bound.state is not live:  # `test(ckpt_path="best")` loads nothing.
+            self._bound.state.resume_after(live.account)

@@ -1,21 +1,23 @@
 """What a monitor's latest numbers say, in a few sentences for someone who has not read the papers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from lightning_bounds.dashboard.records import History, Record, group_of, interval, lipschitz_bound, worst_first
+from lightning_bounds.dashboard.notes import Note, NoteKind
+from lightning_bounds.dashboard.records import Record, Records, group_of, interval, lipschitz_bound, worst_first
 from lightning_bounds.dashboard.wording import AUGMENTED, listed, power_of_ten
 
 # A Lipschitz bound this many powers of ten above the measured slope rarely certifies a useful radius.
 _LOOSE = 2.0
 _SLIGHT = 0.02
-_FAILURES = ("Skipped", "Nothing is measured", "A measurement failed", "No class gap", "Prepared as validation")
 
 
 @dataclass(frozen=True)
 class Finding:
-    topic: str
+    """Something that a reader should take from the numbers. Its `kind` is shown as the heading."""
+
+    kind: str
     text: str
     advice: str = ""
 
@@ -42,7 +44,7 @@ def _class_gaps(record: Record) -> Iterator[Finding]:
     if above := [name for name in ranked if outliers.get(name, 0) > 0]:
         names = listed([_with_interval(record, "class_gap_error", name) for name in above])
         advice = "Check the labels there, then add data or augmentation."
-        yield Finding("Class gaps", f"{overall} Beyond noise, the gap is larger for {names}.", advice)
+        yield Finding("Class gaps", f"{overall} These classes have a larger gap than chance explains: {names}.", advice)
     else:
         verdict = "Allowing for the number of classes, no class is worse than the overall gap beyond noise."
         if "class_gap/outliers" not in record:
@@ -51,7 +53,7 @@ def _class_gaps(record: Record) -> Iterator[Finding]:
         advice = "Regularise the whole model, or add data." * is_real
         yield Finding("Class gaps", f"{overall} The largest gap is that of {worst}. {verdict}", advice)
     if record.get("class_gap_probe/augmented"):
-        yield Finding("Augmentation", AUGMENTED)
+        yield Finding(NoteKind.RESERVATION.value, AUGMENTED)
     if groups := worst_first(record, "group_gap"):
         yield Finding("Groups", f"The largest gap is that of {_with_interval(record, 'group_gap_error', groups[0])}.")
 
@@ -110,16 +112,9 @@ def _robustness(record: Record) -> Iterator[Finding]:
         )
 
 
-def findings(history: History, notes: Sequence[str] = ()) -> list[Finding]:
-    """What the last record shows, and what `notes` say of the start and of skipped measurements."""
+def findings(history: Records, notes: Iterable[Note] = ()) -> list[Finding]:
+    """What the last record shows, then the warnings among `notes` and what they say of the initial weights."""
     readers = (_class_gaps, _lipschitz, _certificate, _robustness)
     found = [finding for record in history[-1:] for read in readers for finding in read(record)]
-    for note in dict.fromkeys(notes):
-        if note.startswith("The network starts"):
-            advice = "Initialise it with `init.edge_of_chaos_`." * (not note.startswith("The network starts critical"))
-            found.append(Finding("Signal propagation", note, advice))
-        elif note.startswith("No prediction"):
-            found.append(Finding("Signal propagation", note, "Read `signal/chi`: near 1, gradients keep their size."))
-        elif note.startswith(_FAILURES):
-            found.append(Finding("Not measured", note))
-    return found
+    repeated = (note for note in notes if note.kind.is_warning or note.kind is NoteKind.SIGNAL)
+    return list(dict.fromkeys([*found, *(Finding(note.kind.value, note.text, note.advice) for note in repeated)]))

@@ -1,10 +1,13 @@
 """Every logged key, with its kind and meaning. docs/keys.md is checked against this table."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ KEYS = (
         "lipschitz/log10_upper", "bound", "log10 of the most that the logits (l1) change per unit of input (l-infinity)"
     ),
     Key("lipschitz/log10_upper_on_box", "bound", "log10 of the largest possible slope, for inputs in the data's box"),
+    Key("lipschitz/box", "measurement", "the Lipschitz bound holds for inputs with no entry above this in size"),
     Key("lipschitz/log10_measured", "measurement", "log10 of the steepest slope found on training examples"),
     Key("path_norm/log10_l1", "bound", "log10 of the l1 path-norm, a looser limit on the slope"),
     Key("path_norm/log10_l2", "diagnostic", "log10 of the l2 path-norm, a measure of the network's complexity"),
@@ -63,11 +67,13 @@ KEYS = (
         "path_metric/flipped_signs", "measurement", "share of the weights whose sign changed since the last measurement"
     ),
     Key("output_change/log10_upper", "bound", "log10 of how far the logits can have moved since the last measurement"),
+    Key("output_change/box", "measurement", "the bound on the logits' move holds for inputs with no entry above this"),
     Key("output_change/log10_measured", "measurement", "log10 of how far the logits moved since the last measurement"),
     Key("certified/accuracy", "bound", "validation accuracy that no attack within the radius can lower"),
     Key("certified/clean_accuracy", "measurement", "validation accuracy without an attack"),
     Key("pruning/sparsity", "measurement", "share of the prunable weights that is gone"),
     Key("pruning/log10_output_change_upper", "bound", "log10 of how far a pruning step can have moved the logits"),
+    Key("pruning/box", "measurement", "the bound on a pruning step holds for inputs with no entry above this"),
     Key("pruning/log10_output_change_measured", "measurement", "log10 of how far a pruning step moved the logits"),
     Key("cross_layer/alignment", "diagnostic", "how alike adjacent layers arrange their shared units; 0 is chance"),
     Key("cross_layer/pearson", "diagnostic", "signed correlation of adjacent layers, averaged over the pairs"),
@@ -128,7 +134,7 @@ KEYS = (
 )
 HEADLINES = {key.name: key for key in KEYS if key.is_headline}
 _DETAILS = {key.name.partition("/")[0]: key for key in KEYS if not key.is_headline}
-_LOADER = re.compile(r"loader\d+_")
+_LOADER = re.compile(r"loader(\d+)_")
 MAX_LOGGED_LAYERS = 256
 # The most classes that a figure names.
 SHOWN_CLASSES = 30
@@ -137,6 +143,10 @@ SHOWN_CLASSES = 30
 def for_loader(key: str, loader: int) -> str:
     """The key under which a value of the held-out loader with this index is logged."""
     return f"loader{loader}_{key}" if loader else key
+
+
+def loader_of(key: str) -> int:
+    return int(found[1]) if (found := _LOADER.match(key)) else 0
 
 
 def without_loader(key: str) -> str:
@@ -150,6 +160,20 @@ def is_headline(key: str) -> bool:
 def is_upper_bound(key: str) -> bool:
     """Whether rounding the value down could make it false."""
     return key == "path_norm/log10_l1" or "_upper" in (key if is_headline(key) else key.partition("/")[0])
+
+
+def is_lower_bound(key: str) -> bool:
+    """Whether rounding the value up could make it false. A bound holds on any smaller box."""
+    return key == "certified/accuracy" or key.startswith("certified_accuracy/") or (key in HEADLINES and "/box" in key)
+
+
+def as_float32(key: str, value: float) -> float:
+    """The value as loggers store it, rounded so that a bound stays one."""
+    largest = float(np.finfo(np.float32).max)
+    rounded = np.float32(min(max(value, -largest), largest))
+    if (float(rounded) < value and is_upper_bound(key)) or (float(rounded) > value and is_lower_bound(key)):
+        rounded = np.nextafter(rounded, np.float32(math.copysign(math.inf, value - float(rounded))))
+    return float(rounded)
 
 
 def entry_of(key: str) -> Key | None:

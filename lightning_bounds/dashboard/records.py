@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 Record = Mapping[str, Any]
-History = Sequence[Record]
+Records = Sequence[Record]
 
 
 def group_of(record: Record, group: str) -> dict[str, float]:
@@ -13,14 +13,14 @@ def group_of(record: Record, group: str) -> dict[str, float]:
     return {key[len(start) :]: value for key, value in record.items() if key.startswith(start)}
 
 
-def of_one_stage(history: History) -> list[Record]:
+def of_one_stage(history: Records) -> list[Record]:
     """The records of training or, without any, those of the last stage. A test must not continue validation's curve."""
     stages = [record.get("stage") for record in history]
     wanted = ["fit"] if "fit" in stages else stages[-1:]
     return [record for record, stage in zip(history, stages, strict=True) if stage in wanted]
 
 
-def with_group(history: History, group: str) -> list[Record]:
+def with_group(history: Records, group: str) -> list[Record]:
     return of_one_stage([record for record in history if any(key.startswith(f"{group}/") for key in record)])
 
 

@@ -1,12 +1,13 @@
 """A monitor's history as tables for the terminal."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning_bounds.dashboard.findings import findings
-from lightning_bounds.dashboard.keys import HEADLINES, is_headline, is_upper_bound, without_loader
-from lightning_bounds.dashboard.records import History, interval, of_one_stage, with_group, worst_first
+from lightning_bounds.dashboard.keys import HEADLINES, is_headline, is_lower_bound, is_upper_bound, without_loader
+from lightning_bounds.dashboard.notes import Note, from_texts
+from lightning_bounds.dashboard.records import Records, interval, of_one_stage, with_group, worst_first
 
 if TYPE_CHECKING:
     from rich.console import Group
@@ -17,16 +18,26 @@ def _number(key: str, value: float) -> str:
         return f"{value:+.1%}"
     if is_upper_bound(key):
         return f"{math.ceil(1000 * value) / 1000:.3f}"
-    if key == "certified/accuracy":
+    if is_lower_bound(key):
         return f"{math.floor(1000 * value) / 1000:.3f}"
     return f"{value:,.0f}" if key.endswith("/outliers") or abs(value) >= 1000 else f"{value:.3f}"
 
 
-def summary_table(history: History, *, max_classes: int = 10, notes: Sequence[str] = ()) -> "Group":
-    """The first and last value of each headline key, the classes with the largest gaps, and what follows from them.
+def summary_table(history: Records, *, max_classes: int = 10, notes: Sequence[str] = ()) -> "Group":
+    """A monitor's history as tables for the terminal: the headline keys, the worst classes, and what follows.
 
-    Print it with rich. With a monitor's `notes`, it also repeats what was skipped.
+    Args:
+        history: A monitor's `history`.
+        max_classes: How many classes to list, from the largest gap down.
+        notes: A monitor's `notes`, of which the warnings are repeated.
+
+    Returns:
+        A renderable to print with rich.
     """
+    return summary_of(history, max_classes, from_texts(notes))
+
+
+def summary_of(history: Records, max_classes: int, notes: Iterable[Note]) -> "Group":
     from rich import box
     from rich.console import Group
     from rich.table import Column, Table
@@ -52,5 +63,5 @@ def summary_table(history: History, *, max_classes: int = 10, notes: Sequence[st
             gap = f"{last[f'class_gap_error/{name}']:+.1%}"
             classes.add_row(Text(name), gap, margin, "-" if loss is None else f"{loss:.3f}")
     for finding in findings(history, notes):
-        parts.append(Text.assemble((f"{finding.topic}. ", "bold"), f"{finding.text} {finding.advice}".rstrip()))
+        parts.append(Text.assemble((f"{finding.kind}. ", "bold"), f"{finding.text} {finding.advice}".rstrip()))
     return Group(*parts)

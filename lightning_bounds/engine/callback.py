@@ -1,20 +1,30 @@
-"""The callbacks' base class. It only passes Lightning's hooks on, and keeps errors from reaching the training loop."""
+"""The callbacks' base class. It keeps their state between runs, and passes Lightning's hooks to a `MonitorRun`."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+import lightning.pytorch
+import pytorch_lightning
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_bounds.dashboard.notes import Note, NoteKind, as_texts
 from lightning_bounds.engine import trainer_access
-from lightning_bounds.engine.namespaces import Callback
+from lightning_bounds.engine.mailbox import Mailbox
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.quantity import Quantity
-from lightning_bounds.engine.ranks import unsupported_strategy
-from lightning_bounds.engine.run import Run
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
-from lightning_bounds.reporting.history import History, Record
-from lightning_bounds.reporting.writer import Writer
+from lightning_bounds.engine.run import MonitorRun
+from lightning_bounds.engine.splits import Splits
+from lightning_bounds.reporting.history import DETAIL_BYTES, History
+from lightning_bounds.reporting.reporter import Reporter
+
+if TYPE_CHECKING:
+    Callback = lightning.pytorch.Callback
+else:
+
+    class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):
+        """A callback that the Trainers of both `lightning` and `pytorch_lightning` accept."""
 
 
 class MeasuringCallback(Callback):
@@ -24,118 +34,125 @@ class MeasuringCallback(Callback):
         self._options = options
         self._quantities = quantities
         self._history = History()
-        self._run: Run | None = None
+        self._mailbox = Mailbox()
+        self._run: MonitorRun | None = None
         self._stage: str | None = None
         # Lightning forgets the loaders that were passed to `fit`, and a later `test` compares with them.
         self._trained_on: WeakKeyDictionary[LightningModule, list[Any]] | None = None
 
     @property
-    def history(self) -> list[Record]:
+    def history(self) -> list[dict[str, Any]]:
         """One dict per measurement: `stage`, `epoch`, `step` (the global step), and the values by unprefixed key."""
-        self._history.collect()
+        self._collect()
         return self._history.records
 
     @property
     def notes(self) -> list[str]:
-        """What the monitor has said about what it inferred and what it skipped."""
-        self._history.collect()
-        return list(dict.fromkeys(self._history.notes.values()))
+        """What the monitor has said about what it inferred and what it skipped, each in its latest form."""
+        self._collect()
+        return as_texts(self._history.notes.values())
 
     @property
     def state_key(self) -> str:
         return self._generate_state_key(prefix=self._options.prefix)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._history.state()
+        return self._stored(DETAIL_BYTES)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # `test(ckpt_path="best")` must not cut the history back to that epoch.
         if self._stage in (None, "fit") or not self._history.records:
-            self._history.load(state_dict)
+            self._restore(state_dict)
+
+    def _stored(self, detail_bytes: float) -> dict[str, Any]:
+        memory = {name: value for quantity in self._quantities for name, value in quantity.state.stored().items()}
+        return {**self._history.stored(detail_bytes), "memory": memory}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._history.restore(state)
+        for quantity in self._quantities:
+            quantity.state = quantity.state.restored(state["memory"])
+
+    def _collect(self) -> None:
+        """Take over what a spawned process left. The next spawned one does so too, if the parent has not looked."""
+        if (state := self._mailbox.receive()) is not None:
+            self._restore(state)
+            for kind, *fields in state["notes"]:
+                self._history.add_note(Note(NoteKind[kind], *fields))
 
     def __getstate__(self) -> dict[str, Any]:
-        self._history.collect()
+        self._collect()
         return {**vars(self), "_run": None, "_trained_on": None}
 
-    def _pass_on(self, event: Callable[..., None], *args: Any) -> None:
-        if (run := self._run) is None:
-            return
-        try:
-            event(run, *args)
-        except Exception as error:
-            if run.may_raise and isinstance(error, CannotMeasureError | ConfigurationError):
-                raise
-            run.writer.tell(event.__name__, f"A measurement failed, and the run goes on: {error!r}", is_warning=True)
+    def _pass_on(self, hook: Callable[..., None], *args: Any) -> None:
+        if self._run is not None:
+            with self._run.guarded():
+                hook(self._run, *args)
 
     def _begin(self, trainer: Trainer) -> None:
-        writer = Writer(trainer, type(self).__name__, self._options.prefix, self._history)
-        if (refusal := unsupported_strategy(trainer)) is None:
-            quantities = [q for q in self._quantities if trainer.state.fn == "fit" or not q.in_training_only]
-            trained_on = self._trained_on.get(trainer.lightning_module, []) if self._trained_on else []
-            self._run = Run(trainer, self._options, quantities, self._history, writer, trained_on)
-        elif self._options.on_unsupported == "raise":
-            raise CannotMeasureError(refusal)
-        else:
-            writer.tell("strategy", f"Nothing is measured. {refusal}", is_warning=True)
+        reporter = Reporter(trainer, type(self).__name__, self._options.prefix, self._history)
+        trained_on = self._trained_on.get(trainer.lightning_module, []) if self._trained_on else []
+        run = MonitorRun(trainer, self._options, self._quantities, reporter, Splits(trainer, self._options, trained_on))
+        self._run = run if run.begin() else None
 
     def _end(self) -> None:
-        self._pass_on(Run.close)
+        self._pass_on(MonitorRun.close)
         self._run = self._stage = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end()
         self._stage = stage
         if trainer.is_global_zero:
-            self._history.collect()
+            self._collect()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._end()
         if trainer.is_global_zero and trainer_access.forks_or_spawns(trainer):
-            self._history.send_home()
+            notes = [(note.kind.name, note.subject, note.text, note.advice) for note in self._history.notes.values()]
+            self._pass_on(lambda _: self._mailbox.send({**self._stored(math.inf), "notes": notes}))
+        self._end()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, KeyboardInterrupt):
-            self._pass_on(lambda run: run.writer.draw_figures())
+            self._pass_on(MonitorRun.draw_figures)
         self._end()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._begin(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._pass_on(Run.start_training)
+        self._pass_on(MonitorRun.start_training)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._pass_on(Run.before_training_batch, batch, batch_idx)
+        self._pass_on(MonitorRun.before_training_batch, batch, batch_idx)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Any) -> None:
-        self._pass_on(Run.before_backward)
+        self._pass_on(MonitorRun.before_backward)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._pass_on(Run.after_training_batch)
+        self._pass_on(MonitorRun.after_training_batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._pass_on(Run.end_training_epoch)
+        self._pass_on(MonitorRun.end_training_epoch)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trained_on = WeakKeyDictionary({pl_module: trainer_access.training_loaders(trainer)})
-        self._pass_on(lambda run: run.writer.draw_figures())
+        self._pass_on(MonitorRun.draw_figures)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._options.summary:
-            self._pass_on(lambda run: run.writer.print_summary())
+            self._pass_on(lambda run: run.reporter.print_summary())
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
             self._begin(trainer)
-        self._pass_on(Run.start_held_out_pass)
+        self._pass_on(MonitorRun.start_held_out_pass)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        step_name = "test_step" if trainer.testing else "validation_step"
-        self._pass_on(Run.before_held_out_batch, step_name, batch, dataloader_idx)
+        self._pass_on(MonitorRun.before_held_out_batch, batch, dataloader_idx)
 
     def on_validation_batch_end(
         self,
@@ -146,13 +163,13 @@ class MeasuringCallback(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._pass_on(Run.after_held_out_batch, batch, dataloader_idx)
+        self._pass_on(MonitorRun.after_held_out_batch, batch, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._pass_on(Run.end_held_out_pass)
+        self._pass_on(MonitorRun.end_held_out_pass)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._pass_on(lambda run: run.writer.flush())
+        self._pass_on(MonitorRun.flush)
 
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start

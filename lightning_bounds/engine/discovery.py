@@ -1,219 +1,173 @@
-"""Finds out how the LightningModule calls its model, by watching steps that it runs anyway."""
+"""Finds out how the LightningModule calls its model, by observing steps that it runs anyway."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from lightning_bounds.discovery import inference
 from lightning_bounds.discovery.call import ModelCall, Task
 from lightning_bounds.discovery.declared import declared_call, narrowed_to
 from lightning_bounds.discovery.observer import StepObserver
-from lightning_bounds.discovery.recording import CallMismatchError, Recording, hooked, replaced
+from lightning_bounds.discovery.recording import Recording
 from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.failures import attempt, is_verdict, result_of
 from lightning_bounds.engine.options import Options
-from lightning_bounds.errors import CannotMeasureError, UserCodeError
-from lightning_bounds.graph.inputs import cloned
-from lightning_bounds.isolation.model import untouched
+from lightning_bounds.engine.steps import WrappedStep, evaluating
+from lightning_bounds.errors import CannotMeasureError
 
 
-@contextmanager
-def evaluating(trainer: Trainer) -> Iterator[None]:
-    """The conditions of a validation step, leaving no trace."""
-    with (
-        untouched(trainer.lightning_module),
-        trainer_access.as_validation(trainer),
-        trainer.precision_plugin.forward_context(),
-    ):
-        yield
+@dataclass(frozen=True)
+class _PendingStep:
+    """A step that is being observed. `loader` is the index of its held-out loader, or None in training."""
+
+    step: WrappedStep
+    observer: StepObserver
+    loader: int | None
 
 
-def around_next_step(trainer: Trainer, step_name: str, context: Callable[[], AbstractContextManager[Any]]) -> ExitStack:
-    """Run the strategy's next step inside `context`. Unlike pairs of hooks, several of these nest properly."""
-    step = getattr(trainer.strategy, step_name)
-    patch = ExitStack()
+@dataclass(frozen=True)
+class _HeldOutCall:
+    """What a step showed on one held-out loader."""
 
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        patch.close()
-        with context():
-            return step(*args, **kwargs)
-
-    patch.enter_context(replaced(trainer.strategy, step_name, wrapped))
-    return patch
+    call: ModelCall | Exception
+    # The batch and the module calls of a step that called no known loss, until a training step explains them.
+    unexplained: tuple[Any, Recording] | None = None
+    is_contradicted: bool = False
 
 
 class Discovery:
-    """Holds the best `ModelCall` so far. One seen in validation replaces one seen in training.
+    """Keeps the call that training makes, and that of each held-out loader, since a step may branch on the loader.
 
-    Each held-out loader has its own, since a step may branch on `dataloader_idx`. `first` is the first loader's.
+    Monitors measure the first held-out loader's call, and training's until that has been seen.
     """
 
-    def __init__(self, trainer: Trainer, options: Options, first: "Discovery | None" = None) -> None:
-        self._first = first
-        self._trainer = trainer
-        self._options = options
-        self._part = options.part_of(trainer.lightning_module)
-        self._found: ModelCall | Exception = CannotMeasureError("No step has run yet.")
-        self._patch = ExitStack()
-        self._observer: StepObserver | None = None
-        self._observed_training = False
-        self._is_observed = False
-        self._unexplained: tuple[Any, Recording] | None = None
-        self._from_training: ModelCall | None = None
-        self.saw_held_out = False
-        self.batch: Any = None
-        self.recording: Recording | None = None
+    def __init__(self, trainer: Trainer, options: Options) -> None:
+        self._trainer, self._options = trainer, options
+        self._training: ModelCall | Exception = CannotMeasureError("No step has run yet.")
+        self._held_out: dict[int, _HeldOutCall] = {}
+        self._pending: _PendingStep | None = None
+
+    def known(self, loader: int = 0) -> ModelCall | Exception:
+        """The call to measure on a held-out loader, or why there is none."""
+        call = self._held_out[loader].call if loader in self._held_out else self._training
+        if loader == 0 or not _has_task(call):
+            return call
+        if isinstance(first := self.known(), Exception):
+            return first
+        other = CannotMeasureError("The step scores it with other modules or arguments than the first loader.")
+        return call if result_of(call).runs_like(first) else other
 
     @property
-    def call(self) -> ModelCall:
-        if isinstance(self._found, Exception):
-            raise self._found.with_traceback(None)
-        return self._found
+    def saw_held_out(self) -> bool:
+        return 0 in self._held_out and not self._held_out[0].is_contradicted
 
     @property
     def is_settled(self) -> bool:
         """Whether a training step could add nothing."""
-        task = self._found.task if isinstance(self._found, ModelCall) else None
-        return self.saw_held_out and self._unexplained is None and not (isinstance(task, Task) and task.row_selectors)
+        if not self.saw_held_out or self._held_out[0].unexplained is not None:
+            return False
+        call = self.known()
+        return is_verdict(call) if isinstance(call, Exception) else not _row_selectors(call)
 
-    @property
-    def may_drift(self) -> bool:
-        return isinstance(self._found, ModelCall) and self._found.may_drift
+    def may_be_outdated(self, loader: int = 0) -> bool:
+        """Whether the step has to be observed again before a measurement."""
+        call = self._held_out[loader].call if loader in self._held_out else self._training
+        return not is_verdict(call) if isinstance(call, Exception) else call.may_drift
 
-    def scores_of_step(self) -> tuple[Tensor, Tensor] | None:
-        """The last step's scores and targets, or None if the model has to be run for them.
-
-        Raises if the step gave its model other inputs than the inferred call does. It is then observed afresh.
-        """
-        call = self._found
-        if not isinstance(call, ModelCall) or self.recording is None or not self.recording.is_usable:
-            return None
-        try:
-            return call.scores_of(cloned(self.batch), self.recording)
-        except (CallMismatchError, UserCodeError):
-            if not call.is_inferred:
-                return None  # The step made another call than the one that `batch_fn` describes.
-        except CannotMeasureError:
-            return None  # What needs the scores will give this reason itself.
-        self.saw_held_out = False
-        raise CannotMeasureError(
-            "The step gave its model other inputs than those inferred from its first batch. "
-            "Pass `batch_fn=` to say what they are."
-        )
-
-    def before_training_step(self, batch: Any) -> None:
-        # Forcing compiled training code to run eagerly would change its bits, so that is left unobserved.
-        self._observe("training_step", batch, nullcontext, is_visible=not trainer_access.is_compiled(self._trainer))
-        self._observed_training = True
-
-    def before_held_out_step(self, step_name: str, batch: Any, *, is_first: bool, wants_scores: bool) -> None:
-        self.cancel()
-        self.batch, self.recording = None, None
-        is_compiled = trainer_access.is_compiled(self._trainer)
-        if is_first and (not self.saw_held_out or self.may_drift):
-            stance = (lambda: torch.compiler.set_stance("force_eager")) if is_compiled else nullcontext
-            observer = self._observe(step_name, batch, stance, is_visible=True)
-            self._observed_training = False
-            self.batch, self.recording = cloned(batch), observer.recording
-        elif isinstance(self._found, ModelCall) and (wants_scores or is_first):
-            self.batch = cloned(batch)  # The step may edit the batch in place.
-            if not is_compiled:
-                recording = self.recording = Recording()
-                root, modules = self._trainer.lightning_module, self._found.modules
-                self._patch = around_next_step(
-                    self._trainer, step_name, lambda: hooked(root, modules, recording.before, recording.after)
-                )
-
-    def _observe(self, step_name: str, batch: Any, stance: Any, *, is_visible: bool) -> StepObserver:
-        self.cancel()
-        observer = self._observer = StepObserver(self._trainer.lightning_module, batch, self._part)
-        self._is_observed = False
-
-        @contextmanager
-        def observing() -> Iterator[None]:
-            with stance(), observer.observing() if is_visible else nullcontext():
-                yield
-            self._is_observed = True
-
-        self._patch = around_next_step(self._trainer, step_name, observing)
-        return observer
+    def has_to_observe(self, loader: int) -> bool:
+        """Whether the next pass over a held-out loader should start with an observed step."""
+        return loader not in self._held_out or self._held_out[loader].is_contradicted or self.may_be_outdated(loader)
 
     @property
     def step_has_returned(self) -> bool:
-        return self._observer is not None and self._is_observed
+        return self._pending is not None and self._pending.step.has_returned
+
+    def observe(self, step_name: str, batch: Any, loader: int | None = None) -> Recording:
+        """Observe the next step, and give the record of its module calls. `conclude` then learns from it."""
+        self.cancel()
+        module = self._trainer.lightning_module
+        observer = StepObserver(module, batch, self._options.part_of(module))
+        contexts: list[Callable[[], Any]] = [observer.observing]
+        if trainer_access.is_compiled(self._trainer):
+            # Forcing compiled training code to run eagerly would change its bits, so that is left unobserved.
+            contexts = [] if loader is None else [partial(torch.compiler.set_stance, "force_eager"), *contexts]
+        self._pending = _PendingStep(WrappedStep(self._trainer, step_name, *contexts), observer, loader)
+        return observer.recording
 
     def cancel(self) -> None:
-        self._patch.close()
-        self._observer = None
+        if self._pending is not None:
+            self._pending.step.cancel()
+        self._pending = None
 
-    def after_step(self) -> None:
-        """Draw the conclusions from the step that was just observed, if one was."""
-        observer, is_complete = self._observer, self._is_observed
+    def contradict(self, loader: int) -> None:
+        """A step did not make the call that is known for its loader, so the next pass observes it afresh."""
+        self._held_out[loader] = replace(self._held_out[loader], is_contradicted=True)
+
+    def conclude(self) -> None:
+        """Learn from the step that was just observed, if one was."""
+        pending = self._pending
         self.cancel()
-        if observer is None or not is_complete:
+        if pending is None or not pending.step.has_returned:
             return
-        found: ModelCall | Exception
-        try:
-            found = self._conclude(observer)
-            if self._options.ignore_index is not None and isinstance(found.task, Task):
-                found = replace(found, task=replace(found.task, ignore_index=self._options.ignore_index))
-        except Exception as error:
-            found = error.with_traceback(None)
-        if self._observed_training:
-            self._from_training = found if isinstance(found, ModelCall) else None
-            # The same operations with today's Python values, such as an annealed temperature.
-            is_update = self.may_drift and isinstance(found, ModelCall) and found.outline == self.call.outline
-            if not self.saw_held_out or is_update:
-                self._found = found
-        else:
-            self._found, self.saw_held_out = found, True
+        observer = pending.observer
+        call = attempt(_call_seen_by, observer, self._trainer, self._options)
+        if pending.loader is not None:
             has_no_loss = not observer.candidates and self._options.batch_fn is None
-            self._unexplained = (observer.original_batch, observer.recording) if has_no_loss else None
-        if self._first is not None:
-            self._from_training = self._first._from_training
-        self._prefer_training_call()
-        self._require_same_rows()
-        if self._first is not None and self._unexplained is not None:
-            self.saw_held_out = False  # Look again, once training has shown its call.
+            unexplained = (observer.original_batch, observer.recording) if has_no_loss else None
+            self._held_out[pending.loader] = _HeldOutCall(call, unexplained)
+        else:
+            self._training = call
+            if 0 in self._held_out and self.may_be_outdated() and _updates(call, self.known()):
+                self._held_out[0] = replace(self._held_out[0], call=call)
+        if isinstance(self._training, ModelCall):
+            self._held_out = {loader: _reconciled(seen, self._training) for loader, seen in self._held_out.items()}
 
-    def _require_same_rows(self) -> None:
-        """On a graph with masks, repeating validation's call on the training batch would score validation's rows."""
-        call = self._found
-        if isinstance(call, ModelCall) and isinstance(call.task, Task) and self._from_training is not None:
-            trained = self._from_training.task
-            if len(call.task.row_selectors) > 1 and getattr(trained, "row_selectors", None) != call.task.row_selectors:
-                self._found = replace(call, task="Training and validation choose the rows to score by different masks.")
 
-    def _prefer_training_call(self) -> None:
-        """Where validation calls no known loss, the training step's call serves if validation made the same one."""
-        call = self._from_training
-        if self._unexplained is None or call is None:
-            return
-        (batch, recording), self._unexplained = self._unexplained, None
-        if isinstance(call.task, Task) and recording.calls:
+def _has_task(call: ModelCall | Exception) -> bool:
+    return isinstance(call, ModelCall) and isinstance(call.task, Task)
+
+
+def _row_selectors(call: ModelCall) -> set[Any]:
+    return call.task.row_selectors if isinstance(call.task, Task) else set()
+
+
+def _updates(new: ModelCall | Exception, old: ModelCall | Exception) -> bool:
+    """Whether `new` fills a gap, or has the same operations with today's Python values, such as a temperature."""
+    return isinstance(new, ModelCall) and (isinstance(old, Exception) or new.outline == old.outline)
+
+
+def _reconciled(seen: _HeldOutCall, training: ModelCall) -> _HeldOutCall:
+    """A held-out loader's call in the light of the training step's."""
+    call = seen.call
+    if seen.unexplained is not None and _has_task(training) and seen.unexplained[1].calls:
+        outcome = attempt(training.scores_of, *seen.unexplained)
+        if not isinstance(outcome, CannotMeasureError):  # Validation made the same module calls, so training's serves.
+            call = outcome if isinstance(outcome, Exception) else training
+    # On a graph with masks, repeating validation's call on the training batch would score validation's rows.
+    if isinstance(call, ModelCall) and len(rows := _row_selectors(call)) > 1 and rows != _row_selectors(training):
+        call = replace(call, task="Training and validation choose the rows to score by different masks.")
+    return replace(seen, call=call, unexplained=None)
+
+
+def _call_seen_by(observer: StepObserver, trainer: Trainer, options: Options) -> ModelCall:
+    if observer.original_batch is None:
+        raise CannotMeasureError("The step takes `dataloader_iter`, so no callback is shown its batch.")
+    part, own_pass = options.part_of(trainer.lightning_module), partial(evaluating, trainer)
+    with trainer_access.as_validation(trainer):
+        if options.batch_fn is not None:
+            has_forward = trainer_access.defines_forward(trainer)
+            call = declared_call(observer, own_pass, part, options.batch_fn, options.output_fn, has_forward)
+        else:
             try:
-                call.scores_of(batch, recording)
-            except Exception:
-                return
-            self._found = call
-
-    def _conclude(self, observer: StepObserver) -> ModelCall:
-        trainer, options = self._trainer, self._options
-        if observer.original_batch is None:
-            raise CannotMeasureError("The step takes `dataloader_iter`, so no callback is shown its batch.")
-        with trainer_access.as_validation(trainer):
-            if options.batch_fn is not None:
-                has_forward = trainer_access.defines_forward(trainer)
-                return declared_call(
-                    observer, lambda: evaluating(trainer), self._part, options.batch_fn, options.output_fn, has_forward
-                )
-            try:
-                call = inference.infer_call(observer, lambda: evaluating(trainer), self._part, options.output_fn)
+                call = inference.infer_call(observer, own_pass, part, options.output_fn)
             except CannotMeasureError as error:
-                why = " (a compiled training step cannot be watched)" if trainer_access.is_compiled(trainer) else ""
+                why = " (a compiled training step cannot be observed)" if trainer_access.is_compiled(trainer) else ""
                 raise CannotMeasureError(f"{error}{why}. {inference.batch_fn_advice(observer)}") from None
-            return call if self._part is None else narrowed_to(call, self._part, observer, options.output_fn)
+            call = call if part is None else narrowed_to(call, part, observer, options.output_fn)
+    if options.ignore_index is not None and isinstance(call.task, Task):
+        return replace(call, task=replace(call.task, ignore_index=options.ignore_index))
+    return call

@@ -1,7 +1,6 @@
 """Batches of validation or test data, with the scores that the user's own step gave them."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -9,30 +8,31 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_bounds.discovery.call import ModelCall, Task
+from lightning_bounds.discovery.call import ModelCall
+from lightning_bounds.discovery.recording import CallMismatchError, Recording, hooked
 from lightning_bounds.engine import trainer_access
-from lightning_bounds.engine.discovery import Discovery, evaluating
-from lightning_bounds.engine.failure import Failure, attempt
-from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.discovery import Discovery
+from lightning_bounds.engine.failures import result_of
 from lightning_bounds.engine.ranks import is_spread_over_ranks, padding_in_batch
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.engine.steps import WrappedStep, evaluating
+from lightning_bounds.errors import CannotMeasureError, UserCodeError
 from lightning_bounds.graph.inputs import cloned, example_count, take_examples
 from lightning_bounds.targets.outcomes import Outcomes
 
 
 @dataclass
 class HeldOutBatch:
-    """The last `padding` examples are a distributed sampler's repeats, which all results leave out.
+    """One batch of a held-out loader. Without `step_scores`, the model is run on it when the scores are needed.
 
-    `get_call` gives the call that the step makes for this loader, or raises why that is not known.
+    Its last `padding` examples are a distributed sampler's repeats, which all results leave out.
     """
 
+    trainer: Trainer
+    call: ModelCall
     batch: Any
     loader: int
-    padding: int
     is_distinct_on_ranks: bool
-    get_call: Callable[[], ModelCall]
-    evaluating: Callable[[], AbstractContextManager[None]]
+    padding: int = 0
     step_scores: tuple[Tensor, Tensor] | None = None
 
     @property
@@ -49,45 +49,68 @@ class HeldOutBatch:
         return self._own_scores(take_examples(self.batch, slice(self.examples)))
 
     def _own_scores(self, batch: Any) -> tuple[Tensor, Tensor]:
-        with self.evaluating():
-            return self.get_call().scores_of(cloned(batch))
+        with evaluating(self.trainer):
+            return self.call.scores_of(cloned(batch))
 
     def classify(self) -> tuple[Tensor, Tensor]:
         """Logits and labels, without the examples that the loss ignores."""
-        return self.get_call().as_classes(*self._scores, self.examples)
+        return self.call.as_classes(*self._scores, self.examples)
 
     def outcomes(self) -> Outcomes:
-        return self.get_call().as_outcomes(*self._scores, self.examples)
+        return self.call.as_outcomes(*self._scores, self.examples)
 
 
-class HeldOutLoader:
-    """Follows the user's pass over one loader. `first` is the discovery of the first loader, for the others."""
+class HeldOutPass:
+    """Follows one of the user's validation or test passes, and takes the scores from its steps."""
 
-    def __init__(self, trainer: Trainer, index: int, options: Options, first: Discovery | None = None) -> None:
-        self._trainer, self._index, self._first = trainer, index, first
-        self.discovery = Discovery(trainer, options, first)
-        self.examples_seen = 0
+    def __init__(self, trainer: Trainer, discovery: Discovery) -> None:
+        self._trainer, self._discovery = trainer, discovery
+        self.examples_seen = Counter[int]()
+        # Of the running step: its batch before the step could edit it, and its module calls.
+        self._batch: Any = None
+        self._recording: Recording | None = None
+        self._step: WrappedStep | None = None
 
-    def call(self) -> ModelCall:
-        call = self.discovery.call
-        if self._first is not None and isinstance(call.task, Task) and not call.runs_like(self._first.call):
-            raise CannotMeasureError("The step scores it with other modules or arguments than the first loader.")
-        return call
+    def before_step(self, batch: Any, loader: int, *, wants_scores: bool) -> None:
+        """Observe or record the step. A loader's first step always is, to check the known call against it."""
+        self.cancel()
+        is_first = not self.examples_seen[loader]
+        name = "test_step" if self._trainer.testing else "validation_step"
+        if is_first and self._discovery.has_to_observe(loader):
+            self._batch, self._recording = cloned(batch), self._discovery.observe(name, batch, loader)
+        elif (is_first or wants_scores) and isinstance(call := self._discovery.known(loader), ModelCall):
+            self._discovery.cancel()
+            self._batch = cloned(batch)
+            if not trainer_access.is_compiled(self._trainer):
+                self._recording = calls = Recording()
+                hooks = partial(hooked, self._trainer.lightning_module, call.modules, calls.before, calls.after)
+                self._step = WrappedStep(self._trainer, name, hooks)
 
-    def before_step(self, step_name: str, batch: Any, *, wants_scores: bool) -> None:
-        is_first = self.examples_seen == 0
-        if is_first or wants_scores:
-            self.discovery.before_held_out_step(step_name, batch, is_first=is_first, wants_scores=wants_scores)
+    def after_step(self, batch: Any, loader: int) -> HeldOutBatch:
+        """The step's batch with its scores. Raises if the call is not known, or is not the one that the step made."""
+        batch, recording = batch if self._batch is None else self._batch, self._recording
+        self.cancel()
+        source, examples = trainer_access.held_out_loaders(self._trainer)[loader], max(1, example_count(batch))
+        padding = padding_in_batch(source, self.examples_seen[loader], examples)
+        self.examples_seen[loader] += examples
+        self._discovery.conclude()
+        call = result_of(self._discovery.known(loader))
+        found = HeldOutBatch(self._trainer, call, batch, loader, is_spread_over_ranks(source), padding)
+        if recording is not None and recording.is_usable:
+            try:
+                found.step_scores = call.scores_of(cloned(batch), recording)
+            except (CallMismatchError, UserCodeError):
+                if call.is_inferred:  # A step need not make the call that `batch_fn` describes.
+                    self._discovery.contradict(loader)
+                    raise CannotMeasureError(
+                        "The step gave its model other inputs than those inferred from its first batch. "
+                        "Pass `batch_fn=` to say what they are."
+                    ) from None
+            except CannotMeasureError:
+                pass  # A quantity that needs the scores will meet this refusal itself.
+        return found
 
-    def after_step(self, batch: Any) -> HeldOutBatch:
-        discovery, loader = self.discovery, trainer_access.held_out_loaders(self._trainer)[self._index]
-        batch = batch if discovery.batch is None else discovery.batch
-        examples = max(1, example_count(batch))
-        padding = padding_in_batch(loader, self.examples_seen, examples)
-        self.examples_seen += examples
-        discovery.after_step()
-        scores = attempt(discovery.scores_of_step)
-        discovery.batch, discovery.recording = None, None
-        get_call, scores = (scores.throw, None) if isinstance(scores, Failure) else (self.call, scores)
-        own_pass = partial(evaluating, self._trainer)
-        return HeldOutBatch(batch, self._index, padding, is_spread_over_ranks(loader), get_call, own_pass, scores)
+    def cancel(self) -> None:
+        if self._step is not None:
+            self._step.cancel()
+        self._batch = self._recording = self._step = None

@@ -1,73 +1,78 @@
-"""The ModelCheckpoint and EarlyStopping callbacks that watch a monitor's keys, and whether it can serve them."""
+"""The ModelCheckpoint and EarlyStopping callbacks that read a monitor's keys, and whether it can serve them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 
 from lightning_bounds.dashboard.keys import for_loader
 from lightning_bounds.engine import trainer_access
-from lightning_bounds.engine.failure import Failure
+from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.quantity import Quantity
-from lightning_bounds.engine.schedule import Schedule
+from lightning_bounds.engine.schedule import Periodic
 from lightning_bounds.errors import ConfigurationError
-from lightning_bounds.reporting.writer import Writer
+from lightning_bounds.reporting.loggers import is_a
 
 # Lightning sets the validation loaders up late if the first epoch has no validation.
 _LOADERS_IF_UNKNOWN = 16
 
 
-class Watchers:
-    def __init__(self, trainer: Trainer, writer: Writer) -> None:
-        self._trainer = trainer
-        self._writer = writer
-        self._found: list[Any] = []
+def offer(trainer: Trainer, values: Mapping[str, float]) -> None:
+    """Make the values, by tag, visible to other callbacks, and to the caller of `validate` or `test`."""
+    for tag, value in values.items():
+        trainer_access.callback_metrics(trainer)[tag] = torch.tensor(value, dtype=torch.float32)
+        if trainer.state.fn != "fit":
+            trainer.lightning_module.log(tag, value, add_dataloader_idx=False)
 
-    def _tags(self, quantity: Quantity, keys: Sequence[str]) -> list[str]:
-        count = len(trainer_access.held_out_loaders(self._trainer)) or _LOADERS_IF_UNKNOWN
-        loaders = range(count if quantity.uses_every_loader else 1)
-        return [self._writer.tag(for_loader(key, loader)) for key in keys for loader in loaders]
 
-    def find(self, quantities: Sequence[Quantity], schedule: Schedule, *, validates: bool) -> None:
-        tags = {tag for quantity in quantities for tag in self._tags(quantity, quantity.keys)}
-        callbacks = trainer_access.callbacks(self._trainer)
-        self._found = [
-            c for c in callbacks if trainer_access.is_a(c, "ModelCheckpoint", "EarlyStopping") and c.monitor in tags
-        ]
-        for watcher in self._found:
-            _require_fresh(schedule, watcher, self._trainer, validates=validates)
-            self._writer.hold_place_for(watcher)
+def _tags(trainer: Trainer, options: Options, quantity: Quantity, keys: Sequence[str]) -> set[str]:
+    count = len(trainer_access.held_out_loaders(trainer)) or _LOADERS_IF_UNKNOWN
+    loaders = range(count if quantity.uses_every_loader else 1)
+    return {options.prefix + for_loader(key, loader) for key in keys for loader in loaders}
 
-    def missing_key(
-        self, promised: Mapping[Quantity, Sequence[str]], failures: Mapping[Quantity, Failure]
-    ) -> ConfigurationError | None:
-        tags = {tag for quantity, keys in promised.items() for tag in self._tags(quantity, keys)}
-        for watcher in self._found:
-            if watcher.monitor not in tags:
-                causes = [f.error for q, f in failures.items() if watcher.monitor in self._tags(q, q.keys)]
-                return ConfigurationError(
-                    f"{type(watcher).__name__} watches `{watcher.monitor}`, which this model does not have. "
-                    f"Watch one of {sorted(tags)}. {causes[0] if causes else ''}".strip()
+
+def _readers(trainer: Trainer, options: Options, quantities: Iterable[Quantity]) -> list[Any]:
+    tags = {tag for quantity in quantities for tag in _tags(trainer, options, quantity, quantity.keys)}
+    callbacks = trainer_access.callbacks(trainer)
+    return [c for c in callbacks if is_a(c, "ModelCheckpoint", "EarlyStopping") and c.monitor in tags]
+
+
+def require_promised_keys(
+    trainer: Trainer, options: Options, promised: Mapping[Quantity, Sequence[str] | Exception]
+) -> None:
+    """`promised` has the keys that each quantity will log for this model, or why it will log none."""
+    tags = set[str]().union(*(_tags(trainer, options, q, k) for q, k in promised.items() if isinstance(k, Sequence)))
+    for quantity, outcome in promised.items():
+        for reader in _readers(trainer, options, [quantity]):
+            if reader.monitor not in tags:
+                raise ConfigurationError(
+                    f"{type(reader).__name__} watches `{reader.monitor}`, which this model does not have. "
+                    f"Watch one of {sorted(tags)}. {outcome if isinstance(outcome, Exception) else ''}".strip()
                 )
-        return None
 
 
-def _require_fresh(schedule: Schedule, watcher: Any, trainer: Trainer, *, validates: bool) -> None:
+def require_fresh_keys(trainer: Trainer, options: Options, quantities: Sequence[Quantity], *, validates: bool) -> None:
     """A stale value would use up EarlyStopping's patience, or name a checkpoint after other weights."""
-    unit, period = trainer_access.watch_interval(trainer, watcher)
-    if unit != "time" and not _keeps_up(schedule, unit, period, trainer, validates):
+    for reader in _readers(trainer, options, quantities):
+        # A reader ends the run if its key is missing or not finite, so until there is a value it sees the worst.
+        worst = torch.finfo(torch.float32).max * (1 if reader.mode == "min" else -1)
+        trainer_access.callback_metrics(trainer).setdefault(reader.monitor, torch.tensor(worst, dtype=torch.float32))
+        schedule, (unit, period) = options.schedule, trainer_access.reading_interval(trainer, reader)
+        if unit == "time" or (isinstance(schedule, Periodic) and _keeps_up(schedule, unit, period, trainer, validates)):
+            continue
         every = f"every {period} {unit}" if period > 1 else f"every {unit[:-1]}"
         own = f"`every_n_train_steps={period}`" if unit == "steps" else "no `every_n_...` argument"
         if unit == "epochs" and trainer.check_val_every_n_epoch != 1:
             own = f"`every_n_epochs={period}`"
         raise ConfigurationError(
-            f"{type(watcher).__name__} reads `{watcher.monitor}` {every}, more often than it is measured. Give "
-            f"the monitor {own}, or make {type(watcher).__name__} look only when there is a new value."
+            f"{type(reader).__name__} reads `{reader.monitor}` {every}, more often than it is measured. Give "
+            f"the monitor {own}, or make {type(reader).__name__} look only when there is a new value."
         )
 
 
-def _keeps_up(schedule: Schedule, unit: str, period: int, trainer: Trainer, validates: bool) -> bool:
+def _keeps_up(schedule: Periodic, unit: str, period: int, trainer: Trainer, validates: bool) -> bool:
     epochs_between_validations = trainer.check_val_every_n_epoch or 1
     if schedule.every_n_train_steps is not None:
         if unit == "steps":

@@ -1,76 +1,169 @@
-"""One measurement of several quantities, in which a failure stays with the quantity that it hit."""
+"""One measurement: the model as it is now, and the quantities' work on it."""
 
 import math
 import sys
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+
+from lightning_bounds.dashboard.keys import for_loader
+from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.discovery.call import ModelCall
-from lightning_bounds.engine.failure import Failure, attempt, first_failure
+from lightning_bounds.engine.failures import attempt, first_error, result_of
 from lightning_bounds.engine.held_out import HeldOutBatch
-from lightning_bounds.engine.quantity import Moment, Quantity, Reading
+from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.engine.ranks import Ranks
+from lightning_bounds.engine.splits import Splits
+from lightning_bounds.engine.steps import evaluating
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.capture import Graph
+from lightning_bounds.paths.captured import CapturedPaths
+from lightning_bounds.sampling.points import ProbePoints
+
+# A quantity and the index of a held-out loader. An error under index 0 is that of the whole quantity.
+Subject = tuple[Quantity, int]
+InitialWeights = Mapping[tuple[nn.Module, str], Tensor]
 
 
+@dataclass
 class Measurement:
-    def __init__(self, quantities: Sequence[Quantity], get_moment: Callable[[], Moment], ranks: Ranks) -> None:
-        self._quantities = quantities
-        self._ranks = ranks
-        self._moment = moment = attempt(get_moment)
-        self._parts = {
-            q: moment if isinstance(moment, Failure) else attempt(partial(q.start, moment)) for q in quantities
-        }
+    """Drives the quantities, and is what they measure on. An error stays with the quantity and loader that it hit.
+
+    One capture serves all quantities, and none outlives the measurement, so none goes stale.
+    """
+
+    quantities: Sequence[Quantity]
+    trainer: Trainer
+    known_call: ModelCall | Exception
+    splits: Splits
+    ranks: Ranks
+    validates: bool
+    ends_epoch: bool = False
+    # Stand in for the model's own, by module and name, where the first step ran before they could be measured.
+    initial_weights: InitialWeights | None = None
+    _parts: dict[Quantity, Any] = field(default_factory=dict)
+    _errors: dict[int, dict[Quantity, Exception]] = field(default_factory=lambda: {0: {}})
 
     @property
-    def wants_held_out(self) -> bool:
-        return any(q.uses_held_out and not isinstance(part, Failure) for q, part in self._parts.items())
+    def step(self) -> int:
+        """How many optimizer steps the measured weights have taken."""
+        return self.trainer.global_step if self.initial_weights is None else 0
 
-    def fail_held_out(self, failure: Failure) -> None:
-        for quantity, part in self._parts.items():
-            if quantity.uses_held_out and not isinstance(part, Failure):
-                self._parts[quantity] = failure
+    @cached_property
+    def call(self) -> ModelCall:
+        return result_of(self.known_call)
 
-    def add(self, held_out: HeldOutBatch) -> None:
-        for quantity, part in self._parts.items():
-            is_wanted = quantity.uses_every_loader if held_out.loader else quantity.uses_held_out
-            if is_wanted and not isinstance(part, Failure):
-                outcome = attempt(partial(quantity.add, part, held_out, self._moment))
-                self._parts[quantity] = outcome if isinstance(outcome, Failure) else part
+    def evaluating(self) -> AbstractContextManager[None]:
+        return evaluating(self.trainer)
 
-    def add_own_held_out_pass(self, loader: int, get_call: Callable[[], ModelCall]) -> None:
+    @cached_property
+    def graph(self) -> Graph:
+        """The graph of one example."""
+        with self.trainer.precision_plugin.forward_context():
+            return self.call.network.capture(self.call.example)
+
+    @cached_property
+    def paths(self) -> CapturedPaths:
+        with self.trainer.precision_plugin.forward_context():
+            return CapturedPaths(self.call.network, self.graph, to_logits=True)
+
+    @cached_property
+    def points(self) -> ProbePoints:
+        with self.evaluating():
+            return self.splits.points(self.call)
+
+    @cached_property
+    def points_graph(self) -> Graph:
+        """The graph of the probe points as one batch, up to the logits."""
+        assert self.points.inputs is not None
+        with self.trainer.precision_plugin.forward_context():
+            return self.call.network.trace(self.points.inputs).without_final_activation()
+
+    @cached_property
+    def input_bound(self) -> float:
+        """The B of the box [-B, B] that holds the probe data."""
+        if not math.isfinite(bound := self.points.input_bound(self.paths.graph)):
+            raise CannotMeasureError("The probe data contain NaN or infinity.")
+        return bound
+
+    def start(self, *, only_check: bool = False) -> None:
+        """Let each quantity make this rank's part, which after a check is the keys that it promises."""
+        for quantity in self.quantities:
+            self._parts[quantity] = self._guarded(quantity, 0, self._part, quantity, only_check)
+
+    def _part(self, quantity: Quantity, only_check: bool) -> Any:
+        result_of(self.known_call)
+        if self.ranks.is_sharded and not quantity.works_sharded:
+            raise CannotMeasureError("Under FSDP2 no rank holds the whole model. Use one device, DDP or a checkpoint.")
+        if quantity.uses_held_out and not self.validates:
+            raise CannotMeasureError(
+                "There is no validation data. Give the Trainer a `validation_step` and its loader."
+            )
+        if self.ranks.rank and not quantity.on_every_rank:
+            return None
+        return quantity.check(self) if only_check else quantity.measure(self)
+
+    def _guarded(self, quantity: Quantity, loader: int, function: Callable[..., Any], *args: Any) -> Any:
+        if isinstance(outcome := attempt(function, *args), Exception):
+            self._errors[loader][quantity] = outcome
+        return outcome
+
+    def readers(self, loader: int) -> list[Quantity]:
+        """The quantities that still want this held-out loader's batches."""
+        wanted = (q for q in self.quantities if (q.uses_every_loader if loader else q.uses_held_out))
+        return [q for q in wanted if q not in self._errors[0] and q not in self._errors.get(loader, ())]
+
+    def add(self, loader: int, held_out: HeldOutBatch | Exception) -> None:
+        """Take in a batch of a held-out loader, or the error that made it useless."""
+        self._errors.setdefault(loader, {})
+        for quantity in self.readers(loader):
+            self._guarded(quantity, loader, lambda q: q.add(self._parts[q], result_of(held_out), self), quantity)
+
+    def add_sample(self, loader: int, call: ModelCall | Exception) -> None:
         """Outside validation, a sample of the validation data takes the place of the user's pass."""
-        moment: Moment = self._moment
 
-        def visit() -> None:
-            with moment.evaluating():
-                probe = moment.splits.held_out(loader)
+        def visit(call: ModelCall) -> None:
+            with self.evaluating():
+                probe = self.splits.held_out(loader)
+                is_distinct = probe.is_distinct_on_ranks
                 probe.visit(
-                    lambda batch: self.add(
-                        HeldOutBatch(batch, loader, 0, probe.is_distinct_on_ranks, get_call, moment.evaluating)
-                    )
+                    lambda batch: self.add(loader, HeldOutBatch(self.trainer, call, batch, loader, is_distinct))
                 )
 
-        if self.wants_held_out and isinstance(outcome := attempt(visit), Failure):
-            if loader:
-                self.add(HeldOutBatch(None, loader, 0, False, outcome.throw, moment.evaluating))
-            else:
-                self.fail_held_out(outcome)
+        if self.readers(loader) and (error := attempt(lambda: visit(result_of(call)))):
+            self.add(loader, error)
 
-    def finish(self, memory: dict[str, Any]) -> dict[Quantity, Reading | Failure]:
+    def gather(self) -> dict[Subject, list[Any] | Exception]:
+        """All ranks' parts, or the first error among them. Every rank calls this, and gets the same."""
+        errors = {loader: list(map(found.get, self.quantities)) for loader, found in self._errors.items()}
+        parts, all_errors = zip(*self.ranks.gather((list(self._parts.values()), errors)), strict=True)
+        gathered: dict[Subject, list[Any] | Exception] = {}
+        for index, quantity in enumerate(self.quantities):
+            for loader in sorted(set().union(*all_errors)) if quantity.uses_every_loader else [0]:
+                error = first_error(found[loader][index] for found in all_errors if loader in found)
+                gathered[quantity, loader] = error or [own[index] for own in parts]
+                if error and loader == 0:
+                    break
+        return gathered
+
+    def finish(self) -> dict[Subject, Reading | Exception]:
         """The same outcomes on every rank."""
-        by_rank = self._ranks.gather(list(self._parts.values()))
-        outcomes = {}
-        for quantity, parts in zip(self._quantities, zip(*by_rank, strict=True), strict=True):
-            outcomes[quantity] = first_failure(parts) or attempt(partial(_finite, quantity, list(parts), memory))
-        return outcomes
+        return {subject: attempt(_reading, *subject, parts) for subject, parts in self.gather().items()}
 
 
-def _finite(quantity: Quantity, parts: list[Any], memory: dict[str, Any]) -> Reading:
-    """A value that is not finite would stop a run that EarlyStopping watches."""
-    reading = quantity.finish(parts, memory)
+def _reading(quantity: Quantity, loader: int, parts: list[Any] | Exception) -> Reading:
+    reading = quantity.finish(result_of(parts), loader)
     if zeros := [key for key, value in reading.values.items() if value == -math.inf and key in quantity.keys]:
-        reading.notes.append(f"Not logged while exactly 0, which has no logarithm: {', '.join(zeros)}.")
-    reading.values = {sys.intern(key): value for key, value in reading.values.items() if math.isfinite(value)}
-    reading.unlogged = {sys.intern(key): value for key, value in reading.unlogged.items() if math.isfinite(value)}
+        text = f"Not logged while exactly 0, which has no logarithm: {', '.join(zeros)}."
+        reading.note(f"zeros of the {quantity.title}", text, NoteKind.OMISSION)
+    # A value that is not finite would stop a run that EarlyStopping watches.
+    reading.values, reading.unlogged = (
+        {sys.intern(for_loader(key, loader)): value for key, value in values.items() if math.isfinite(value)}
+        for values in (reading.values, reading.unlogged)
+    )
     return reading

@@ -1,32 +1,40 @@
 """The arguments that all monitors share, checked once."""
 
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from lightning_bounds.arguments import checked_integer
-from lightning_bounds.engine.schedule import Schedule
+from lightning_bounds.engine.schedule import Periodic, Schedule
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.nodes import module_paths
 
 PROBE_SIZE = 5000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    submodule: str | None
-    batch_fn: Callable[[Any], tuple[Any, Any]] | None
-    output_fn: Callable[[Any], Tensor] | None
+    """The callbacks' shared arguments, which `ClassGapMonitor` documents."""
+
     schedule: Schedule
-    prefix: str
-    on_unsupported: Literal["raise", "warn"]
+    submodule: str | None = None
+    batch_fn: Callable[[Any], tuple[Any, Any]] | None = None
+    output_fn: Callable[[Any], Tensor] | None = None
+    prefix: str = ""
+    on_unsupported: Literal["raise", "warn"] = "raise"
     summary: bool = False
-    _: KW_ONLY
     train_loader: Any = None
     probe_size: int = PROBE_SIZE
     ignore_index: int | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any], **overrides: Any) -> "Options":
+        """The shared ones among a constructor's `locals()`. Each signature repeats them for LightningCLI to see."""
+        given = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
+        schedule = Periodic(arguments.get("every_n_epochs"), arguments.get("every_n_train_steps"))
+        return cls(**{"schedule": schedule, **given, **overrides})
 
     def __post_init__(self) -> None:
         checked_integer("probe_size", self.probe_size)

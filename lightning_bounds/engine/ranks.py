@@ -1,26 +1,32 @@
 """What differs when training runs in several processes."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, Generic, TypeVar
 
 import torch
 from lightning.pytorch import Trainer
-from torch import distributed
+from torch import Tensor, distributed
 from torch.utils.data import DistributedSampler
 
+from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.sharding import WeightService, prefetches
-from lightning_bounds.engine.trainer_access import is_a
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.reporting.loggers import is_a
 from lightning_bounds.sampling.loaders import is_indexable, sampler_of
 
 T = TypeVar("T")
+Counts = TypeVar("Counts", Tensor, OutcomeCounts)
 
 
-def unsupported_strategy(trainer: Trainer) -> str | None:
-    """Why no monitor can be right under this Trainer's strategy, if that is so."""
+def unsupported_strategy(trainer: Trainer, *, allows_sharding: bool = True) -> str | None:
+    """Why a callback cannot be right under this Trainer's strategy, if that is so."""
     strategy = trainer.strategy
-    if is_a(strategy, "ModelParallelStrategy"):
+    if allows_sharding and is_a(strategy, "ModelParallelStrategy"):
         if trainer_access.is_tensor_parallel(trainer):
             return "Tensor parallelism is not supported. Pass `tensor_parallel_size=1` to ModelParallelStrategy."
         if prefetches(trainer.lightning_module):
@@ -29,7 +35,8 @@ def unsupported_strategy(trainer: Trainer) -> str | None:
     is_plain = is_a(strategy, "SingleDeviceStrategy", "DDPStrategy")
     if is_plain and not is_a(strategy, "DeepSpeedStrategy", "SingleDeviceXLAStrategy", "XLAStrategy"):
         return None
-    return f"{type(strategy).__name__} is not supported. Use one device, DDP, or FSDP2 through ModelParallelStrategy."
+    choices = "one device, DDP, or FSDP2 through ModelParallelStrategy" if allows_sharding else "one device or DDP"
+    return f"{type(strategy).__name__} is not supported. Use {choices}."
 
 
 class Ranks:
@@ -40,10 +47,6 @@ class Ranks:
         self._model = trainer.lightning_module
         self.weights = WeightService(self._model, self.gather)
         self.is_sharded = bool(self.weights.modules)
-
-    @property
-    def share(self) -> slice:
-        return slice(self.rank, None, self.count)
 
     def gather(self, value: T) -> list[T]:
         if self.count == 1:
@@ -64,6 +67,27 @@ class Ranks:
                     stack.callback(setattr, norm, name, own)
                     setattr(norm, name, shared)
             yield
+
+
+@dataclass
+class RankCounts(Generic[Counts]):
+    """One rank's counts on one split. `is_distinct` says that no other rank was given the same examples."""
+
+    counts: Counts | None = None
+    is_distinct: bool = False
+
+    def add(self, counts: Counts) -> None:
+        self.counts = counts if self.counts is None else self.counts + counts
+
+
+def pooled(by_rank: Sequence[RankCounts[Counts]], split: str) -> Counts:
+    """The counts of all ranks together."""
+    if not (counts := [own.counts for own in by_rank if own.counts is not None]):
+        raise CannotMeasureError(f"The {split} loader gave no examples.")
+    # Without a distributed sampler every rank may hold the same data, which must not narrow the intervals.
+    is_equal = counts[0].equal if isinstance(counts[0], Tensor) else counts[0].equals
+    are_replicas = not by_rank[0].is_distinct and all(map(is_equal, counts))
+    return counts[0] if are_replicas else reduce(operator.add, counts)
 
 
 def is_spread_over_ranks(loader: Any) -> bool:

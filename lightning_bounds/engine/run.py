@@ -2,250 +2,289 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import nn
 
-from lightning_bounds.discovery.recording import replaced
+from lightning_bounds.dashboard.notes import Note, NoteKind
+from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.engine import trainer_access
-from lightning_bounds.engine.failure import Failure, attempt, first_failure
-from lightning_bounds.engine.held_out import HeldOutLoader
-from lightning_bounds.engine.key_readers import Watchers
-from lightning_bounds.engine.measurement import Measurement
+from lightning_bounds.engine.discovery import Discovery
+from lightning_bounds.engine.failures import Phase, attempt, ends_run, explained, is_verdict, kept
+from lightning_bounds.engine.held_out import HeldOutPass
+from lightning_bounds.engine.key_readers import offer, require_fresh_keys, require_promised_keys
+from lightning_bounds.engine.measurement import InitialWeights, Measurement, Subject
 from lightning_bounds.engine.options import Options
-from lightning_bounds.engine.quantity import Moment, Quantity, Reading
-from lightning_bounds.engine.ranks import Ranks
+from lightning_bounds.engine.quantity import Quantity, Reading
+from lightning_bounds.engine.ranks import Ranks, unsupported_strategy
 from lightning_bounds.engine.splits import Splits
-from lightning_bounds.errors import ConfigurationError, UnsupportedModelError
-from lightning_bounds.reporting.history import History
-from lightning_bounds.reporting.writer import Writer
+from lightning_bounds.engine.steps import without_logging
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.graph.inputs import host_copy
+from lightning_bounds.reporting.reporter import Reporter
 
 
-class Run:
-    """Errors leave this object only while `may_raise`, which ends with the first optimizer step."""
+class MonitorRun:
+    """Decides when to measure, and sends the results on. Its hooks are called inside `guarded`."""
 
     def __init__(
-        self,
-        trainer: Trainer,
-        options: Options,
-        quantities: Sequence[Quantity],
-        history: History,
-        writer: Writer,
-        trained_on: list[Any],
+        self, trainer: Trainer, options: Options, quantities: Sequence[Quantity], reporter: Reporter, splits: Splits
     ) -> None:
-        self.trainer = trainer
-        self.writer = writer
-        self.may_raise = True
-        self._options = options
-        self._quantities = quantities
-        self._history = history
+        self.reporter = reporter
+        self.phase = Phase.CHECKING
+        self._trainer, self._options, self._schedule, self._splits = trainer, options, options.schedule, splits
+        self._is_fit = trainer.state.fn == "fit"
+        self._quantities = [quantity for quantity in quantities if self._is_fit or not quantity.in_training_only]
         self._ranks = Ranks(trainer)
-        self._held_out = {0: HeldOutLoader(trainer, 0, options)}
-        self._discovery = self._held_out[0].discovery
-        self._splits = Splits(trainer, options, self._ranks, trained_on)
-        self._measurement: Measurement | None = None
-        self._watchers = Watchers(trainer, writer)
+        self._discovery = Discovery(trainer, options)
+        self._held_out = HeldOutPass(trainer, self._discovery)
         self._validates = True
-        self.is_checked = False
-        self._is_due = False
         self._step_before_batch = 0
+        self._initial_weights: InitialWeights | None = None
+        self._measurement: Measurement | None = None  # That of the running held-out pass.
+
+    @contextmanager
+    def guarded(self, title: str = "measurement") -> Iterator[None]:
+        """Lets out only the errors that `ends_run` allows. Others are reported as having skipped `title`."""
+        try:
+            yield
+        except Exception as error:
+            if self.phase is Phase.STOPPING:
+                raise
+            self._stop_for(error, is_essential=True)
+            self.reporter.tell(*explained({title: kept(error)}))
+
+    def _stop_for(self, error: Exception, *, is_essential: bool) -> None:
+        if ends_run(error, self.phase, is_required=is_essential and self._options.on_unsupported == "raise"):
+            self.phase = Phase.STOPPING
+            raise error
+
+    @contextmanager
+    def _checking(self, *, then: Phase) -> Iterator[None]:
+        self.phase = Phase.TRAINING if self.phase is Phase.TRAINING else Phase.CHECKING
+        with self.guarded():
+            yield
+        self.phase = then
+
+    def begin(self) -> bool:
+        """Whether anything can be measured under this Trainer."""
+        evaluation = Phase.LATER_EVALUATION if self.reporter.history.records else Phase.FIRST_EVALUATION
+        if (refusal := unsupported_strategy(self._trainer)) is not None:
+            self._stop_for(CannotMeasureError(refusal), is_essential=True)
+            self.reporter.tell(Note(NoteKind.SKIPPED, "strategy", f"Nothing is measured. {refusal}"))
+            return False
+        with self._checking(then=Phase.WAITING if self._is_fit else evaluation):
+            self._options.part_of(self._trainer.lightning_module)
+        return True
 
     def start_training(self) -> None:
-        trainer = self.trainer
+        trainer = self._trainer
         has_batches = not trainer_access.held_out_loaders(trainer) or sum(trainer.num_val_batches) > 0
         states = self._ranks.gather((trainer.enable_validation and has_batches, self._discovery.is_settled))
         self._validates, is_settled = map(all, zip(*states, strict=True))
-        for record in self._history.records:
+        for record in self.reporter.history.records:
             if record["stage"] == "fit":
-                self.writer.offer(record)
-        self._watchers.find(self._quantities, self._options.schedule, validates=self._validates)
-        if self._ranks.rank == 0 and not self._ranks.is_sharded:
-            for quantity in self._quantities:
-                attempt(partial(quantity.prepare, trainer.lightning_module, self._history.memory))
+                offer(trainer, self.reporter.headlines(record))
+        with self._checking(then=Phase.WAITING):
+            require_fresh_keys(trainer, self._options, self._quantities, validates=self._validates)
+        for quantity in self._quantities if self._ranks.rank == 0 and not self._ranks.is_sharded else ():
+            with self.guarded():
+                quantity.prepare(trainer.lightning_module)
         if is_settled:
-            self._check()
-            self._measure_initial_weights()
+            self._check(has_initial_weights=trainer.global_step == 0)
 
     def before_training_batch(self, batch: Any, batch_idx: int) -> None:
-        self._step_before_batch = self.trainer.global_step
-        if not self.is_checked or (self._discovery.may_drift and self._may_measure_after(batch_idx)):
-            self._discovery.before_training_step(batch)
+        self._step_before_batch = self._trainer.global_step
+        if self.phase is Phase.WAITING or (self._discovery.may_be_outdated() and self._may_measure_after(batch_idx)):
+            self._discovery.observe("training_step", batch)
         if any(quantity.uses_training_data for quantity in self._quantities):
             self._splits.offer_training_batch(batch)
+        if self.phase is Phase.WAITING and self._trainer.global_step == 0 and self._schedule.at_start():
+            self._keep_initial_weights()
 
     def _may_measure_after(self, batch_idx: int) -> bool:
-        trainer, schedule = self.trainer, self._options.schedule
+        trainer, schedule = self._trainer, self._schedule
         ends_epoch = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
         if ends_epoch and schedule.at_epoch_end(trainer.current_epoch, validates=self._validates, was_measured=False):
             return True
         return schedule.at_step(trainer.global_step, trainer.global_step + len(trainer.optimizers))
 
+    def _keep_initial_weights(self) -> None:
+        """Without a sanity check the first step shows the model's call, but a manual one also changes the weights."""
+        model = self._trainer.lightning_module
+        if self._ranks.is_sharded:
+            text = "Sharded weights can be measured before the first step only after a sanity check. Turn it on."
+            self.reporter.tell(Note(NoteKind.OMISSION, "initial weights", text))
+        elif not model.automatic_optimization:
+            self._initial_weights = {
+                (owner, name): host_copy(tensor)
+                for owner in model.modules()
+                for name, tensor in (*owner.named_parameters(recurse=False), *owner.named_buffers(recurse=False))
+                if self._ranks.rank == 0 and not nn.parameter.is_lazy(tensor)
+            }
+
     def before_backward(self) -> None:
         """The last chance to refuse a run whose sanity check is off. Sharded weights must not be run here."""
-        if not self.is_checked and self._discovery.step_has_returned and not self._ranks.is_sharded:
-            self._check()
-            self._measure_initial_weights()
-
-    def _measure_initial_weights(self) -> None:
-        if self.trainer.global_step == 0 and any(quantity.measures_initial_weights for quantity in self._quantities):
-            self.measure_now(False)
+        if self.phase is Phase.WAITING and self._discovery.step_has_returned and not self._ranks.is_sharded:
+            self._check(has_initial_weights=self._trainer.global_step == 0)
 
     def after_training_batch(self) -> None:
-        if not self.is_checked:
-            self.may_raise = self.trainer.global_step == self._step_before_batch
-            self._check()
-        if self._options.schedule.at_step(self._step_before_batch, self.trainer.global_step):
-            self.measure_now(False)
+        if self.phase is Phase.WAITING:
+            if self._trainer.global_step > self._step_before_batch:
+                self.phase = Phase.TRAINING  # Too late to stop: the check can only warn.
+            self._check(has_initial_weights=self._initial_weights is not None)
+        if self._schedule.at_step(self._step_before_batch, self._trainer.global_step):
+            self.measure_now()
 
     def end_training_epoch(self) -> None:
         self._splits.end_pass(is_training=True)
-        last = [record for record in self._history.records[-1:] if record["step"] > 0]
-        was_measured = [(r["stage"], r["epoch"]) for r in last] == [("fit", self.trainer.current_epoch)]
-        if self._options.schedule.at_epoch_end(
-            self.trainer.current_epoch, validates=self._validates, was_measured=was_measured
-        ):
-            self.measure_now(True)
+        if self.phase is Phase.WAITING:  # A resumed run finishes its checkpoint's epoch before any step has run.
+            return
+        epoch, last = self._trainer.current_epoch, self.reporter.history.records[-1:]
+        was_measured = any((r["stage"], r["epoch"]) == ("fit", epoch) and r["step"] > 0 for r in last)
+        if self._schedule.at_epoch_end(epoch, validates=self._validates, was_measured=was_measured):
+            self.measure_now(ends_epoch=True)
 
     def start_held_out_pass(self) -> None:
-        trainer = self.trainer
-        is_scheduled = self._validates and self._options.schedule.at_validation(trainer.current_epoch)
-        self._is_due = not trainer.sanity_checking and (trainer.state.fn != "fit" or is_scheduled)
-        self._measurement = None
-        for loader in self._held_out.values():
-            loader.examples_seen = 0
+        self._held_out, self._measurement = HeldOutPass(self._trainer, self._discovery), None
 
-    def before_held_out_batch(self, step_name: str, batch: Any, index: int) -> None:
-        if index not in self._held_out:
-            if not any(quantity.uses_every_loader for quantity in self._quantities):
-                return
-            self._held_out[index] = HeldOutLoader(self.trainer, index, self._options, self._discovery)
-        uses_scores = any(quantity.uses_held_out for quantity in self._quantities)
-        if uses_scores and not self._is_due and not self.trainer.sanity_checking:
-            self._splits.offer_held_out_batch(batch, index)
-        wants_scores = self._measurement is not None and self._measurement.wants_held_out
-        self._held_out[index].before_step(step_name, batch, wants_scores=wants_scores)
+    @property
+    def _is_pass_measured(self) -> bool:
+        is_scheduled = self._validates and self._schedule.at_validation(self._trainer.current_epoch)
+        return not self._trainer.sanity_checking and (is_scheduled or not self._is_fit)
 
-    def after_held_out_batch(self, batch: Any, index: int) -> None:
-        if index not in self._held_out or (self._held_out[index].examples_seen and not self._is_due):
+    def _follows(self, loader: int) -> bool:
+        return loader == 0 or any(quantity.uses_every_loader for quantity in self._quantities)
+
+    def before_held_out_batch(self, batch: Any, loader: int) -> None:
+        if not self._follows(loader):
+            return
+        is_unmeasured = not self._is_pass_measured and not self._trainer.sanity_checking
+        if is_unmeasured and any(quantity.uses_held_out for quantity in self._quantities):
+            self._splits.offer_held_out_batch(batch, loader)
+        wants_scores = self._measurement is not None and bool(self._measurement.readers(loader))
+        self._held_out.before_step(batch, loader, wants_scores=wants_scores)
+
+    def after_held_out_batch(self, batch: Any, loader: int) -> None:
+        if not self._follows(loader) or (self._held_out.examples_seen[loader] and not self._is_pass_measured):
             return
         with self._own_passes():
-            held_out = self._held_out[index].after_step(batch)
-            unknown = first_failure([attempt(held_out.get_call)]) if index == 0 else None
-            if self._is_due and self._measurement is None:
+            held_out = attempt(self._held_out.after_step, batch, loader)
+            error = held_out if isinstance(held_out, Exception) else None
+            if self._is_pass_measured:
                 # Weight averaging has its weights in place here, but maybe not at the end of the pass.
-                self._measurement = Measurement(
-                    self._quantities, unknown.throw if unknown else self._moment, self._ranks
-                )
-            if self._measurement is not None:
-                if unknown is not None:
-                    self._measurement.fail_held_out(unknown)
-                self._measurement.add(held_out)
+                self._measurement = self._measurement or self._started(None if loader else error)
+                self._measurement.add(loader, held_out)
+            elif error is not None and not is_verdict(error):
+                self.reporter.tell(*explained({"check of the model's call": error}))
 
     def end_held_out_pass(self) -> None:
-        if not self.trainer.sanity_checking:
+        if not self._trainer.sanity_checking:
             self._splits.end_pass(is_training=False)
-        if not self._is_due:
+        if not self._is_pass_measured:
             return
         measurement, self._measurement = self._measurement, None
         with self._own_passes():
-            measurement = measurement or Measurement(self._quantities, self._moment, self._ranks)
+            measurement = measurement or self._started()
         on_first = [q.title for q in self._quantities if q.uses_held_out and not q.uses_every_loader]
-        if len(trainer_access.held_out_loaders(self.trainer)) > 1 and on_first:
-            self.writer.tell("loaders", f"Of several held-out loaders, the first gives the {' and '.join(on_first)}.")
+        if len(trainer_access.held_out_loaders(self._trainer)) > 1 and on_first:
+            text = f"Of several held-out loaders, the first gives the {' and '.join(on_first)}."
+            self.reporter.tell(Note(NoteKind.SCOPE, "loaders", text))
         self._conclude(measurement)
 
+    def flush(self, ends_epoch: bool = False) -> None:
+        """Write to the loggers. This comes after the user's own epoch-end logging, which may choose the x-axis."""
+        step = trainer_access.logger_step(self._trainer, at_train_epoch_end=ends_epoch)
+        self.reporter.flush(step, self._trainer.current_epoch)
+        self.draw_figures(is_last=False)
+
+    def draw_figures(self, is_last: bool = True) -> None:
+        with self.guarded("figures"):
+            self.reporter.draw_figures(is_last=is_last)
+
     def close(self) -> None:
-        for loader in self._held_out.values():
-            loader.discovery.cancel()
+        self._held_out.cancel()
+        self._discovery.cancel()
 
     @contextmanager
     def _own_passes(self) -> Iterator[None]:
-        """Every rank enters this before any runs the model. A `forward` that logs must not log these passes."""
-        with replaced(self.trainer.lightning_module, "log", lambda *_, **__: None), self._ranks.weights.serving():
+        """Every rank enters this before any runs the model."""
+        with without_logging(self._trainer), self._ranks.weights.serving():
             yield
 
-    def _moment(self) -> Moment:
-        return Moment(
-            self.trainer,
-            self._discovery.call,
-            self._splits,
-            self._ranks,
-            self._history.memory,
-            validates=self._validates,
+    def _started(self, error: Exception | None = None, *, only_check: bool = False, **occasion: Any) -> Measurement:
+        call = error or self._discovery.known()
+        measurement = Measurement(
+            self._quantities, self._trainer, call, self._splits, self._ranks, self._validates, **occasion
         )
+        measurement.start(only_check=only_check)
+        return measurement
 
-    def measure_now(self, at_train_epoch_end: bool) -> None:
+    def measure_now(self, ends_epoch: bool = False) -> None:
         """Measure outside validation."""
+        weights, self._initial_weights = self._initial_weights, None
         with self._ranks.with_first_ranks_statistics(), self._own_passes():
-            self._discovery.after_step()
-            measurement = Measurement(self._quantities, self._moment, self._ranks)
-            for index, loader in self._held_out.items():
-                measurement.add_own_held_out_pass(index, loader.call)
+            self._discovery.conclude()
+            measurement = self._started(ends_epoch=ends_epoch, initial_weights=weights)
+            for loader in sorted({0, *self._held_out.examples_seen}):
+                measurement.add_sample(loader, self._discovery.known(loader))
         self._conclude(measurement)
-        self.writer.flush(at_train_epoch_end=at_train_epoch_end)
+        self.flush(ends_epoch)
 
-    def _check(self) -> None:
+    def _check(self, *, has_initial_weights: bool) -> None:
         """Try each quantity before training, so that a mistake costs seconds and not an epoch."""
-        self.is_checked = True
-        moment = cache(self._moment)
-        with self._own_passes():
-            self._discovery.after_step()
-            found = [attempt(partial(lambda quantity: quantity.check(moment()), q)) for q in self._quantities]
-        awaits_validation = self._validates and not self._discovery.saw_held_out
-        is_known = not isinstance(call := attempt(lambda: self._discovery.call), Failure)
-        # `batch_fn` is not meant for the batch of combined loaders.
-        is_combined = len(trainer_access.training_loaders(self.trainer)) > 1
-        may_raise, self.may_raise = self.may_raise, False
-        failures: dict[Quantity, Failure] = {}
-        promised: dict[Quantity, Sequence[str]] = {}
-        for quantity, parts in zip(self._quantities, zip(*self._ranks.gather(found), strict=True), strict=True):
-            failure = first_failure(parts)
-            is_mistake = failure is not None and isinstance(failure.error, ConfigurationError) and not is_combined
-            if failure is None:
-                promised[quantity] = parts[0]
-            elif awaits_validation and (quantity.uses_held_out or not is_known) and not is_mistake:
-                promised[quantity] = quantity.keys  # Validation may well be plainer than training.
-            else:
-                failures[quantity] = failure
-        error = self._reason_to_stop(failures) or self._watchers.missing_key(promised, failures)
-        if error is not None and may_raise:
-            self.may_raise = True
-            raise error
-        if is_known and not awaits_validation:
-            self.writer.tell("call", call.summary)
-        self._explain(failures)
-        self.writer.flush()
+        with self._checking(then=Phase.TRAINING):
+            with self._own_passes():
+                self._discovery.conclude()
+                measurement = self._started(only_check=True)
+            awaits_validation = self._validates and not self._discovery.saw_held_out
+            is_known = isinstance(measurement.known_call, ModelCall)
+            # `batch_fn` is not meant for the batch of combined loaders.
+            is_combined = len(trainer_access.training_loaders(self._trainer)) > 1
+            promised: dict[Quantity, Sequence[str] | Exception] = {}
+            errors: dict[Subject, Exception] = {}
+            for (quantity, _), outcome in measurement.gather().items():
+                promised[quantity] = quantity.keys if isinstance(outcome, Exception) else outcome[0]
+                if not isinstance(outcome, Exception):
+                    continue
+                is_excusable = is_verdict(outcome) and (is_combined or not isinstance(outcome, ConfigurationError))
+                # Validation may well be plainer than training.
+                if not (is_excusable and awaits_validation and (quantity.uses_held_out or not is_known)):
+                    errors[quantity, 0] = outcome
+                    promised[quantity] = outcome if is_verdict(outcome) else quantity.keys
+            self._stop_for_any(errors)
+            with self.guarded():
+                require_promised_keys(self._trainer, self._options, promised)
+            self._explain(errors, None if awaits_validation else measurement.known_call)
+            self.flush()
+        if has_initial_weights and self._schedule.at_start():
+            self.measure_now()
 
-    def _reason_to_stop(self, failures: Mapping[Quantity, Failure]) -> Exception | None:
-        for quantity, failure in failures.items():
-            is_fatal = quantity.essential and self._options.on_unsupported == "raise"
-            if is_fatal or isinstance(failure.error, ConfigurationError):
-                return failure.error
-        return None
+    def _stop_for_any(self, errors: Mapping[Subject, Exception]) -> None:
+        for (quantity, loader), error in errors.items():
+            if loader == 0:
+                self._stop_for(error, is_essential=quantity.essential)
 
-    def _explain(self, failures: Mapping[Quantity, Failure]) -> None:
-        self.writer.explain({quantity.title: str(failure.error) for quantity, failure in failures.items()})
+    def _explain(self, errors: Mapping[Subject, Exception], call: ModelCall | Exception | None) -> None:
+        if isinstance(call, ModelCall):
+            self.reporter.tell(Note(NoteKind.SCOPE, "call", call.summary))
+        titles = (q.title + f" for held-out loader #{loader}" * (loader > 0) for q, loader in errors)
+        self.reporter.tell(*explained(dict(zip(titles, errors.values(), strict=True))))
 
     def _conclude(self, measurement: Measurement) -> None:
-        outcomes = measurement.finish(self._history.memory)
-        failures = {quantity: outcome for quantity, outcome in outcomes.items() if isinstance(outcome, Failure)}
-        if self.trainer.state.fn != "fit" and self.may_raise and not self._history.records:
-            mistakes = (UnsupportedModelError, ConfigurationError)
-            if error := self._reason_to_stop({q: f for q, f in failures.items() if isinstance(f.error, mistakes)}):
-                raise error
-        if not isinstance(call := attempt(lambda: self._discovery.call), Failure):
-            self.writer.tell("call", call.summary)
-        self._explain(failures)
+        outcomes = measurement.finish()
+        errors = {subject: outcome for subject, outcome in outcomes.items() if isinstance(outcome, Exception)}
+        self._stop_for_any(errors)
+        self._explain(errors, measurement.known_call)
         values: dict[str, float] = {}
         unlogged: dict[str, float] = {}
         for reading in outcomes.values():
             if isinstance(reading, Reading):
-                values.update(reading.values)
-                unlogged.update(reading.unlogged)
-                self.writer.report(reading.notes, reading.warnings)
+                values |= reading.values
+                unlogged |= reading.unlogged
+                self.reporter.tell(*reading.notes)
         if values:
-            stage = self.trainer.state.fn.value if self.trainer.state.fn else ""
-            labels = {"stage": stage, "epoch": self.trainer.current_epoch, "step": self.trainer.global_step}
-            self._history.records.append({**labels, **values, **unlogged})
-            self.writer.publish(values)
+            labels = {"epoch": self._trainer.current_epoch, "step": measurement.step}
+            self.reporter.record(labels, values, unlogged)
+            offer(self._trainer, self.reporter.headlines(values))

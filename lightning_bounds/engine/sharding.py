@@ -24,7 +24,11 @@ def prefetches(model: nn.Module) -> bool:
 
 
 class WeightService:
-    """Gathering weights takes every rank. So a rank asks first, and all serve all requests until none has any."""
+    """Gathers sharded weights on request.
+
+    Gathering is a collective call, so a rank that needs weights first tells the others which. A rank that has finished
+    its own work keeps answering such requests until a round comes in which nobody asks.
+    """
 
     def __init__(self, model: nn.Module, gather: Callable[[Any], list[Any]]) -> None:
         self.modules = sharded_modules(model)
@@ -84,7 +88,7 @@ class WeightService:
 
     def _serve(self, mine: Request | None) -> dict[Request, Any]:
         served = {}
-        # The exchange is no part of the model, so whatever is watching its operators must not see it.
+        # The exchange is no part of the model, so whatever records the model's operators must not see it.
         with torch_access.without_dispatch_modes():
             for kind, index in sorted(set(self._gather(mine)) - {None}):
                 if kind == "weight":

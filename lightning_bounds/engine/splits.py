@@ -14,11 +14,10 @@ from torch.utils.data import DataLoader
 from lightning_bounds.discovery.call import ModelCall, Task
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.options import Options
-from lightning_bounds.engine.ranks import Ranks
 from lightning_bounds.engine.training_data import TrainingData
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import cloned, map_leaves, tensors_in
+from lightning_bounds.graph.inputs import map_leaves, tensors_in
 from lightning_bounds.isolation.state import preserved, reachable
 from lightning_bounds.sampling import loaders, samples
 from lightning_bounds.sampling.points import ProbePoints
@@ -28,7 +27,7 @@ from lightning_bounds.targets.outcomes import Form
 
 @dataclass
 class Probe:
-    """Batches as a step would receive them. `visit` is called inside `evaluating`."""
+    """A fixed sample of a split, in batches as a step would receive them. `visit` is called inside `evaluating`."""
 
     parts: list[LoaderSample | CopiedSample]
     prepare: Callable[[Any], Any]
@@ -37,35 +36,42 @@ class Probe:
     class_sizes: dict[int, float] | None = None
     is_augmented: bool = False
     hook_owner: object = None
-    first_batch: Any = None
+    # Found once for each probe: whether its inputs are on another scale than validation's, and its points for a call.
+    is_on_another_scale: bool | None = None
+    points: tuple[ModelCall, ProbePoints] | None = None
 
     def visit(self, visitor: Visitor) -> None:
         # Seeded, so that a resumed run sees what an unbroken one does, also through a hook that draws numbers.
         with preserved(reachable([self.hook_owner]), seed=0):
             for part in self.parts:
-                part.visit(lambda batch: visitor(self._prepared(batch)))
+                part.visit(lambda batch: visitor(self.prepare(batch)))
 
-    def _prepared(self, batch: Any) -> Any:
-        batch = self.prepare(batch)
-        if self.first_batch is None:
-            self.first_batch = cloned(batch)
-        return batch
+
+def is_augmented(trainer: Trainer, sample: LoaderSample, call: ModelCall) -> bool:
+    """Whether two reads give the model different inputs. A data set, collate function or transfer hook can augment."""
+
+    def read(seed: int) -> list[Tensor]:
+        batches: list[Any] = []
+        with preserved(reachable([trainer_access.datamodule(trainer)]), seed=seed):
+            sample.read(lambda batch: batches.append(trainer_access.transferred(trainer, batch)), seed=seed)
+            return tensors_in(batches if call.inputs is None else list(map(call.inputs_of, batches)))
+
+    return not all(agree(first, second, 0.0) for first, second in zip(read(0), read(1), strict=False))
 
 
 class Splits:
     """Samples are drawn when first needed, and again whenever the Trainer reloads its training data."""
 
-    def __init__(self, trainer: Trainer, options: Options, ranks: Ranks, trained_on: list[Any]) -> None:
+    def __init__(self, trainer: Trainer, options: Options, trained_on: list[Any]) -> None:
         self._data = TrainingData(trainer, options.train_loader, trained_on)
         self._trainer = trainer
         self._transfer: Callable[..., Any] = partial(trainer_access.transferred, trainer)
         self._options = options
-        self._ranks = ranks
+        self._share = slice(trainer.global_rank, None, trainer.world_size)
         self._seen_in_training = CopiedSample(options.probe_size)
         self._seen_in_validation = defaultdict[int, CopiedSample](partial(CopiedSample, options.probe_size))
         self._probes: dict[str, Probe] = {}
         self._loaded: object = None
-        self._points: tuple[Probe | None, ModelCall | None, ProbePoints] = None, None, ProbePoints()
 
     def offer_training_batch(self, batch: Any) -> None:
         self._forget_if_reloaded()
@@ -83,7 +89,7 @@ class Splits:
 
     @property
     def copies_training_batches(self) -> bool:
-        return self._data.must_be_watched
+        return self._data.must_be_copied
 
     def _cached(self, name: str, build: Callable[[], Probe]) -> Probe:
         self._forget_if_reloaded()
@@ -109,28 +115,17 @@ class Splits:
         return Probe([sample], lambda batch: map_leaves(lambda tensor: tensor.to(device), batch), origin)
 
     def _fitting(self, call: ModelCall) -> list[Any]:
-        """The training loaders whose batches the model's call can take."""
-        found = self._data.given() or self._data.own()
-        if not found:
-            raise CannotMeasureError("This Trainer has no training data. Pass it to the monitor as `train_loader=`.")
-        if len(found) == 1:
-            return found
-
         def fits(loader: DataLoader[Any]) -> bool:
             probe = self._transferring([LoaderSample(loader, loaders.examples_of(loader)[0][:2])], "")
             try:
                 probe.visit(call.outcomes if isinstance(call.task, Task) else call.inputs_of)
-            except Exception:
+            except (CannotMeasureError, ConfigurationError):
                 return False
             return True
 
-        if fitting := list(filter(fits, found)):
-            return fitting
-        raise CannotMeasureError(
-            "No single training loader gives batches like those of validation. Pass one that does as `train_loader=`."
-        )
+        return self._data.usable(fits)
 
-    def for_class_gap(self, call: ModelCall) -> Probe:
+    def training(self, call: ModelCall) -> Probe:
         """This rank's share of a class-stratified sample, or of all that the user's own loader holds."""
         if self.copies_training_batches and self._data.own():
             return self._copies(self._seen_in_training, "training")
@@ -140,7 +135,7 @@ class Splits:
         found, is_given = self._fitting(call), bool(self._data.given())
         if not loaders.is_indexable(found[0]):
             return self._given_stream(found[0])
-        parts, sizes, is_distinct, is_augmented = [], Counter[int](), True, False
+        parts, sizes, is_distinct, augmented = [], Counter[int](), True, False
         populations = [self._data.keys(loader) for loader in found]
         total, has_classes = sum(len(keys) for keys, _ in populations), call.require_task().form is Form.CLASSES
         for loader, (keys, is_shared) in zip(found, populations, strict=True):
@@ -152,17 +147,20 @@ class Splits:
                 (lambda batch: call.labels_of(self._transfer(batch))) if has_classes else None,
                 call.require_task().ignore_index,
             )
-            parts.append(LoaderSample(loader, chosen, share=self._ranks.share if is_shared else slice(None)))
+            parts.append(LoaderSample(loader, chosen, share=self._share if is_shared else slice(None)))
             sizes.update(
-                {label: count / (self._ranks.count if is_shared else 1) for label, count in (class_sizes or {}).items()}
+                {
+                    label: count / (self._trainer.world_size if is_shared else 1)
+                    for label, count in (class_sizes or {}).items()
+                }
             )
             is_distinct &= is_shared
-            is_augmented |= self._differs_between_reads(loader, chosen[:8], call)
+            augmented |= is_augmented(self._trainer, LoaderSample(loader, chosen[:8]), call)
         origin = "the given `train_loader`" if is_given else "all training examples"
         if not is_given and total > self._options.probe_size:
             origin = f"a fixed {'class-stratified' if sizes else 'uniform'} sample of the {total:,} training examples"
         return self._transferring(
-            parts, origin, is_distinct_on_ranks=is_distinct, class_sizes=dict(sizes) or None, is_augmented=is_augmented
+            parts, origin, is_distinct_on_ranks=is_distinct, class_sizes=dict(sizes) or None, is_augmented=augmented
         )
 
     def _given_stream(self, stream: Any) -> Probe:
@@ -173,25 +171,16 @@ class Splits:
 
         return self._cached("given stream", build)
 
-    def _differs_between_reads(self, loader: DataLoader[Any], keys: list[Any], call: ModelCall) -> bool:
-        def read(seed: int) -> list[Tensor]:
-            batches: list[Any] = []
-            LoaderSample(loader, keys).read(lambda batch: batches.append(self._transfer(batch)), seed=seed)
-            return tensors_in(batches if call.inputs is None else list(map(call.inputs_of, batches)))
-
-        return not all(agree(first, second, 0.0) for first, second in zip(read(0), read(1), strict=False))
-
     def points(self, call: ModelCall) -> ProbePoints:
         """From a uniform sample of the training data or, where that cannot be fed, from the observed step's inputs."""
         points = ProbePoints()
         if call.inputs is not None:
             with suppress(CannotMeasureError):
                 probe = self._uniform(call)
-                known_probe, known_call, known = self._points
-                if known_probe is probe and known_call is call and call.has_fixed_inputs:
-                    return known
-                probe.visit(lambda batch: points.include(call.inputs_of(batch)))
-                self._points = probe, call, points
+                if probe.points is None or probe.points[0] is not call or not call.has_fixed_inputs:
+                    probe.visit(lambda batch: points.include(call.inputs_of(batch)))
+                    probe.points = call, points
+                points = probe.points[1]
         if points.inputs is None:
             points.include(call.example)
         return points
@@ -219,7 +208,7 @@ class Splits:
 
         def build() -> Probe:
             keys, is_shared = loaders.examples_of(found[0])
-            share = self._ranks.share if is_shared else slice(None)
+            share = self._share if is_shared else slice(None)
             sample = LoaderSample(found[0], samples.shuffled(keys, self._options.probe_size), share=share)
             return self._transferring([sample], "the validation data", loader=loader, is_distinct_on_ranks=is_shared)
 

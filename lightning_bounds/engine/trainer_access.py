@@ -7,27 +7,20 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-
-def is_a(instance: object, *class_names: str) -> bool:
-    """`isinstance` by name, which holds across the `lightning` and `pytorch_lightning` namespaces."""
-    return any(base.__name__ in class_names for base in type(instance).__mro__)
+from lightning_bounds.errors import users_code
+from lightning_bounds.reporting.loggers import is_a
 
 
 def logger_step(trainer: Trainer, *, at_train_epoch_end: bool = False) -> int:
     """The x-coordinate that the user's own metrics get now. It counts batches, which `global_step` does not."""
-    if (chosen := _metrics(trainer).get("step")) is not None:
+    if (chosen := callback_metrics(trainer).get("step")) is not None:
         return int(chosen)
     return max(0, trainer.fit_loop.epoch_loop._batches_that_stepped - at_train_epoch_end)
 
 
-def _metrics(trainer: Trainer) -> dict[str, Tensor]:
+def callback_metrics(trainer: Trainer) -> dict[str, Tensor]:
+    """Unlike the public property, this does not make Lightning compute the user's metrics early."""
     return trainer._logger_connector._callback_metrics
-
-
-def offer_to_callbacks(trainer: Trainer, key: str, value: Tensor, *, keep_existing: bool = False) -> None:
-    """Put a value into `callback_metrics` without making Lightning compute the user's metrics early."""
-    if not (keep_existing and key in _metrics(trainer)):
-        _metrics(trainer)[key] = value
 
 
 def callbacks(trainer: Trainer) -> list[Any]:
@@ -73,9 +66,10 @@ def as_validation(trainer: Trainer) -> Iterator[None]:
 
 def transferred(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
     """The batch after the precision plugin and the three transfer hooks."""
-    batch = trainer.precision_plugin.convert_input(batch)
-    batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
-    return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
+    with users_code("Transferring a batch to the device"):
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
+        return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
 
 def loaders_in(collection: Any) -> list[Any]:
@@ -96,7 +90,9 @@ def training_loaders(trainer: Trainer) -> list[Any]:
         return list(combined.flattened)
     for owner in (datamodule(trainer), trainer.lightning_module):
         if owner is not None and type(owner).train_dataloader.__qualname__ != "DataHooks.train_dataloader":
-            return loaders_in(owner.train_dataloader())
+            with users_code("`train_dataloader`"):
+                given = owner.train_dataloader()
+            return loaders_in(given)
     return []
 
 
@@ -111,22 +107,12 @@ def held_out_loaders(trainer: Trainer) -> list[Any]:
     return [] if loop._combined_loader is None else list(loop._combined_loader.flattened)
 
 
-def watch_interval(trainer: Trainer, watcher: Any) -> tuple[str, int]:
+def reading_interval(trainer: Trainer, reader: Any) -> tuple[str, int]:
     """When a ModelCheckpoint or EarlyStopping reads its key: ("steps" | "epochs" | "validations" | "time", period)."""
-    if is_a(watcher, "EarlyStopping"):
-        return "epochs" if watcher._check_on_train_epoch_end else "validations", 1
-    if watcher._every_n_train_steps:
-        return "steps", watcher._every_n_train_steps
-    if not watcher._every_n_epochs:
+    if is_a(reader, "EarlyStopping"):
+        return "epochs" if reader._check_on_train_epoch_end else "validations", 1
+    if reader._every_n_train_steps:
+        return "steps", reader._every_n_train_steps
+    if not reader._every_n_epochs:
         return "time", 0
-    return "epochs" if watcher._should_save_on_train_epoch_end(trainer) else "validations", watcher._every_n_epochs
-
-
-def logger_prefix(logger: Any) -> str:
-    """What a TensorBoardLogger puts before each tag."""
-    return f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
-
-
-def event_writer(logger: Any) -> Any:
-    """A TensorBoardLogger's file, which takes summaries as they are."""
-    return logger.experiment._get_file_writer()
+    return "epochs" if reader._should_save_on_train_epoch_end(trainer) else "validations", reader._every_n_epochs

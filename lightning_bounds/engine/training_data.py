@@ -1,6 +1,6 @@
 """Which loaders hold the training data, and which of their examples training can reach."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.ranks import is_spread_over_ranks
-from lightning_bounds.errors import ConfigurationError
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UserCodeError, users_code
 from lightning_bounds.isolation.state import preserved
 from lightning_bounds.sampling import loaders
 
@@ -21,7 +21,7 @@ def resolved(trainer: Trainer, given: Any, argument: str) -> Any:
     method = next((getattr(owner, given) for owner in owners if hasattr(owner, given)), None)
     if not callable(method):
         raise ConfigurationError(f"`{argument}={given!r}` names no method of the DataModule or the module.")
-    with preserved():
+    with preserved(), users_code(f"`{given}`"):
         return method()
 
 
@@ -36,8 +36,8 @@ class TrainingData:
         self._before_training: list[Any] | None = None
 
     @property
-    def must_be_watched(self) -> bool:
-        """Whether what training sees can only be known by watching it: a stream, or a random part of the data."""
+    def must_be_copied(self) -> bool:
+        """Whether what training sees can only be known from its own batches: a stream, or a random part of the data."""
         if self.given():
             return False
         found = self.own()
@@ -66,9 +66,19 @@ class TrainingData:
             try:
                 with preserved():
                     self._before_training = trainer_access.training_loaders(self._trainer)
-            except Exception:
+            except UserCodeError:
                 self._before_training = []  # Most DataModules load their training data only for `fit`.
         return self._before_training or self._trained_on
+
+    def usable(self, fits: Callable[[DataLoader[Any]], bool]) -> list[Any]:
+        """The given loader, or the Trainer's: of several, those whose batches the model's call `fits`."""
+        if not (found := self.given() or self.own()):
+            raise CannotMeasureError("This Trainer has no training data. Pass it to the monitor as `train_loader=`.")
+        if len(found) == 1 or (found := list(filter(fits, found))):
+            return found
+        raise CannotMeasureError(
+            "No single training loader gives batches like those of validation. Pass one that does as `train_loader=`."
+        )
 
     def keys(self, loader: DataLoader[Any]) -> tuple[Sequence[Any], bool]:
         keys, is_shared = loaders.examples_of(loader)

@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_bounds.engine.trainer_access import is_a
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
 from lightning_bounds.experiments.trainers import listed
 from lightning_bounds.graph.inputs import settings_in, tensors_in
 from lightning_bounds.isolation.model import storage_address
 from lightning_bounds.isolation.state import preserved, reachable
+from lightning_bounds.reporting.loggers import is_a
 
 DIGEST_BATCH = 64
 _LEARNING_OPTIONS = (

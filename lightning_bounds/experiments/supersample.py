@@ -15,9 +15,8 @@ from torch.utils.data import DataLoader, Subset
 
 from lightning_bounds.arguments import checked_integer
 from lightning_bounds.classwise.information import Array
+from lightning_bounds.dashboard.notes import Notes
 from lightning_bounds.engine.options import Options
-from lightning_bounds.engine.schedule import Schedule
-from lightning_bounds.engine.trainer_access import is_a
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.experiments import identity, records, trainers
 from lightning_bounds.experiments.arguments import checked_length, checked_options
@@ -26,6 +25,7 @@ from lightning_bounds.experiments.records import RecordError, RunRecord
 from lightning_bounds.experiments.results import SupersampleResults
 from lightning_bounds.isolation.state import preserved
 from lightning_bounds.quantities.classes import ClassTags
+from lightning_bounds.reporting.loggers import is_a
 
 _PAIRS, _MASK, _TRAINING = range(3)  # Separate random streams: a run's seed must say nothing of its mask.
 
@@ -111,7 +111,8 @@ class SupersampleExperiment:
         self._class_names, self._tags = class_names, ClassTags(class_names)
         self._plan = [(supersample, run) for supersample in range(supersamples) for run in range(runs)]
         self._epochs = [*range(every_n_epochs, max_epochs, every_n_epochs), max_epochs]
-        self._options = Options(submodule, batch_fn, output_fn, Schedule(every_n_epochs, None), "", "raise")
+        self._options = Options.among(locals())
+        self._every_n_epochs = every_n_epochs
         self._trainer_options = checked_options("trainer_options", trainer_options)
         self._loader_options = checked_options("loader_options", loader_options)
         self._clean_options = {**self._loader_options, "drop_last": False}
@@ -140,7 +141,7 @@ class SupersampleExperiment:
         missing = [key for key in own if key not in done]
         self._say(f"{len(missing)} of {len(own)} runs to train, into {self.folder}")
         examples: dict[int, Examples] = {}
-        notes: dict[str, str] = {}
+        notes: Notes = {}
         start = time.monotonic()
         for count, (supersample, run) in enumerate(missing, 1):
             path = self.folder / records.record_name(supersample, run)
@@ -213,7 +214,7 @@ class SupersampleExperiment:
         sample = self._indices(0).flatten()[: identity.DIGEST_BATCH].tolist()
         return {
             **{"seed": self._seed, "pairs": self._pairs, "batch_size": self._batch_size},
-            **{"max_epochs": self._epochs[-1], "every_n_epochs": self._options.schedule.every_n_epochs},
+            **{"max_epochs": self._epochs[-1], "every_n_epochs": self._every_n_epochs},
             **{"dataset size": len(self._dataset), "data": identity.examples_digest(self._clean, sample)},
             **({} if self._val_dataset is None else {"validation size": len(self._val_dataset)}),
             **({"drop_last": True} if self._loader_options.get("drop_last") else {}),
@@ -227,7 +228,7 @@ class SupersampleExperiment:
             records.require_same_examples(path, record.examples == self._digest(record.supersample), "this one")
         return {(record.supersample, record.run): record for record in found.values()}
 
-    def _train_one(self, supersample: int, run: int, examples: Examples, notes: dict[str, str]) -> RunRecord:
+    def _train_one(self, supersample: int, run: int, examples: Examples, notes: Notes) -> RunRecord:
         indices, digest = self._indices(supersample), self._digest(supersample)
         mask = self._stream(_MASK, supersample, run).randint(2, size=self._pairs, dtype=np.int64)
         chosen = indices[np.arange(self._pairs), mask].tolist()

@@ -13,9 +13,9 @@ import pytorch_lightning
 import torch
 
 from lightning_bounds import torch_access
-from lightning_bounds.engine.trainer_access import is_a
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.isolation.state import preserved, reachable
+from lightning_bounds.reporting.loggers import is_a
 
 
 def uncompiled(module: Any) -> Any:

@@ -1,27 +1,19 @@
-"""What the per-class quantities share: pooling counts over ranks, and which classes are logged under which names."""
+"""What the per-class quantities share: the classes' sizes, and which classes are logged under which names."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from lightning_bounds.dashboard.keys import distinct_tags
-from lightning_bounds.engine.quantity import Moment
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.dashboard.keys import distinct_tags, for_loader, loader_of, without_loader
+from lightning_bounds.engine.measurement import Measurement
+from lightning_bounds.engine.quantity import QuantityState, StoredState
+from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.inputs import cloned
 
 MAX_LOGGED_CLASSES = 100
 NEWLY_FOLLOWED = 10
-
-
-def pooled(by_rank: Sequence[Tensor | None], are_distinct: bool, split: str) -> Tensor:
-    counts = [found for found in by_rank if found is not None]
-    if not counts:
-        raise CannotMeasureError(f"The {split} loader gave no examples.")
-    # Without a distributed sampler every rank may hold the same data, which must not narrow the intervals.
-    are_replicas = not are_distinct and all(torch.equal(counts[0], other) for other in counts)
-    return counts[0] if are_replicas else torch.stack(counts).sum(0)
 
 
 def real_class_sizes(by_rank: Iterable[tuple[dict[int, float] | None, Tensor | None]], classes: int) -> Tensor:
@@ -35,20 +27,28 @@ def real_class_sizes(by_rank: Iterable[tuple[dict[int, float] | None, Tensor | N
     return sizes
 
 
-def require_classifier(moment: Moment) -> None:
-    if not moment.validates:
-        raise CannotMeasureError("There is no validation data. Give the Trainer a `validation_step` and its loader.")
-    moment.call.require_task()
+@dataclass
+class FollowedClasses(QuantityState):
+    """Which classes have keys of their own, by held-out loader. `name` is the lists' name in checkpoints."""
 
+    name: str
+    by_loader: dict[int, list[int]] = field(default_factory=dict)
 
-def logged_classes(badness: Tensor, memory: dict[str, Any], name: str) -> list[int]:
-    """All classes or, where that would flood the loggers, those that have been among the worst."""
-    if len(badness) <= MAX_LOGGED_CLASSES:
-        return list(range(len(badness)))
-    worst = badness.nan_to_num(-2.0).argsort(descending=True, stable=True)[:NEWLY_FOLLOWED].tolist()
-    followed = [index for index in memory.get(name, []) if index < len(badness)]
-    memory[name] = list(dict.fromkeys([*followed, *worst]))[:MAX_LOGGED_CLASSES]
-    return list(memory[name])
+    def updated(self, badness: Tensor, loader: int = 0) -> list[int]:
+        """All classes or, where that would flood the loggers, those that have been among the worst."""
+        if len(badness) <= MAX_LOGGED_CLASSES:
+            return list(range(len(badness)))
+        worst = badness.nan_to_num(-2.0).argsort(descending=True, stable=True)[:NEWLY_FOLLOWED].tolist()
+        followed = [index for index in self.by_loader.get(loader, []) if index < len(badness)]
+        self.by_loader[loader] = list(dict.fromkeys([*followed, *worst]))[:MAX_LOGGED_CLASSES]
+        return self.by_loader[loader]
+
+    def stored(self) -> StoredState:
+        return {for_loader(self.name, loader): list(classes) for loader, classes in self.by_loader.items()}
+
+    def restored(self, stored: StoredState) -> "FollowedClasses":
+        own = {loader_of(name): list(classes) for name, classes in stored.items() if without_loader(name) == self.name}
+        return FollowedClasses(self.name, own)
 
 
 class ClassTags:
@@ -60,11 +60,10 @@ class ClassTags:
         self._names = list(class_names if class_names is not None else [])
         self._tags = None if class_names is None else distinct_tags(list(class_names))
 
-    def check(self, moment: Moment) -> None:
+    def check(self, measurement: Measurement) -> None:
         """Classify the batch that the call was found on, and count its classes."""
-        require_classifier(moment)
-        with moment.evaluating():
-            self.require_classes(moment.call.classify(cloned(moment.call.first_batch))[0].shape[1])
+        with measurement.evaluating():
+            self.require_classes(measurement.call.classify(cloned(measurement.call.first_batch))[0].shape[1])
 
     def require_classes(self, classes: int) -> None:
         if self._tags is not None and len(self._tags) != classes:

@@ -3,7 +3,7 @@
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -15,11 +15,12 @@ import lightning_bounds.figures as figures
 from lightning_bounds.dashboard.findings import findings
 from lightning_bounds.dashboard.keys import KINDS, entry_of, without_loader
 from lightning_bounds.dashboard.layout import charted_tag, is_charted, layout
-from lightning_bounds.dashboard.records import History
+from lightning_bounds.dashboard.notes import Note, as_texts
+from lightning_bounds.dashboard.records import Records
 from lightning_bounds.dashboard.wording import as_markdown_text
-from lightning_bounds.engine import trainer_access
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.isolation.state import preserved
+from lightning_bounds.reporting.loggers import LoggerAdapter, Update
 
 # Figures are drawn at the first and the last measurement, and between them for at most this share of the time.
 _FIGURE_SHARE = 0.002
@@ -28,34 +29,44 @@ _FIGURE_SHARE = 0.002
 _LOGGED: WeakKeyDictionary[Any, dict[str, tuple[str, str]]] = WeakKeyDictionary()
 
 
-class Board:
-    """One monitor's access to one TensorBoardLogger."""
+class TensorBoardAdapter(LoggerAdapter):
+    """One monitor's access to one TensorBoardLogger, whose private members are read only here."""
 
     def __init__(self, logger: Any, prefix: str, name: str) -> None:
-        self._logger = logger
-        self._prefix = trainer_access.logger_prefix(logger) + prefix
+        super().__init__(logger)
+        self._logger_prefix = f"{logger._prefix}{logger.LOGGER_JOIN_CHAR}" if logger._prefix else ""
+        self._prefix = self._logger_prefix + prefix
         self._name = name
         self._next_drawing = 0.0
         self._records_drawn = 0
 
-    def introduce(self, values: Mapping[str, float], keys: Mapping[str, str], step: int) -> set[str]:
+    def write(self, update: Update) -> None:
+        written = self._introduce(update.scalars, update.keys, update.step)
+        if update.scalars:
+            self._log({tag: value for tag, value in update.scalars.items() if tag not in written}, update)
+        notes = update.history.notes.values()
+        if update.has_new_notes:
+            self._write_notes(as_texts(notes), update.step)
+        self._write_findings(update.history.records if update.keys else [], notes, update.step)
+
+    def _introduce(self, values: Mapping[str, float], keys: Mapping[str, str], step: int) -> set[str]:
         """Lay out the tags that are new, and write their first value, which alone can carry a description.
 
         `keys` gives each tag's key. Returns the tags that were written.
         """
         from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR, Summary, SummaryMetadata
 
-        logged, own = _LOGGED.setdefault(self._logger, {}), trainer_access.logger_prefix(self._logger)
+        logged, own = _LOGGED.setdefault(self.logger, {}), self._logger_prefix
         for tag, value in values.items():
             if (copy := charted_tag(own + tag)) != own + tag and is_charted(without_loader(keys[tag])):
-                self._logger.experiment.add_scalar(copy, value, step)
+                self.logger.experiment.add_scalar(copy, value, step)
         if not (new := [tag for tag in keys if tag not in logged]):
             return set()
         for tag in new:
             key = without_loader(keys[tag])
             logged[tag] = own + tag.removesuffix(key), key
-        self._logger.experiment.add_custom_scalars(layout(logged.values()))
-        if type(self._logger).log_metrics.__qualname__ != "TensorBoardLogger.log_metrics":
+        self.logger.experiment.add_custom_scalars(layout(logged.values()))
+        if type(self.logger).log_metrics.__qualname__ != "TensorBoardLogger.log_metrics":
             return set()  # A subclass may filter or rename what it is given.
         summary, written = Summary(), set()
         for tag in new:
@@ -68,41 +79,41 @@ class Board:
                 )
                 summary.value.add(tag=own + tag, simple_value=values[tag], metadata=metadata)
                 written.add(tag)
-        trainer_access.event_writer(self._logger).add_summary(summary, step)
+        self.logger.experiment._get_file_writer().add_summary(summary, step)
         return written
 
-    def write_notes(self, notes: Iterable[str], step: int) -> None:
+    def _write_notes(self, notes: Iterable[str], step: int) -> None:
         # Indented, Markdown shows it as it is, whatever the class and module names hold.
-        text = textwrap.indent("\n\n".join(map(_wrapped, dict.fromkeys(notes))), "    ")
-        self._logger.experiment.add_text(f"{self._prefix}notes/{self._name}", text, step)
+        text = textwrap.indent("\n\n".join(map(_wrapped, notes)), "    ")
+        self.logger.experiment.add_text(f"{self._prefix}notes/{self._name}", text, step)
 
-    def write_findings(self, history: History, notes: Sequence[str], step: int) -> None:
+    def _write_findings(self, records: Records, notes: Iterable[Note], step: int) -> None:
         paragraphs = [
-            f"**{finding.topic}.** {as_markdown_text(finding.text)}"
+            f"**{finding.kind}.** {as_markdown_text(finding.text)}"
             + (f" *What to try:* {finding.advice}" if finding.advice else "")
-            for finding in findings(history, notes)
+            for finding in findings(records, notes)
         ]
         if paragraphs:
-            self._logger.experiment.add_text(f"{self._prefix}findings/{self._name}", "\n\n".join(paragraphs), step)
+            self.logger.experiment.add_text(f"{self._prefix}findings/{self._name}", "\n\n".join(paragraphs), step)
 
-    def draw(self, history: History, step: int, *, is_last: bool = False) -> None:
+    def draw(self, records: Records, step: int, *, is_last: bool) -> None:
         start = perf_counter()
-        if len(history) == self._records_drawn or (start < self._next_drawing and not is_last):
+        if len(records) == self._records_drawn or (start < self._next_drawing and not is_last):
             return
         from matplotlib.backends.backend_agg import FigureCanvasAgg
 
         self._next_drawing = math.inf  # If it fails, only the last drawing is tried again.
-        self._records_drawn, stage = len(history), history[-1]["stage"]
-        records = [record for record in history if record["stage"] == stage]
+        self._records_drawn, stage = len(records), records[-1]["stage"]
+        shown = [record for record in records if record["stage"] == stage]
         with preserved(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
             for name in figures.__all__:
                 with suppress(CannotMeasureError):
-                    canvas = FigureCanvasAgg(getattr(figures, name)(records))
+                    canvas = FigureCanvasAgg(getattr(figures, name)(shown))
                     canvas.draw()  # type: ignore[no-untyped-call]
                     pixels = np.asarray(canvas.buffer_rgba())[..., :3]  # type: ignore[no-untyped-call]
                     tag = f"{self._prefix}{'test_' * (stage == 'test')}figures/{name}"
-                    self._logger.experiment.add_image(tag, pixels, step, dataformats="HWC")
+                    self.logger.experiment.add_image(tag, pixels, step, dataformats="HWC")
         self._next_drawing = start + (perf_counter() - start) / _FIGURE_SHARE
 
 

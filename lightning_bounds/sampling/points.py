@@ -49,9 +49,10 @@ def _is_numeric(source: Any) -> bool:
 
 def differs_in_scale(call: ModelCall, batch: Any) -> bool:
     """Whether the inputs in `batch` have a very different spread or mean from those of the call's example batch."""
-    pairs = zip(tensors_in(call.example), tensors_in(call.inputs_of(batch)), strict=True)
-    known, other = next((a.float(), b.float()) for a, b in pairs if a.is_floating_point())
+    pairs = zip(tensors_in(call.example), tensors_in(call.inputs and call.inputs_of(batch)), strict=False)
+    known, other = next(((a.float(), b.float()) for a, b in pairs if a.is_floating_point()), (None, None))
+    if known is None or other is None or min(known.numel(), other.numel()) < 64:
+        return False
     (spread, mean), (other_spread, other_mean) = torch.std_mean(known), torch.std_mean(other)
     smaller, larger = sorted([float(spread), float(other_spread)])
-    has_enough = min(known.numel(), other.numel()) >= 64
-    return has_enough and (larger > 8 * smaller or abs(float(mean - other_mean)) > 3 * larger)
+    return larger > 8 * smaller or abs(float(mean - other_mean)) > 3 * larger

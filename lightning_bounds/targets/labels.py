@@ -8,6 +8,11 @@ from torch import Tensor
 from lightning_bounds.errors import CannotMeasureError
 
 MAX_CLASSES = 1_000_000
+SOFT_LABELS = "The targets are regression values or soft labels, as mixup and smoothing make them, and not classes."
+
+
+class SoftLabelsError(CannotMeasureError):
+    """The targets are not whole numbers."""
 
 
 def class_labels(targets: Tensor) -> Tensor:
@@ -20,10 +25,7 @@ def class_labels(targets: Tensor) -> Tensor:
             f"The targets have shape {tuple(targets.shape)}: a label per pixel or token, not one per example."
         )
     if targets.is_floating_point() and not bool((targets == targets.round()).all()):
-        raise CannotMeasureError(
-            "The targets are soft labels or regression values, not classes. If mixup or smoothing made them, give "
-            "hard labels with `batch_fn=` or `train_loader=`."
-        )
+        raise SoftLabelsError(f"{SOFT_LABELS} Give hard labels with `batch_fn=` or `train_loader=`.")
     if targets.ndim == 1:
         return targets.long()
     if not bool(((targets == 0) | (targets == 1)).all() & (targets.sum(1) == 1).all()):

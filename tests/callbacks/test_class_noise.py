@@ -168,7 +168,6 @@ def test_only_the_noise_changes_training(name):
     assert noisy[0][1:] == plain[0][1:]
 
 
-@pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
 def test_beside_a_monitor():
     states = []
     for monitors in ([], [BoundsMonitor()]):
@@ -283,7 +282,7 @@ def main(folder):
     for name, window in (("plain", 1), ("accumulation", 2), ("mixed hardware", 1)):
         module = OwnShard()
         if name == "mixed hardware":
-            class_noise._hardware = lambda device: str(torch.distributed.get_rank())
+            class_noise.hardware = lambda device: str(torch.distributed.get_rank())
             randn = torch.randn
             torch.randn = lambda *a, randn=randn, **k: randn(*a, **k) * (1 + torch.distributed.get_rank())
         options = {"accelerator": "cpu", "devices": 2, "strategy": DDPStrategy(), "use_distributed_sampler": False}

@@ -214,7 +214,7 @@ def test_each_validation_loader_gets_its_own_gaps(schedule, options):
     module, monitor, logger = SeveralLoaders(), ClassGapMonitor(prefix="a/", **schedule), MemoryLogger()
     held_out = [DataLoader(data, 16) for data in (VAL, SHIFTED, SHIFTED)]
     stopper = EarlyStopping("a/loader1_class_gap/overall", patience=9)
-    with pytest.warns(MonitorWarning, match="No class gap for held-out loader #2. The step scores it with"):
+    with pytest.warns(MonitorWarning, match="Skipped the class gap for held-out loader #2. The step scores it with"):
         fit(module, monitor, stopper, data=(loaders()[0], held_out), logger=logger, **options)
     net, record = module.net.eval(), monitor.history[-1]
     flipped = gaps_of(net, val=TensorDataset(-SHIFTED[:][0], SHIFTED[:][1]))

@@ -10,7 +10,7 @@ from lightning_bounds import BoundsMonitor, log10_path_norm
 from tests.helpers.harness import Classifier, assert_has, fit, gaps_of, said, seed_all, training_state
 from tests.oracles.gaps import expected_gaps
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")]
+pytestmark = pytest.mark.slow
 
 
 class FineTuned(Classifier):

@@ -42,7 +42,7 @@ from tests.helpers.models import Function
 from tests.helpers.setups import SETUPS, Configurable, Data, plain_copy, train
 from tests.oracles.robustness import expected_risks, linear_worst_margins
 
-pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore::lightning_bounds.MonitorWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 EPSILON = 0.1
 PIXELS = [TensorDataset((0.3 + 0.5 * split[:][0]).clamp(0, 1), split[:][1]) for split in (TRAIN, VAL)]
 MEAN, STD = torch.linspace(0.2, 0.7, 6), torch.linspace(0.2, 0.5, 6)
@@ -190,6 +190,7 @@ def test_samples_are_bounded_and_stand_for_their_splits():
     assert_has(monitor.history[-1], dict.fromkeys(sizes, 20))
 
 
+@pytest.mark.may_warn("gradient is exactly 0", "are augmented")
 def test_masked_gradients_and_augmentation_are_reported():
     assert "gradient is exactly 0" in said(measured(Classifier(nn.Sequential(Function(torch.round), nn.Linear(6, 3)))))
     monitor = measured(Classifier(), data=(Noisy(), VAL))

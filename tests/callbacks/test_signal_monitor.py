@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_bounds import CannotMeasureError, SignalPropagationMonitor, init
-from lightning_bounds.callbacks import signal_propagation
+from lightning_bounds.quantities import signals as signal_propagation
 from tests.helpers import resuming
 from tests.helpers.harness import (
     CLASSES,
@@ -36,7 +36,7 @@ from tests.helpers.ranks import TWO_RANKS, Sharded, whole_state
 from tests.helpers.setups import SETUPS, Manual, plain_copy, train
 from tests.oracles import gaussian as oracle
 
-pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore::lightning_bounds.MonitorWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 QUICK = ("generators", "pruned and spectral norm", "bf16-mixed", "manual optimisation")
 
 

@@ -6,6 +6,7 @@ import pytest
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from lightning_bounds.dashboard.findings import findings
+from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.dashboard.wording import as_markdown_text, power_of_ten
 
 
@@ -19,7 +20,11 @@ def gaps(**classes):
 @pytest.mark.parametrize(
     ("record", "said", "not_said"),
     [
-        (gaps(cat=0.3, dog=0.2) | {"class_gap_outlier/dog": 1}, "larger for dog (+20.0%, 95% interval +10.0%", "cat"),
+        (
+            gaps(cat=0.3, dog=0.2) | {"class_gap_outlier/dog": 1},
+            "explains: dog (+20.0%, 95% interval +10.0%",
+            "cat",
+        ),
         (gaps(cat=0.05, dog=-0.3) | {"class_gap_outlier/dog": -1}, "no class is worse", "dog"),
         (gaps(cat=0.0) | {"class_gap_probe/augmented": 1}, "reads low", "probe_size"),
         ({"lipschitz/log10_upper": 2.0, "lipschitz/log10_measured": 1.0}, "at most 10 times too high", "vacuous"),
@@ -48,9 +53,9 @@ def test_findings_follow_the_numbers(record, said, not_said):
     assert "old" not in text
 
 
-def test_only_failures_among_the_notes_are_findings():
-    notes = ["Measuring `net`.", "Skipped the path-norm. Why."]
-    assert [finding.text for finding in findings([], notes)] == notes[1:]
+def test_the_kind_of_a_note_and_not_its_words_makes_it_a_finding():
+    notes = [Note(NoteKind.SCOPE, "a", "Skipped nothing."), Note(NoteKind.SKIPPED, "b", "Measuring failed.")]
+    assert [(finding.kind, finding.text) for finding in findings([], notes)] == [("Not measured", "Measuring failed.")]
 
 
 def test_a_printed_bound_is_never_below_the_real_one():

@@ -30,8 +30,6 @@ from tests.helpers.harness import (
 )
 from tests.helpers.models import Function
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
-
 
 @pytest.fixture(params=[2, 0], ids=["sanity", "no sanity"])
 def monitored(request):
@@ -81,6 +79,7 @@ def test_one_logit(monitored, ending, loss):
 
 
 @pytest.mark.parametrize("arguments", [{}, {"batch_fn": tuple}])
+@pytest.mark.may_warn("this is regression")
 def test_one_output_for_regression(monitored, arguments):
     module = Classifier(mlp(1), lambda self, batch: functional.mse_loss(self.net(batch[0])[:, 0], batch[1].float()))
     monitor = monitored(module, loaders(blobs(90, 1, 2), blobs(50, 2, 2)), **arguments)
@@ -178,6 +177,7 @@ def test_either_step_can_reveal_the_call(monitored, loss, val_loss):
 @pytest.mark.parametrize(
     ("val_loss", "reason"), [(mixup, "cannot be repeated"), (unknown_loss, "no known classification loss")]
 )
+@pytest.mark.may_warn("no known classification loss", "cannot be repeated")
 def test_an_unrepeatable_call_is_refused_with_a_batch_fn_that_works(monitored, val_loss, reason):
     module = Classifier(loss=mixup, val_loss=val_loss)
     monitor = monitored(module)
@@ -187,11 +187,13 @@ def test_an_unrepeatable_call_is_refused_with_a_batch_fn_that_works(monitored, v
     assert_has(monitored(module, batch_fn=lambda batch: (batch[0], batch[1])).history[-1], all_values(module.net))
 
 
+@pytest.mark.may_warn("cannot be repeated")
 def test_a_number_read_from_the_batch_is_not_taken_for_a_constant(monitored):
     module = Classifier(loss=lambda self, batch: cross_entropy(self.net(batch[0] / batch[0].max().item()), batch[1]))
     assert_no_gap(monitored(module), "cannot be repeated")
 
 
+@pytest.mark.may_warn("other inputs than those inferred")
 def test_a_call_that_changes_with_the_batch_is_caught(monitored):
     def loss(self, batch):
         return cross_entropy(self.net(batch[0] if len(batch[0]) == 16 else -batch[0]), batch[1])
@@ -206,6 +208,7 @@ def test_a_temperature_that_the_step_anneals_is_followed(monitored):
     assert_has(monitored(module).history[-1], all_values(Function(lambda x, net: 3 * net(x), module.net)))
 
 
+@pytest.mark.may_warn("random")
 def test_a_random_model_is_refused(monitored):
     monitor = monitored(Classifier(nn.Sequential(mlp(), Function(lambda x: x + torch.randn_like(x)))))
     assert_no_gap(monitor, "random or stateful")
@@ -240,6 +243,7 @@ class TwoNetworks(Classifier):
         return self.teacher(x)
 
 
+@pytest.mark.may_warn("do not come from `teacher`")
 def test_forward_uses_another_network_than_validation(monitored):
     module = TwoNetworks()
     assert_has(monitored(module).history[-1], all_values(module.net))
@@ -277,6 +281,7 @@ def test_an_inner_part_is_bounded_while_the_gap_stays_the_whole_models(monitored
     assert record["lipschitz/log10_measured"] < record["lipschitz/log10_upper"]
 
 
+@pytest.mark.may_warn("no known classification loss")
 def test_embeddings_as_output(monitored):
     module = Classifier(mlp(5), lambda self, batch: torch.cdist(*[self.net(batch[0])] * 2).sub(1).square().mean())
     monitor = monitored(module)

@@ -24,8 +24,6 @@ from tests.helpers.harness import (
 )
 from tests.helpers.models import Function
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
-
 
 class Scaled(nn.Module):
     def __init__(self):
@@ -37,6 +35,7 @@ class Scaled(nn.Module):
 
 
 @pytest.mark.parametrize(("schedule", "validates"), [({}, True), ({"every_n_train_steps": 6}, True), ({}, False)])
+@pytest.mark.may_warn("no validation data")
 def test_an_argument_that_the_step_anneals_is_followed(schedule, validates):
     module = Classifier(Scaled(), lambda self, b: cross_entropy(self.net(b[0], scale=1.0 + self.current_epoch), b[1]))
     fit(module, monitor := BoundsMonitor(**schedule), data=loaders()[: 1 + validates])
@@ -58,6 +57,7 @@ def test_an_ordinary_step_is_watched_once_however_long_it_is(monkeypatch):
     assert_has(monitor.history[-1], gaps_of(nn.Sequential(*[module.net[0]] * 40, module.net[1])))
 
 
+@pytest.mark.may_warn("cannot be repeated", "could not be checked on other values")
 def test_a_list_from_the_batch_is_not_taken_for_a_constant():
     def collate(items):
         return *default_collate(items), [1.0 + int(y) for _, y in items]
@@ -68,6 +68,7 @@ def test_a_list_from_the_batch_is_not_taken_for_a_constant():
     assert_no_gap(monitor, "Python values from the batch")
 
 
+@pytest.mark.may_warn("size that differs")
 def test_a_length_that_differs_between_batches_is_not_taken_for_a_constant():
     def sequences(split, length):
         return TensorDataset(split.tensors[0][:, None].repeat(1, length, 1), split.tensors[1])
@@ -99,6 +100,7 @@ def test_reading_values_for_an_assertion_is_no_obstacle():
     assert_has(monitor.history[-1], gaps_of(lambda x: module.net.eval()(x / 2)))
 
 
+@pytest.mark.may_warn("different masks")
 def test_masks_that_differ_between_training_and_validation_are_refused():
     def loss(mask):
         return lambda self, b: cross_entropy(self.net(b[0])[b[mask]], b[1][b[mask]])
@@ -108,6 +110,7 @@ def test_masks_that_differ_between_training_and_validation_are_refused():
     assert_no_gap(monitor, "different masks")
 
 
+@pytest.mark.may_warn("threshold of its own")
 def test_a_threshold_of_the_steps_own_is_refused():
     def loss(self, batch):
         scores = self.net(batch[0])[:, 0]
@@ -120,6 +123,7 @@ def test_a_threshold_of_the_steps_own_is_refused():
     assert_no_gap(monitor, "threshold of its own")
 
 
+@pytest.mark.may_warn("Paths do not describe softmax")
 def test_probabilities_are_known_by_their_values():
     net = Function(lambda x, a, b: (a(x).softmax(1) + b(x).softmax(1)) / 2, mlp(), mlp())
     module = Classifier(net, lambda self, b: -self.net(b[0])[:, 0].mean())

@@ -20,8 +20,6 @@ from tests.helpers.harness import (
 )
 from tests.helpers.setups import MONITORS, SETUPS, Configurable, Data, plain_copy, train
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
-
 
 def merged(monitors, index=-1):
     return {key: value for monitor in monitors if monitor.history for key, value in monitor.history[index].items()}
@@ -29,6 +27,7 @@ def merged(monitors, index=-1):
 
 @pytest.mark.parametrize(("monitors", "sanity_steps"), [("bundle", 2), ("separate", 0)])
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * ("inductor" in n)) for n in SETUPS])
+@pytest.mark.may_warn("no validation data")
 def test_right_values_and_identical_training(name, monitors, sanity_steps):
     setup = SETUPS[name]
     monitors = MONITORS[monitors](**setup.schedule)
@@ -72,6 +71,7 @@ def test_validate_and_test_before_fit_and_fit_twice(monitors):
 
 
 @pytest.mark.parametrize("monitors", MONITORS)
+@pytest.mark.may_warn("no training data")
 def test_validate_without_any_training_data(monitors):
     module, monitors = Classifier(), MONITORS[monitors]()
     make_trainer(*monitors).validate(module, loaders()[1], verbose=False)

@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy, SingleDeviceStrategy
 
 from lightning_bounds import BoundsMonitor, CannotMeasureError, MonitorWarning, PathNormMonitor
-from lightning_bounds.callbacks import correlation
 from lightning_bounds.engine.ranks import unsupported_strategy
+from lightning_bounds.quantities import correlation
 from tests.helpers.harness import (
     Classifier,
     all_values,
@@ -81,7 +81,6 @@ def ranks(tmp_path_factory):
 
 
 @pytest.mark.xdist_group("ranks")
-@pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
 @pytest.mark.parametrize("name", scenarios())
 def test_values_equal_those_of_one_process_and_training_is_identical(ranks, name):
     for rank in ranks:

@@ -11,7 +11,7 @@ from tests.helpers.harness import FIXTURES, Classifier, MemoryLogger, Noisy, fit
 from tests.helpers.resuming import KilledError, kill_in_third_epoch, run
 from tests.helpers.setups import MONITORS
 
-pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore::lightning_bounds.MonitorWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 
 
 @pytest.mark.parametrize("monitors", MONITORS)
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore::
     ("schedule", "options"),
     [({}, {}), ({}, {"at_epoch_end": False}), ({"every_n_train_steps": 4}, {}), ({}, {"limit_val_batches": 0})],
 )
+@pytest.mark.may_warn("no validation data")
 def test_a_killed_and_resumed_run_logs_what_an_unbroken_one_does(monitors, schedule, options, tmp_path):
     unbroken, killed, resumed = (MONITORS[monitors](**schedule) for _ in range(3))
     expected = run(unbroken, folder=tmp_path / "unbroken", **options)
@@ -32,6 +33,7 @@ def test_a_killed_and_resumed_run_logs_what_an_unbroken_one_does(monitors, sched
         assert logger.series(key) == expected.series(key)
 
 
+@pytest.mark.may_warn("are augmented")
 def test_an_augmented_stratified_probe_is_the_same_in_every_process():
     module, readings = Classifier(), []
     for seed in (1, 2):

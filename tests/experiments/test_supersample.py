@@ -168,7 +168,6 @@ class Diverging(Callback):
 SHARED, FROZEN, TABLE = mlp(), mlp().requires_grad_(False), torch.zeros(4, 3)
 
 
-@pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -201,6 +200,7 @@ SHARED, FROZEN, TABLE = mlp(), mlp().requires_grad_(False), torch.zeros(4, 3)
         ({"trainer_options": {"accelerator": "cpu", "devices": 2}}, "one device"),
     ],
 )
+@pytest.mark.may_warn("no known classification loss", "NaN or infinity")
 def test_refusals_leave_no_record(options, message, tmp_path):
     with pytest.raises((ConfigurationError, CannotMeasureError), match=message):
         experiment(**options).run()

@@ -18,9 +18,7 @@ from lightning_bounds.pac_bayes.prior import Prior
 from tests.helpers.certificates import assert_is_certified, small_monitor
 from tests.helpers.harness import TRAIN, VAL, Classifier, Stream, blobs, fit, loaders, mlp, said
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::lightning_bounds.MonitorWarning", "ignore:Checkpoint directory", "ignore:Be aware that when using"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:Be aware that when using")
 
 
 def certified(module=None, train=TRAIN, *callbacks, options=None, **arguments):
@@ -125,6 +123,7 @@ def test_several_predictions_per_example_are_refused():
         fit(Classifier(loss=loss), monitor, data=loaders(*pairs))
 
 
+@pytest.mark.may_warn("not those that the run began with")
 def test_examples_chosen_along_the_way_end_the_certificates_and_not_the_run():
     class Curriculum(Classifier):
         def train_dataloader(self):
@@ -137,6 +136,7 @@ def test_examples_chosen_along_the_way_end_the_certificates_and_not_the_run():
 
 
 @pytest.mark.parametrize("epoch", [0, 1])
+@pytest.mark.may_warn("have changed since the run began")
 def test_labels_that_change_in_place_end_the_certificates(epoch):
     examples = blobs(200, 1)
 
@@ -297,6 +297,7 @@ def test_statistics_masks_and_frozen_weights_are_the_priors():
     assert "keeps the prior's values" in said(monitor)
 
 
+@pytest.mark.may_warn("differ in the names or shapes")
 def test_pruning_after_the_prior_ends_the_certificates():
     pruning = LambdaCallback(on_train_epoch_end=lambda _, module: prune.l1_unstructured(module.net[0], "weight", 0.5))
     _, monitor = certified(None, TRAIN, pruning, options={"max_epochs": 2})
@@ -318,6 +319,7 @@ class Shift(nn.Module):
 
 
 @pytest.mark.parametrize("as_number", [False, True])
+@pytest.mark.may_warn("something else has changed")
 def test_what_is_learnt_in_a_plain_attribute_is_refused(as_number):
     def module():
         net = nn.Sequential(Shift(as_number), mlp(noisy=False))
@@ -339,6 +341,7 @@ def test_an_attribute_that_is_fitted_later_is_not_in_the_certified_network(tmp_p
     assert module.net[0].offset.all()
 
 
+@pytest.mark.may_warn("something else has changed")
 def test_preprocessing_fitted_during_the_run_is_refused_and_a_temperature_is_not():
     fitted = {"shift": 0.0, "temperature": 1.0}
 
@@ -360,6 +363,7 @@ def test_scores_that_depend_on_the_batch_are_refused():
     assert_refused("rest of its batch", Classifier(net))
 
 
+@pytest.mark.may_warn("NaN or infinity")
 def test_weights_that_are_not_finite_get_no_certificate():
     spoil = LambdaCallback(on_train_epoch_end=lambda _, module: module.net[0].bias.data.fill_(math.nan))
     _, monitor = certified(None, TRAIN, spoil, options={"max_epochs": 2})

@@ -45,7 +45,6 @@ from tests.helpers.harness import (
 from tests.helpers.ranks import TWO_RANKS, Sharded
 from tests.oracles import pac_bayes as oracle
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning_bounds.MonitorWarning")
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 QUICK_SETUPS = ("plain", "generators", "bf16-mixed", "no validation")

@@ -82,9 +82,10 @@ def test_figures_take_a_fixed_share_of_the_time(tmp_path, drawn, monkeypatch):
     assert drawn == [1, 4, 7, 8]
 
 
+@pytest.mark.provokes_internal_error
 def test_a_figure_that_fails_costs_no_scalar_and_no_training(tmp_path, monkeypatch):
     monkeypatch.setattr(figures, "alignment_by_epoch", lambda history: 1 / 0)
-    with pytest.warns(MonitorWarning, match="figure.*ZeroDivisionError"):
+    with pytest.warns(MonitorWarning, match="(?s)Skipped the figures.*internal error.*ZeroDivisionError"):
         fit(Classifier(), BoundsMonitor(), logger=(logger := TensorBoardLogger(tmp_path)))
     assert len(read(logger).Tensors("class_gap/worst")) == 2
 

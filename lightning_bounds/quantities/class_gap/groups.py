@@ -5,13 +5,15 @@ from typing import Any
 
 from lightning_bounds.classwise.tally import Group, groups_in
 from lightning_bounds.dashboard.keys import distinct_tags
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
 from lightning_bounds.graph.inputs import example_count, tensor_at
 
 GroupBy = int | str | Callable[[Any], Any]
 
 
 class Grouping:
+    """The monitor's `group_by` and `group_names`."""
+
     def __init__(self, group_by: GroupBy | None, group_names: Sequence[str] | None) -> None:
         if not (isinstance(group_by, int | str | None) or callable(group_by)):
             raise ConfigurationError(
@@ -26,16 +28,15 @@ class Grouping:
     def of(self, batch: Any) -> list[Group]:
         place = self._group_by
         try:
-            if isinstance(place, int) and isinstance(batch, list | tuple):
-                groups = groups_in(batch[place])
-            else:
-                groups = groups_in(place(batch) if callable(place) else tensor_at(batch, place))
+            with users_code(f"Reading it from a batch ({type(batch).__name__})"):
+                if isinstance(place, int) and isinstance(batch, list | tuple):
+                    values = batch[place]
+                else:
+                    values = place(batch) if callable(place) else tensor_at(batch, place)
+            groups = groups_in(values)
         except CannotMeasureError as error:
-            raise ConfigurationError(f"`group_by`: {error}") from None
-        except Exception as error:
             raise ConfigurationError(
-                f"`group_by={place!r}` failed on a batch ({type(batch).__name__}): {error!r}. Training and validation "
-                "batches must both hold the attribute."
+                f"`group_by={place!r}` failed on a batch. {error} Training and validation batches must both hold it."
             ) from error
         if len(groups) != example_count(batch):
             raise ConfigurationError(f"`group_by` gave {len(groups)} groups for {example_count(batch)} examples.")

@@ -1,15 +1,15 @@
 """Class gaps as logged values, and what there is to say about them."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from lightning_bounds.classwise.gaps import ClassGaps
 from lightning_bounds.classwise.intervals import Estimate
-from lightning_bounds.dashboard.keys import SHOWN_CLASSES, for_loader
+from lightning_bounds.dashboard.keys import SHOWN_CLASSES
+from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.dashboard.wording import listed
 from lightning_bounds.engine.quantity import Reading
 from lightning_bounds.quantities.class_gap.groups import Grouping
-from lightning_bounds.quantities.classes import MAX_LOGGED_CLASSES, NEWLY_FOLLOWED, ClassTags, logged_classes
+from lightning_bounds.quantities.classes import MAX_LOGGED_CLASSES, NEWLY_FOLLOWED, ClassTags, FollowedClasses
 
 MAX_RECORDED_CLASSES = 1000
 
@@ -20,10 +20,10 @@ def interval_values(group: str, estimate: Estimate, tags: Iterable[tuple[int, st
     return {f"{group}{end}/{tag}": values[index] for index, tag in tags for end, values in ends.items()}
 
 
-def _per_class(gaps: ClassGaps, tags: ClassTags, memory: dict[str, Any], loader: int) -> Reading:
+def _per_class(gaps: ClassGaps, tags: ClassTags, followed: FollowedClasses, loader: int) -> Reading:
     classes, reading = len(gaps.outliers), Reading()
     badness = gaps.error.value + 2 * (gaps.outliers > 0)
-    logged = [(index, tags[index]) for index in logged_classes(badness, memory, for_loader("followed_classes", loader))]
+    logged = [(index, tags[index]) for index in followed.updated(badness, loader)]
     logged = [(index, tag) for index, tag in logged if not gaps.error.value[index].isnan()]
     for name in ("error", "loss", "recall", "specificity"):
         reading.values.update(interval_values(f"class_gap_{name}", getattr(gaps, name), logged))
@@ -38,20 +38,22 @@ def _per_class(gaps: ClassGaps, tags: ClassTags, memory: dict[str, Any], loader:
         reading.unlogged |= interval_values(
             "class_gap_error", gaps.error, ((i, tags[i]) for i in worst[:SHOWN_CLASSES])
         )
-        reading.notes.append(
+        text = (
             f"Of the {classes:,} classes, those that have been among the {NEWLY_FOLLOWED} worst get their own "
             f"keys, up to {MAX_LOGGED_CLASSES}. The monitor's `class_gaps` holds them all."
         )
+        reading.note("classes with keys", text, NoteKind.OMISSION)
     if missing := gaps.error.value.isnan().nonzero().flatten().tolist():
         names = listed([tags[index] for index in missing])
-        reading.notes.append(f"Classes without examples in one of the splits have no gap ({len(missing):,}): {names}")
+        text = f"Classes without examples in one of the splits have no gap ({len(missing):,}): {names}"
+        reading.note("missing classes", text, NoteKind.OMISSION)
     return reading
 
 
 def gap_reading(
-    gaps: ClassGaps, tags: ClassTags, grouping: Grouping, memory: dict[str, Any], loader: int, *, has_intervals: bool
+    gaps: ClassGaps, tags: ClassTags, grouping: Grouping, followed: FollowedClasses, loader: int, *, has_intervals: bool
 ) -> Reading:
-    reading = _per_class(gaps, tags, memory, loader)
+    reading = _per_class(gaps, tags, followed, loader)
     values = {"class_gap/worst": gaps.worst, "class_gap/mean": gaps.mean, "class_gap/overall": gaps.overall}
     values["class_gap/reweighted"] = gaps.reweighted
     if has_intervals:
@@ -59,7 +61,8 @@ def gap_reading(
     if gaps.groups is not None:
         names = list(enumerate(grouping.tags(gaps.groups.names)))
         if gaps.groups.error.value.isnan().all():
-            reading.warnings.append("No group has examples in both splits, so there is no gap by group.")
+            text = "No group has examples in both splits, so there is no gap by group."
+            reading.note("groups", text, NoteKind.RESERVATION)
         else:
             values["group_gap/worst"] = float(gaps.groups.error.value.nan_to_num(-2.0).max())
         values |= interval_values("group_gap_error", gaps.groups.error, names)
@@ -70,7 +73,7 @@ def gap_reading(
         values |= {f"subtask_gap/{end}": float(value) for end, value in ends.items()}
         values["subtask_gap/to_training"] = gaps.subtask.to_training
         if error.value.isnan():
-            reading.warnings.append("The sub-task has no gap while one of its classes is missing from a split.")
-    reading.values = {for_loader(key, loader): value for key, value in (values | reading.values).items()}
-    reading.unlogged = {} if loader else reading.unlogged
+            text = "The sub-task has no gap while one of its classes is missing from a split."
+            reading.note("sub-task", text, NoteKind.RESERVATION)
+    reading.values = values | reading.values
     return reading

@@ -11,7 +11,7 @@ from lightning_bounds.discovery.criteria import Criterion, loss_call
 _CHANGE_SHARES = ("weight", "pos_weight", "size_average", "reduce")
 
 
-class ReductionWatch(TorchFunctionMode):
+class ReductionObserver(TorchFunctionMode):
     """`doubt` describes the last such loss that was called inside this context."""
 
     def __init__(self) -> None:

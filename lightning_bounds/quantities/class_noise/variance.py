@@ -1,6 +1,5 @@
 """Adds up the variance that unit noise on the chosen examples would give an optimizer step's gradient."""
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -8,21 +7,21 @@ from lightning.pytorch import Trainer
 from torch import distributed
 
 from lightning_bounds.discovery.call import ModelCall
-from lightning_bounds.discovery.recording import replaced
 from lightning_bounds.engine import trainer_access
-from lightning_bounds.engine.discovery import Discovery, around_next_step, evaluating
-from lightning_bounds.engine.failure import attempt, first_failure
+from lightning_bounds.engine.discovery import Discovery
+from lightning_bounds.engine.failures import attempt, first_error, is_verdict, result_of
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.ranks import Ranks
+from lightning_bounds.engine.steps import WrappedStep, evaluating, without_logging
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import cloned
 from lightning_bounds.isolation.state import preserved
-from lightning_bounds.quantities.class_noise.reduction import ReductionWatch
+from lightning_bounds.quantities.class_noise.reduction import ReductionObserver
 from lightning_bounds.quantities.classes import ClassTags
 
 
 class NoiseVariance:
-    """Lives for one `fit`. The first training step is watched to learn where its labels are."""
+    """Lives for one `fit`. The first training step is observed to learn where its labels are."""
 
     def __init__(
         self, trainer: Trainer, options: Options, classes: list[int], tags: ClassTags, reduction: str | None
@@ -30,7 +29,8 @@ class NoiseVariance:
         self._trainer, self._classes, self._tags, self._reduction = trainer, classes, tags, reduction
         self._ranks = Ranks(trainer)
         self._discovery = Discovery(trainer, options)
-        self._watch, self._patch = ReductionWatch(), ExitStack()
+        self._losses = ReductionObserver()
+        self._step: WrappedStep | None = None
         self._call: ModelCall | None = None
         self._batch_variance = 0.0
         self.variance = 0.0
@@ -40,30 +40,31 @@ class NoiseVariance:
             self._batch_variance = self._variance_of(self._call, batch)  # The step may edit the batch in place.
             return
         self.close()
-        self._discovery.before_training_step(batch)
+        self._discovery.observe("training_step", batch)
         if self._reduction is None and not trainer_access.is_compiled(self._trainer):
-            self._patch = around_next_step(self._trainer, "training_step", lambda: self._watch)
+            self._step = WrappedStep(self._trainer, "training_step", lambda: self._losses)
 
     def before_backward(self) -> None:
         if self._call is None:
-            with replaced(self._trainer.lightning_module, "log", lambda *_, **__: None):
+            with without_logging(self._trainer):
                 outcome = attempt(self._learn_call)
-            if failure := first_failure(self._ranks.gather(outcome)):
-                raise type(failure.error)(f"ClassGradientNoise cannot follow the training step. {failure.error}")
+            if error := first_error(self._ranks.gather(outcome)):
+                cause = f"ClassGradientNoise cannot follow the training step. {error}"
+                raise type(error)(cause) if is_verdict(error) else error
         # Lightning divides every loss by the full count, also in an epoch's last, shorter window.
         self.variance += self._batch_variance / self._trainer.accumulate_grad_batches**2
 
     def _learn_call(self) -> None:
-        self._discovery.after_step()
-        call = self._discovery.call
+        self._discovery.conclude()
+        call = result_of(self._discovery.known())
         with evaluating(self._trainer):
             count = call.classify(cloned(call.first_batch))[0].shape[1]
         self._tags.require_classes(count)
         if self._classes[-1] >= count:
             raise ConfigurationError(f"`classes` has {self._classes[-1]}, but the model scores 0 to {count - 1}.")
-        if self._watch.doubt is not None:
+        if self._losses.doubt is not None:
             raise CannotMeasureError(
-                f"It calls {self._watch.doubt}, so an example's share of the loss is not known. Pass "
+                f"It calls {self._losses.doubt}, so an example's share of the loss is not known. Pass "
                 '`reduction="mean"` to divide by the number of examples that the loss neither ignores nor masks, or '
                 '`reduction="sum"` to divide by nothing.'
             )
@@ -91,5 +92,6 @@ class NoiseVariance:
         return float(total) / self._ranks.count**2
 
     def close(self) -> None:
-        self._patch.close()
+        if self._step is not None:
+            self._step.cancel()
         self._discovery.cancel()

@@ -1,17 +1,19 @@
 """Checks that the model's predictions are a function of its weights and one example, and stay the same function."""
 
+import zlib
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.engine.quantity import Moment
+from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.pac_bayes.draws import Draws
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import attributes_of
-from lightning_bounds.quantities.pac_bayes.examples import CertifyingExamples, require_same_labels
+from lightning_bounds.quantities.pac_bayes.examples import CertifyingExamples
+from lightning_bounds.quantities.pac_bayes.state import CertificateState
 
 
 def _differ(first: Tensor, second: Tensor, *, up_to_scale: bool = False) -> bool:
@@ -34,28 +36,30 @@ def _plain(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) else value
 
 
-def require_function_of_weights(moment: Moment, prior: Prior, examples: CertifyingExamples) -> None:
+def require_function_of_weights(
+    measurement: Measurement, prior: Prior, examples: CertifyingExamples, state: CertificateState
+) -> None:
     """One fixed network near the prior must score a few examples as it did at first, and each by itself.
 
     Otherwise training has changed something that is not drawn, such as a fitted threshold. The network has some
     noise, since a layer that starts at zero would hide all that comes before it.
     """
     weights = Draws(prior, prior.weights, np.random.default_rng(0)).weights(0.0, 0.01)
-    if "reference" not in moment.memory:
-        if _any_differ(examples.scores_in_other_company(moment, weights)):
+    if state.reference is None:
+        if _any_differ(examples.scores_in_other_company(measurement, weights)):
             raise CannotMeasureError(
                 "In eval mode an example's scores depend on the rest of its batch or on chance, so the errors are not "
                 "independent. BatchNorm needs running statistics, and dropout must be off."
             )
-        if _any_differ(examples.scores_under_other_labels(moment, weights)):
+        if _any_differ(examples.scores_under_other_labels(measurement, weights)):
             raise CannotMeasureError(
                 "An example's scores depend on its label, as under a margin loss, and no prediction can. Score "
                 "without the labels in `validation_step`, or say how with `batch_fn=`."
             )
-        moment.memory["reference"] = [examples.scores_of_few(moment, weights)]
-    scores = examples.scores_of_few(moment, weights, with_own_attributes=True)
-    if _differ(moment.memory["reference"][0], scores, up_to_scale=True):
-        now = attributes_of(moment.trainer.lightning_module)
+        state.reference = examples.scores_of_few(measurement, weights)
+    scores = examples.scores_of_few(measurement, weights, with_own_attributes=True)
+    if _differ(state.reference, scores, up_to_scale=True):
+        now = attributes_of(measurement.trainer.lightning_module)
         changed = [
             name.lstrip(".")
             for name, old in prior.attributes.items()
@@ -67,4 +71,15 @@ def require_function_of_weights(moment: Moment, prior: Prior, examples: Certifyi
             "What is learnt outside the parameters cannot be certified, and earlier certificates hold only for what "
             "it was then. Make it a parameter or a buffer."
         )
-    require_same_labels(moment, "few_labels", examples.classify_few(moment, weights)[1])
+    state.few_labels = checksum_of_unchanged(examples.classify_few(measurement, weights)[1], state.few_labels)
+
+
+def checksum_of_unchanged(labels: Tensor, earlier: int | None) -> int:
+    """The labels' checksum, which must equal any `earlier` one: changed labels might be the model's own guesses."""
+    checksum = zlib.crc32(labels.numpy().tobytes())
+    if earlier not in (None, checksum):
+        raise CannotMeasureError(
+            "The certifying examples' labels, or which of them the loss ignores, have changed since the run began. "
+            "Pass one fixed data set with the true labels as `certify_on=`."
+        )
+    return checksum

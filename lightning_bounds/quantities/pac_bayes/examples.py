@@ -1,6 +1,5 @@
 """The examples that a certificate counts errors on, and running the model on them with other weights."""
 
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +9,10 @@ from torch import Tensor
 from torch.utils import data
 
 from lightning_bounds.engine import trainer_access
-from lightning_bounds.engine.quantity import Moment
+from lightning_bounds.engine.measurement import Measurement
+from lightning_bounds.engine.splits import is_augmented
 from lightning_bounds.engine.training_data import resolved
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import (
     Place,
     cloned,
@@ -22,7 +21,6 @@ from lightning_bounds.graph.inputs import (
     placed_tensors,
     take_examples,
     tensor_at,
-    tensors_in,
 )
 from lightning_bounds.isolation.state import preserved, reachable
 from lightning_bounds.pac_bayes.bound import ErrorCounts
@@ -75,14 +73,16 @@ class _Sample(LoaderSample):
 class CertifyingExamples:
     """A fixed uniform sample, of which the prior saw nothing. Building it checks that."""
 
-    def __init__(self, moment: Moment, given: Any, size: int, prior: Prior) -> None:
-        loader = _resolve(moment.trainer, given)
+    def __init__(self, measurement: Measurement, given: Any, size: int, prior: Prior) -> None:
+        loader = _resolve(measurement.trainer, given)
         population = _population(loader)
         keys = shuffled(population, size)
         self._loader, self._keys, self._attributes = loader, keys, prior.attributes
         self.read_few_again()
         identities = Fingerprints.of(loader, keys)
-        if identities.is_random or self._differs_between_reads(moment):
+        with measurement.evaluating():
+            is_random = identities.is_random or is_augmented(measurement.trainer, self._few, measurement.call)
+        if is_random:
             raise CannotMeasureError(f"The examples differ from one read to the next, so they are augmented. {_ADVICE}")
         is_repeat = find_repeats(identities, prior.seen)
         firsts, repeats = ([keys[i] for i in flags.nonzero()[:, 0].tolist()] for flags in (~is_repeat, is_repeat))
@@ -96,21 +96,9 @@ class CertifyingExamples:
         """A kept copy would hide that the data set has been changed in place."""
         self._few = _Sample(self._loader, self._keys[:_FEW_EXAMPLES])
 
-    def _differs_between_reads(self, moment: Moment) -> bool:
-        """A collate function or a transfer hook can augment too."""
-        call, trainer = moment.call, moment.trainer
-
-        def read(seed: int) -> list[Tensor]:
-            batches: list[Any] = []
-            with moment.evaluating(), preserved(reachable([trainer_access.datamodule(trainer)]), seed=seed):
-                self._few.read(lambda batch: batches.append(trainer_access.transferred(trainer, batch)), seed=seed)
-                return tensors_in(batches if call.inputs is None else list(map(call.inputs_of, batches)))
-
-        return not all(map(_are_equal, read(0), read(1)))
-
     def _run(
         self,
-        moment: Moment,
+        measurement: Measurement,
         weights: Weights,
         samples: Sequence[_Sample],
         function: Any,
@@ -118,9 +106,9 @@ class CertifyingExamples:
         with_own_attributes: bool = False,
     ) -> list[Any]:
         """`function(batch, its number of examples, its sample)` for each batch, with `weights` in the model."""
-        trainer, results = moment.trainer, []
+        trainer, results = measurement.trainer, []
         with (
-            moment.evaluating(),
+            measurement.evaluating(),
             preserved(reachable([trainer_access.datamodule(trainer)])),
             substituted(trainer.lightning_module, weights, {} if with_own_attributes else self._attributes),
         ):
@@ -133,96 +121,82 @@ class CertifyingExamples:
                 )
         return results
 
-    def _count(self, moment: Moment, weights: Weights, samples: Sequence[_Sample]) -> tuple[ErrorCounts, Tensor]:
+    def _count(
+        self, measurement: Measurement, weights: Weights, samples: Sequence[_Sample]
+    ) -> tuple[ErrorCounts, Tensor]:
         """The counts, and the labels behind them."""
 
         def judge(batch: Any, size: int, sample: _Sample) -> tuple[Tensor, Tensor, Tensor, int]:
-            logits, labels = _classify(moment, batch, size)
+            logits, labels = _classify(measurement, batch, size)
             is_wrong = (logits.argmax(1) != labels).cpu()
             return is_wrong, labels.cpu(), torch.full_like(is_wrong, sample is self._parts[-1]), logits.shape[1]
 
-        *columns, classes = zip(*self._run(moment, weights, samples, judge), strict=True)
+        *columns, classes = zip(*self._run(measurement, weights, samples, judge), strict=True)
         is_wrong, labels, is_repeat = map(torch.cat, columns)
         return ErrorCounts.of(is_wrong, labels, max(classes), is_repeat=is_repeat), labels
 
-    def count_errors(self, moment: Moment, weights: Weights) -> ErrorCounts:
-        counts, labels = self._count(moment, weights, self._parts)
-        require_same_labels(moment, "labels", labels)
-        return counts
+    def count_errors(self, measurement: Measurement, weights: Weights) -> tuple[ErrorCounts, Tensor]:
+        return self._count(measurement, weights, self._parts)
 
-    def estimate_error(self, moment: Moment, weights: Weights) -> float:
+    def estimate_error(self, measurement: Measurement, weights: Weights) -> float:
         try:
-            counts = self._count(moment, weights, [self._search])[0]
+            counts = self._count(measurement, weights, [self._search])[0]
         except CannotMeasureError:
             return 1.0  # Too much noise overflows half precision.
         return int(counts.errors.sum()) / max(1, counts.total)
 
-    def classify_few(self, moment: Moment, weights: Weights) -> tuple[Tensor, Tensor]:
-        found = self._run(moment, weights, [self._few], lambda batch, size, _: _classify(moment, batch, size))
+    def classify_few(self, measurement: Measurement, weights: Weights) -> tuple[Tensor, Tensor]:
+        found = self._run(measurement, weights, [self._few], lambda batch, size, _: _classify(measurement, batch, size))
         logits, labels = (torch.cat(column).cpu() for column in zip(*found, strict=True))
         return logits, labels
 
-    def scores_of_few(self, moment: Moment, weights: Weights, *, with_own_attributes: bool = False) -> Tensor:
+    def scores_of_few(self, measurement: Measurement, weights: Weights, *, with_own_attributes: bool = False) -> Tensor:
         """In the dtype that the model gave."""
 
         def scores(batch: Any, *_: Any) -> Tensor:
-            found = moment.call.scores_of(batch)[0].cpu()
+            found = measurement.call.scores_of(batch)[0].cpu()
             return found if found.ndim else found[None]
 
-        return torch.cat(self._run(moment, weights, [self._few], scores, with_own_attributes=with_own_attributes))
+        return torch.cat(self._run(measurement, weights, [self._few], scores, with_own_attributes=with_own_attributes))
 
-    def scores_under_other_labels(self, moment: Moment, weights: Weights) -> list[tuple[Tensor, Tensor]]:
+    def scores_under_other_labels(self, measurement: Measurement, weights: Weights) -> list[tuple[Tensor, Tensor]]:
         """For each batch, its scores, and those when its examples have swapped their labels."""
 
         def places_of_labels(batch: Any, *_: Any) -> set[Place]:
-            targets = moment.call.scores_of(batch)[1].flatten().tolist()
+            targets = measurement.call.scores_of(batch)[1].flatten().tolist()
             candidates = ((place, t) for place, t in placed_tensors(batch) if t.ndim and t.numel() == len(targets))
             return {place for place, tensor in candidates if tensor.flatten().tolist() == targets}
 
         def both(batch: Any, *_: Any) -> tuple[Tensor, Tensor]:
             labels = {id(tensor_at(batch, *place)) for place in places}
             swapped = cloned(map_leaves(lambda tensor: tensor.roll(1, 0) if id(tensor) in labels else tensor, batch))
-            first, second = (moment.call.scores_of(side)[0].reshape(-1, 1).cpu() for side in (batch, swapped))
+            first, second = (measurement.call.scores_of(side)[0].reshape(-1, 1).cpu() for side in (batch, swapped))
             return first, second
 
         # In one small batch, another input can equal the labels by chance.
-        places = set.intersection(*self._run(moment, weights, [self._few], places_of_labels))
-        is_swappable = places and not moment.call.require_task().row_selectors
-        return self._run(moment, weights, [self._few], both) if is_swappable else []
+        places = set.intersection(*self._run(measurement, weights, [self._few], places_of_labels))
+        is_swappable = places and not measurement.call.require_task().row_selectors
+        return self._run(measurement, weights, [self._few], both) if is_swappable else []
 
-    def scores_in_other_company(self, moment: Moment, weights: Weights) -> list[tuple[Tensor, Tensor]]:
+    def scores_in_other_company(self, measurement: Measurement, weights: Weights) -> list[tuple[Tensor, Tensor]]:
         """For each batch, its first example's scores, and those when it takes the place of all the others too."""
 
         def both(batch: Any, size: int, _: _Sample) -> tuple[Tensor, Tensor] | None:
             if example_count(batch) != size or size < 2:
                 return None
-            alone = moment.call.scores_of(take_examples(batch, [0] * size))[0]
-            among = moment.call.scores_of(batch)[0]
+            alone = measurement.call.scores_of(take_examples(batch, [0] * size))[0]
+            among = measurement.call.scores_of(batch)[0]
             return (among[:1].cpu(), alone[:1].cpu()) if len(among) == len(alone) == size else None
 
-        return list(filter(None, self._run(moment, weights, [self._few], both)))
+        return list(filter(None, self._run(measurement, weights, [self._few], both)))
 
 
-def require_same_labels(moment: Moment, name: str, labels: Tensor) -> None:
-    """The first labels are remembered under `name`. Later ones might be the model's own guesses."""
-    digest = zlib.crc32(labels.numpy().tobytes())
-    if moment.memory.setdefault(name, [digest]) != [digest]:
-        raise CannotMeasureError(
-            "The certifying examples' labels, or which of them the loss ignores, have changed since the run began. "
-            "Pass one fixed data set with the true labels as `certify_on=`."
-        )
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    return agree(first, second, 0.0)
-
-
-def _classify(moment: Moment, batch: Any, size: int) -> tuple[Tensor, Tensor]:
-    scores, targets = moment.call.scores_of(batch)
+def _classify(measurement: Measurement, batch: Any, size: int) -> tuple[Tensor, Tensor]:
+    scores, targets = measurement.call.scores_of(batch)
     # Before any are ignored, since the few that remain may still share an example.
     if (count := len(class_labels(targets))) > size:
         raise CannotMeasureError(
             f"{size} examples of the data set gave {count} predictions. Tokens, pixels, nodes or crops of one "
             "example are not independent, so they cannot be certified."
         )
-    return moment.call.as_classes(scores, targets, size)
+    return measurement.call.as_classes(scores, targets, size)

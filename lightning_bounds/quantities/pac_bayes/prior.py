@@ -18,9 +18,14 @@ from lightning_bounds.sampling import loaders
 def snapshot_prior(model: nn.Module, *, trained_on: Any = None) -> Prior:
     """A copy of the model as it is now, for `PacBayesMonitor(prior=...)`, which refuses the examples that it saw.
 
-    Those are read from the training and validation loaders of the model's last Trainer, since validation picks
-    checkpoints and settings. `trained_on` adds data sets or loaders, such as those of an earlier run. Where the model
-    has no Trainer it is required, and `[]` says that it saw none of the certifying examples.
+    Args:
+        model: The LightningModule. What it saw is read from the training and validation loaders of its last Trainer,
+            since validation picks checkpoints and settings.
+        trained_on: Further data sets or loaders that it saw, such as those of an earlier run. Where the model has no
+            Trainer this is required, and `[]` says that it saw none of the certifying examples.
+
+    Returns:
+        The weights with fingerprints of those examples, which `save` writes to a file.
     """
     if sharded_modules(model):
         raise ConfigurationError(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_bounds.engine.quantity import Moment
+from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import cloned, tensors_in
@@ -13,22 +13,20 @@ from lightning_bounds.robustness.threat import Threat
 from lightning_bounds.robustness.victim import Victim
 
 
-def victim_of(moment: Moment, batch: Any, limit: int | None = None) -> tuple[Victim, Tensor]:
+def victim_of(measurement: Measurement, batch: Any, limit: int | None = None) -> tuple[Victim, Tensor]:
     """Those of the batch's first `limit` examples that the loss does not ignore, and their labels."""
-    call, task = moment.call, moment.call.require_task()
+    call, task = measurement.call, measurement.call.require_task()
     inputs, labels = call.scored_examples(batch, limit)
     are_probabilities = task.are_probabilities and call.has_fixed_inputs
     return Victim(call.network.function, inputs, are_probabilities=are_probabilities), labels
 
 
-def require_the_steps_classifier(moment: Moment) -> None:
+def require_the_steps_classifier(measurement: Measurement) -> None:
     """The attack runs the network alone, which has to predict what the step does."""
-    if moment.ranks.is_sharded:
-        raise CannotMeasureError("Under FSDP2 the attack's backward passes would disturb training. Use a checkpoint.")
-    call = moment.call
+    call = measurement.call
     if call.inputs is None:
         raise CannotMeasureError("The step's inputs cannot be made again from a batch. Pass `batch_fn=`.")
-    victim, labels = victim_of(moment, call.first_batch)
+    victim, labels = victim_of(measurement, call.first_batch)
     if len(labels) == 0:
         return
     expected = call.classify(cloned(call.first_batch))[0]
@@ -43,9 +41,9 @@ def require_the_steps_classifier(moment: Moment) -> None:
         )
 
 
-def units_note(moment: Moment, threat: Threat, radius: float, lowest: float, highest: float) -> str:
+def units_note(measurement: Measurement, threat: Threat, radius: float, lowest: float, highest: float) -> str:
     """What the radius means on inputs that run from `lowest` to `highest`."""
-    call = moment.call
+    call = measurement.call
     norm = "l-infinity" if threat.norm == "linf" else "l2"
     units = f"the first floating-point input of {call.description}"
     if threat.is_normalised:
@@ -59,7 +57,7 @@ def units_note(moment: Moment, threat: Threat, radius: float, lowest: float, hig
         f"there run from {lowest:.3g} to {highest:.3g}, and the attack {limit}."
     )
     if not threat.is_normalised:
-        source = victim_of(moment, call.first_batch)[0].source.flatten()
+        source = victim_of(measurement, call.first_batch)[0].source.flatten()
         given = [tensor.flatten() for tensor in tensors_in(call.first_batch) if tensor.numel() == len(source)]
         if given and not any(agree(source, tensor) for tensor in given):
             note += " These are not the values in the batch."

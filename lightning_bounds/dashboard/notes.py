@@ -1,0 +1,50 @@
+"""What a monitor says besides its numbers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+from weakref import WeakValueDictionary
+
+
+class NoteKind(Enum):
+    """What a note is about. The value heads the finding that repeats it."""
+
+    SCOPE = "Scope"  # what was measured, on which data, and what a number assumes
+    OMISSION = "Left out"  # single values that are missing from a measurement
+    SIGNAL = "Signal propagation"  # what the theory says about the initial weights
+    RESERVATION = "Reservation"  # a logged number may mislead
+    SKIPPED = "Not measured"
+    OUT_OF_MEMORY = "Out of memory"
+    INTERNAL_ERROR = "Internal error"
+    LOGGER_FAILED = "Not logged"
+
+    @property
+    def is_warning(self) -> bool:
+        return self not in (NoteKind.SCOPE, NoteKind.OMISSION, NoteKind.SIGNAL)
+
+
+@dataclass(frozen=True)
+class Note:
+    """One remark. A later note of the same kind and subject takes its place."""
+
+    kind: NoteKind
+    subject: str
+    text: str
+    advice: str = ""
+
+
+Notes = dict[tuple[NoteKind, str], Note]
+
+# Users get their notes as plain strings, and hand those back to `summary_table`.
+_HANDED_OUT: WeakValueDictionary[str, Note] = WeakValueDictionary()
+
+
+def as_texts(notes: Iterable[Note]) -> list[str]:
+    by_text = {note.text: note for note in notes}
+    _HANDED_OUT.update(by_text)
+    return list(by_text)
+
+
+def from_texts(texts: Iterable[str]) -> list[Note]:
+    """The notes that `as_texts` gave these strings for. Any other string counts as a reservation."""
+    return [_HANDED_OUT.get(text) or Note(NoteKind.RESERVATION, text, text) for text in texts]

@@ -1,0 +1,153 @@
+"""Each class's held-out error and loss minus its training error and loss."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.classwise.gaps import ClassGaps, class_gaps, normalised_weights
+from lightning_bounds.classwise.tally import OutcomeCounts
+from lightning_bounds.dashboard.keys import for_loader
+from lightning_bounds.dashboard.notes import NoteKind
+from lightning_bounds.dashboard.wording import AUGMENTED
+from lightning_bounds.engine.held_out import HeldOutBatch
+from lightning_bounds.engine.measurement import Measurement
+from lightning_bounds.engine.quantity import Quantity, Reading
+from lightning_bounds.engine.ranks import RankCounts, pooled
+from lightning_bounds.errors import ConfigurationError
+from lightning_bounds.graph.inputs import cloned
+from lightning_bounds.quantities.class_gap.groups import Grouping
+from lightning_bounds.quantities.class_gap.values import gap_reading
+from lightning_bounds.quantities.classes import ClassTags, FollowedClasses, real_class_sizes
+from lightning_bounds.sampling.points import differs_in_scale
+from lightning_bounds.targets.outcomes import Outcomes
+
+SubtaskWeights = Sequence[float] | Mapping[str | int, float]
+
+_OTHER_SCALE = (
+    "Prepared as validation prepares its batches, the training examples reach the model on another scale, so the "
+    "class gaps may be wrong. Pass training examples in the form of the first validation loader's as `train_loader=`."
+)
+
+
+@dataclass
+class _Part:
+    train: RankCounts[OutcomeCounts]
+    class_sizes: dict[int, float] | None
+    origin: str
+    is_augmented: bool
+    is_on_another_scale: bool = False
+    held_out: dict[int, RankCounts[OutcomeCounts]] = field(default_factory=partial(defaultdict, RankCounts))
+
+
+class ClassGap(Quantity):
+    title = "class gap"
+    state: FollowedClasses
+    on_every_rank = True
+    works_sharded = True
+    uses_held_out = True
+    uses_every_loader = True
+    uses_training_data = True
+
+    def __init__(self, class_names: Sequence[str] | None, grouping: Grouping, subtask: SubtaskWeights | None) -> None:
+        self._tags = ClassTags(class_names)
+        self._grouping = grouping
+        self._subtask = subtask
+        self.state = FollowedClasses("followed_classes")
+        self.latest: ClassGaps | None = None
+        self.keys = tuple(f"class_gap/{name}" for name in ("worst", "mean", "overall", "reweighted", "outliers"))
+        self.keys += ("group_gap/worst",) * grouping.is_wanted
+        if subtask is not None:
+            self.keys += tuple(f"subtask_gap/{end}" for end in ("error", "error_low", "error_high", "to_training"))
+
+    def _subtask_weights(self, classes: int) -> Tensor | None:
+        if not isinstance(self._subtask, Mapping):
+            return None if self._subtask is None else normalised_weights(self._subtask, classes)
+        given = {self._tags.index_of(name): weight for name, weight in self._subtask.items()}
+        if outside := given.keys() - range(classes):
+            raise ConfigurationError(f"`subtask_weights` names class {outside.pop()}, but there are {classes} classes.")
+        return normalised_weights([given.get(index, 0.0) for index in range(classes)], classes)
+
+    def _count(self, tally: RankCounts[OutcomeCounts], batch: Any, outcomes: Callable[[], Outcomes]) -> OutcomeCounts:
+        groups = self._grouping.of(batch) if self._grouping.is_wanted else None  # Before the model can edit the batch.
+        tally.counts = tally.counts or OutcomeCounts()
+        tally.counts.add(outcomes(), groups)
+        return tally.counts
+
+    def check(self, measurement: Measurement) -> tuple[str, ...]:
+        batch = cloned(measurement.call.first_batch)
+        measurement.call.require_task()
+        with measurement.evaluating():
+            counts = self._count(RankCounts(), batch, partial(measurement.call.outcomes, batch))
+            self._tags.require_classes(counts.classes)
+            self._subtask_weights(counts.classes)
+            if not measurement.splits.copies_training_batches:
+                probe = measurement.splits.training(measurement.call)
+                if self._grouping.is_wanted:
+                    probe.visit(self._grouping.of)
+        needs_interval = ("/outliers", "_low", "_high")
+        return tuple(key for key in self.keys if counts.are_independent or not key.endswith(needs_interval))
+
+    def measure(self, measurement: Measurement) -> _Part:
+        call = measurement.call
+        call.require_task()
+
+        def count(batch: Any) -> None:
+            if probe.is_on_another_scale is None:
+                probe.is_on_another_scale = differs_in_scale(call, batch)
+            self._count(part.train, batch, partial(call.outcomes, batch))
+
+        with measurement.evaluating():
+            probe = measurement.splits.training(call)
+            tally = RankCounts[OutcomeCounts](is_distinct=probe.is_distinct_on_ranks)
+            part = _Part(tally, probe.class_sizes, probe.origin, probe.is_augmented)
+            probe.visit(count)
+        part.is_on_another_scale = bool(probe.is_on_another_scale)
+        return part
+
+    def add(self, part: _Part, held_out: HeldOutBatch, measurement: Measurement) -> None:
+        part.held_out[held_out.loader].is_distinct = held_out.is_distinct_on_ranks
+        with torch.inference_mode(False):
+            self._count(part.held_out[held_out.loader], held_out.batch, held_out.outcomes)
+
+    def finish(self, parts: list[_Part], loader: int) -> Reading:
+        train = pooled([part.train for part in parts], "training")
+        self._tags.require_classes(train.classes)
+        known = (
+            (part.class_sizes, part.train.counts.totals().examples if part.train.counts else None) for part in parts
+        )
+        sizes, weights = real_class_sizes(known, train.classes), self._subtask_weights(train.classes)
+        held_out = pooled([part.held_out[loader] for part in parts], "held-out")
+        gaps = class_gaps(train, held_out, train_class_sizes=sizes, subtask_weights=weights)
+        has_intervals = train.are_independent and held_out.are_independent
+        reading = gap_reading(gaps, self._tags, self._grouping, self.state, loader, has_intervals=has_intervals)
+        if loader:
+            reading.unlogged = {}
+            reading.notes = [replace(note, subject=for_loader(note.subject, loader)) for note in reading.notes]
+            reading.note(
+                "loaders' keys", "The class gaps of held-out loader n, counted from 0, are under `loader<n>_...`."
+            )
+        else:
+            self.latest = gaps
+            _describe_training_side(reading, train, parts)
+        return reading
+
+
+def _describe_training_side(reading: Reading, train: OutcomeCounts, parts: list[_Part]) -> None:
+    counted = train.totals().examples
+    examples = float(counted.max() if train.is_multilabel else counted.sum())
+    is_augmented = any(part.is_augmented for part in parts)
+    reading.values.update({"class_gap_probe/examples": examples, "class_gap_probe/augmented": float(is_augmented)})
+    unit = "" if train.are_independent else " pixels or tokens"
+    reading.note("training side", f"The training side of the class gap is {parts[0].origin} ({examples:,.0f}{unit}).")
+    if not train.are_independent:
+        text = "Pixels or tokens of one example are not independent, so the gaps have no intervals."
+        reading.note("dependent entries", text, NoteKind.OMISSION)
+    if any(part.is_on_another_scale for part in parts):
+        reading.note("scale of the training side", _OTHER_SCALE, NoteKind.RESERVATION)
+    if is_augmented:
+        reading.note("augmentation", AUGMENTED, NoteKind.RESERVATION)

@@ -1,0 +1,110 @@
+"""Choosing which weights to prune, and bounding how far that moves the outputs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_bounds.dashboard.notes import NoteKind
+from lightning_bounds.engine.measurement import Measurement
+from lightning_bounds.engine.quantity import Quantity, Reading
+from lightning_bounds.engine.schedule import Schedule
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.capture import Graph
+from lightning_bounds.graph.nodes import Node, evaluate
+from lightning_bounds.paths.domains.norm import PathSums
+from lightning_bounds.paths.scores import magnitude_scores, masks_for, scored_weights
+from lightning_bounds.paths.weight_bounds import log10_distance_to, log10_input_factor
+from lightning_bounds.quantities.pruning.masks import Masks, maskable, packed
+from lightning_bounds.robustness.output_change import log10_output_change
+
+
+@dataclass
+class _Choice(Reading):
+    packed_masks: dict[str, Tensor] = field(default_factory=dict)
+    steps: int = 0
+
+
+@dataclass
+class PruningPlan(Schedule):
+    """When to prune and how much, and how far the run has got."""
+
+    amount: float
+    after_epochs: list[int]
+    steps_done: int = 0
+    # Packed masks that wait for the next epoch, so that this one's checkpoint holds the weights that were validated.
+    pending: dict[str, Tensor] = field(default_factory=dict)
+    # The epoch that `fit` began in, until its first batch has shown the model's call and a missed step is made up.
+    began_in: int | None = None
+
+    def steps_due(self, epochs_done: int) -> int:
+        return sum(epoch <= epochs_done for epoch in self.after_epochs)
+
+    def at_start(self) -> bool:
+        return self.steps_due(0) > self.steps_done
+
+    def at_step(self, before: int, after: int) -> bool:
+        return self.began_in is not None and self.steps_due(self.began_in) > self.steps_done
+
+    def at_epoch_end(self, epoch: int, *, validates: bool, was_measured: bool) -> bool:
+        return self.steps_due(epoch + 1) > self.steps_done
+
+
+class Pruning(Quantity):
+    """The first rank ranks the weights, and every rank then finds the masks in its plan."""
+
+    title = "pruning"
+    keys = ("pruning/sparsity", "pruning/log10_output_change_upper", "pruning/log10_output_change_measured")
+    uses_training_data = True
+    in_training_only = True
+
+    def __init__(self, masks: Masks, plan: PruningPlan) -> None:
+        self._masks, self._plan = masks, plan
+
+    def _prunable(self, measurement: Measurement) -> tuple[set[str], list[str]]:
+        measurement.paths.require(PathSums)
+        weights = scored_weights(measurement.paths.graph, measurement.paths.modules)
+        scored = {name for name, _ in weights.values()}
+        # torch applies a mask when the weight's own module is called, so a weight that another reads would go stale.
+        read_by_others = {
+            name for node, (name, _) in weights.items() if name.rpartition(".")[0] not in (node.module, "")
+        }
+        names = (scored - read_by_others) & {*maskable(measurement.trainer.lightning_module), *self._masks.current()}
+        if not names:
+            raise CannotMeasureError("The model has no linear layer or convolution with a plain, trainable weight.")
+        return names, sorted(scored - names)
+
+    def check(self, measurement: Measurement) -> tuple[str, ...]:
+        self._prunable(measurement)
+        return self.keys
+
+    def measure(self, measurement: Measurement) -> Reading:
+        names, left_out = self._prunable(measurement)
+        paths, points = measurement.paths, measurement.points_graph
+        # In float32, rounding alone could swap two weights at the threshold.
+        scores = {name: score for name, score in magnitude_scores(paths, torch.float64).items() if name in names}
+        steps = self._plan.steps_due(measurement.trainer.current_epoch + measurement.ends_epoch)
+        amount = 1 - (1 - self._plan.amount) ** (steps / len(self._plan.after_epochs))
+        masks = masks_for(scores, amount, self._masks.current())
+
+        def masked(graph: Graph) -> dict[Node, Tensor]:
+            chosen = {
+                node: masks[name] for name, node in scored_weights(graph, paths.modules).values() if name in masks
+            }
+            return {node: (w := evaluate([node])[0].detach()) * mask.to(w.device) for node, mask in chosen.items()}
+
+        dropped = sum(int((~mask).sum()) for mask in masks.values())
+        choice = _Choice({"pruning/box": measurement.input_bound}, packed_masks=packed(masks), steps=steps)
+        choice.values[self.keys[0]] = dropped / sum(mask.numel() for mask in masks.values())
+        distance = log10_distance_to(paths, masked(paths.graph))
+        choice.values[self.keys[1]] = distance + log10_input_factor(paths.graph, measurement.input_bound)
+        choice.values[self.keys[2]] = log10_output_change(points, paths.graph, masked(points))
+        if left_out:
+            text = f"Left unpruned, being frozen, shared, masked or parametrized: {', '.join(left_out)}"
+            choice.note("unpruned", text, NoteKind.OMISSION)
+        return choice
+
+    def finish(self, parts: list[Any], loader: int) -> Reading:
+        self._plan.pending, self._plan.steps_done = parts[0].packed_masks, parts[0].steps
+        return super().finish(parts, loader)

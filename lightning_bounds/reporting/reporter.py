@@ -1,0 +1,106 @@
+"""Sends a monitor's values to its history and the loggers, and its notes to the user."""
+
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from lightning_bounds.dashboard.keys import as_float32, is_headline, without_loader
+from lightning_bounds.dashboard.notes import Note, NoteKind
+from lightning_bounds.dashboard.tables import summary_of
+from lightning_bounds.errors import InternalErrorWarning, MonitorWarning, UserCodeError
+from lightning_bounds.reporting.history import History
+from lightning_bounds.reporting.loggers import LoggerAdapter, Update, is_a
+from lightning_bounds.reporting.tensorboard import TensorBoardAdapter
+
+_ON_HELD_OUT = ("class_gap", "group_gap", "subtask_gap", "certified", "robust")
+
+
+def _show(text: str, kind: NoteKind) -> None:
+    """Many scripts silence warnings, and some turn them into errors. Either way the text is shown, once."""
+    category = InternalErrorWarning if kind is NoteKind.INTERNAL_ERROR else MonitorWarning
+    with warnings.catch_warnings(record=True) as would_be_shown, suppress(MonitorWarning):
+        if kind.is_warning:
+            warnings.warn(text, category, stacklevel=1)
+    if would_be_shown:
+        warnings.warn(text, category, stacklevel=1)
+    else:
+        with suppress(OSError, ValueError):  # A closed pipe, or a terminal that cannot show a class name.
+            print(text, file=sys.stderr, flush=True)
+
+
+class Reporter:
+    """Lives for one `fit`, `validate` or `test`. Every rank keeps the history, and only the first writes or prints."""
+
+    def __init__(self, trainer: Trainer, name: str, prefix: str, history: History) -> None:
+        self.history = history
+        self._name, self._prefix = name, prefix
+        self._stage = trainer.state.fn.value if trainer.state.fn else ""
+        self._is_first_rank = trainer.is_global_zero
+        self._adapters = [
+            TensorBoardAdapter(logger, prefix, name) if is_a(logger, "TensorBoardLogger") else LoggerAdapter(logger)
+            for logger in trainer.loggers
+            if self._is_first_rank
+        ]
+        self._unwritten: dict[str, float] = {}
+        self._has_new_notes = False
+        self._last_step: int | None = None
+
+    def _tag(self, key: str) -> str:
+        # The gap to the test split must not continue the curve of the gap to the validation split.
+        split = "test_" if self._stage == "test" and without_loader(key).startswith(_ON_HELD_OUT) else ""
+        return f"{self._prefix}{split}{key}"
+
+    def headlines(self, values: Mapping[str, Any]) -> dict[str, float]:
+        """The headline values among `values`, by their tags and as loggers store them."""
+        return {self._tag(key): as_float32(key, values[key]) for key in filter(is_headline, values)}
+
+    def tell(self, *notes: Note) -> None:
+        """Keep the notes. The terminal gets the first on each subject, TensorBoard and the history the latest."""
+        new = {note.text: note.kind for note in notes if (note.kind, note.subject) not in self.history.notes}
+        for note in notes:
+            self._has_new_notes |= self.history.add_note(note)
+        for text, kind in new.items() if self._is_first_rank else ():
+            _show(f"{self._name}: {text}", kind)
+
+    def record(self, labels: Mapping[str, int], values: Mapping[str, float], unlogged: Mapping[str, float]) -> None:
+        """Add a measurement to the history. Its `values` reach the loggers with the next `flush`."""
+        self.history.records.append({"stage": self._stage, **labels, **values, **unlogged})
+        self._unwritten.update(values)
+
+    def flush(self, step: int, epoch: int) -> None:
+        """Write what is new to the loggers, at the x-coordinate `step`."""
+        values, has_new_notes = self._unwritten, self._has_new_notes
+        self._unwritten, self._has_new_notes = {}, False
+        if not self._is_first_rank or not (values or has_new_notes):
+            return
+        keys = {self._tag(key): key for key in values}
+        # Outside `fit` the headlines go through the module's `log`, so that `validate` and `test` return them.
+        plotted = {tag: key for tag, key in keys.items() if self._stage == "fit" or not is_headline(key)}
+        scalars = {tag: as_float32(key, values[key]) for tag, key in plotted.items()}
+        self._to_each_logger(lambda to: to.write(Update(step, epoch, scalars, keys, self.history, has_new_notes)))
+        self._last_step = step if values else self._last_step
+
+    def draw_figures(self, *, is_last: bool) -> None:
+        if (step := self._last_step) is not None:
+            self._to_each_logger(lambda to: to.draw(self.history.records, step, is_last=is_last))
+
+    def print_summary(self) -> None:
+        if self._last_step is not None:
+            from rich.console import Console
+
+            summary = summary_of(self.history.records, 5, self.history.notes.values())
+            with suppress(OSError, ValueError):
+                Console().print(f"\n{self._name} {self._prefix}", style="bold", markup=False, highlight=False, end="")
+                Console().print("", summary)
+
+    def _to_each_logger(self, write: Callable[[LoggerAdapter], None]) -> None:
+        for adapter in self._adapters:
+            try:
+                write(adapter)
+            except (UserCodeError, OSError) as error:
+                name = type(adapter.logger).__name__
+                self.tell(Note(NoteKind.LOGGER_FAILED, name, f"Values are missing from {name}. {error}"))
