@@ -2,10 +2,12 @@ import csv
 import logging
 import os
 
+import numpy as np
 import pytest
 import torch
 
 from common import options
+from lightning_bounds.pac_bayes import draws
 
 pytest.register_assert_rewrite("tests.helpers")
 pytest_plugins = ["pytester", "tests.helpers.named_warnings"]
@@ -37,3 +39,11 @@ def run(tmp_path):
 
     yield run
     logging.disable(logging.NOTSET)
+
+
+@pytest.fixture(autouse=True)
+def seeded_noise(monkeypatch):
+    """The noise goes on from one draw to the next, and is the same in each run of a test. Gives the real source."""
+    real, generator = draws.fresh_generator, np.random.default_rng(0)
+    monkeypatch.setattr(draws, "fresh_generator", lambda: generator)
+    return real
