@@ -1,5 +1,6 @@
 """Every private member of torch that the package reads, in one place for when a new release moves one."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -92,3 +93,13 @@ def prefetches_forward(sharded_module: Any) -> bool:
 def forward_order(sharded_module: Any) -> list[Any]:
     """FSDP2's list of past forward calls, by which its backward pass prefetches."""
     return sharded_module._get_fsdp_state()._comm_ctx.post_forward_order  # type: ignore[no-any-return]
+
+
+@cache
+def functional_collectives() -> dict[Any, list[str]]:
+    """The namespaces of `torch.ops` that hold collective calls as operators, each with its operators' names."""
+    found: dict[Any, list[str]] = {}
+    for namespace, _, name in (operator.partition("::") for operator in torch._C._dispatch_get_all_op_names()):
+        if namespace.startswith("_c10d_functional"):
+            found.setdefault(getattr(torch.ops, namespace), []).append(name.partition(".")[0])
+    return {namespace: list(dict.fromkeys(names)) for namespace, names in found.items()}

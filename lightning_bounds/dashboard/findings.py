@@ -79,9 +79,8 @@ def _lipschitz(record: Record) -> Iterator[Finding]:
             )
     if (certified := record.get("certified/accuracy")) is not None:
         clean = record.get("certified/clean_accuracy")
-        text = f"{math.floor(1000 * certified) / 1000:.1%} of the examples are certified" + (
-            "." if clean is None else f", and {clean:.1%} correct."
-        )
+        text = f"{math.floor(1000 * certified) / 1000:.1%} of the examples are certified for the network run in float32"
+        text += "." if clean is None else f", and {clean:.1%} correct."
         is_vacuous = certified == 0
         advice = "Lower `certified_radius`, or train with `path_norm_penalty`." * is_vacuous
         yield Finding("Certified accuracy", text + " The certificate is vacuous." * is_vacuous, advice)
@@ -113,8 +112,8 @@ def _robustness(record: Record) -> Iterator[Finding]:
 
 
 def findings(history: Records, notes: Iterable[Note] = ()) -> list[Finding]:
-    """What the last record shows, then the warnings among `notes` and what they say of the initial weights."""
+    """What the last record shows, then those of the `notes` that bear on what to do or to trust."""
     readers = (_class_gaps, _lipschitz, _certificate, _robustness)
     found = [finding for record in history[-1:] for read in readers for finding in read(record)]
-    repeated = (note for note in notes if note.kind.is_warning or note.kind is NoteKind.SIGNAL)
+    repeated = (note for note in notes if note.kind not in (NoteKind.SCOPE, NoteKind.OMISSION))
     return list(dict.fromkeys([*found, *(Finding(note.kind.value, note.text, note.advice) for note in repeated)]))

@@ -55,7 +55,9 @@ KEYS = (
     Key("subtask_gap/error_high", "measurement", "upper end of the sub-task gap's 95% interval"),
     Key("subtask_gap/to_training", "measurement", "the sub-task's validation error minus the whole training error"),
     Key(
-        "lipschitz/log10_upper", "bound", "log10 of the most that the logits (l1) change per unit of input (l-infinity)"
+        "lipschitz/log10_upper",
+        "bound",
+        "log10 of the most that float32 logits (l1) change per unit of input (l-infinity)",
     ),
     Key("lipschitz/log10_upper_on_box", "bound", "log10 of the largest possible slope, for inputs in the data's box"),
     Key("lipschitz/box", "measurement", "the Lipschitz bound holds for inputs with no entry above this in size"),
@@ -69,7 +71,7 @@ KEYS = (
     Key("output_change/log10_upper", "bound", "log10 of how far the logits can have moved since the last measurement"),
     Key("output_change/box", "measurement", "the bound on the logits' move holds for inputs with no entry above this"),
     Key("output_change/log10_measured", "measurement", "log10 of how far the logits moved since the last measurement"),
-    Key("certified/accuracy", "bound", "validation accuracy that no attack within the radius can lower"),
+    Key("certified/accuracy", "bound", "validation accuracy that no attack within the radius can lower, in float32"),
     Key("certified/clean_accuracy", "measurement", "validation accuracy without an attack"),
     Key("pruning/sparsity", "measurement", "share of the prunable weights that is gone"),
     Key("pruning/log10_output_change_upper", "bound", "log10 of how far a pruning step can have moved the logits"),
@@ -105,7 +107,7 @@ KEYS = (
         "class_gap_probe/<property>", "measurement", "the training side's number of examples, and 1 if it is augmented"
     ),
     Key("lipschitz_log10_growth/<layer>", "diagnostic", "log10 of the factor by which a layer raises the bound"),
-    Key("certified_accuracy/<class>", "bound", "certified accuracy of one class"),
+    Key("certified_accuracy/<class>", "bound", "certified accuracy of one class, for the network run in float32"),
     Key("cross_layer_alignment/<pair>", "diagnostic", "alignment (debiased CKA) of one pair of layers; 0 is chance"),
     Key("cross_layer_pearson/<pair>", "diagnostic", "signed correlation of one pair"),
     Key("within_layer_correlation/<layer>", "diagnostic", "absolute cosine between one layer's units"),
@@ -133,6 +135,16 @@ KEYS = (
     *(key for name in ("delta_cmi", "e_cmi", "f_cmi") for key in _of_supersample_bound(name)),
 )
 HEADLINES = {key.name: key for key in KEYS if key.is_headline}
+# Each pair is a number and one that it cannot be below. If it is, the package has a bug.
+NEVER_BELOW = (
+    ("lipschitz/log10_upper", "lipschitz/log10_measured"),
+    ("lipschitz/log10_upper_on_box", "lipschitz/log10_measured"),
+    ("path_norm/log10_l1", "lipschitz/log10_measured"),
+    ("output_change/log10_upper", "output_change/log10_measured"),
+    ("pruning/log10_output_change_upper", "pruning/log10_output_change_measured"),
+    ("pac_bayes/error_upper", "pac_bayes/error_measured"),
+    ("certified/clean_accuracy", "certified/accuracy"),
+)
 _DETAILS = {key.name.partition("/")[0]: key for key in KEYS if not key.is_headline}
 _LOADER = re.compile(r"loader(\d+)_")
 MAX_LOGGED_LAYERS = 256

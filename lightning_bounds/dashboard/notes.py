@@ -12,6 +12,7 @@ class NoteKind(Enum):
     SCOPE = "Scope"  # what was measured, on which data, and what a number assumes
     OMISSION = "Left out"  # single values that are missing from a measurement
     SIGNAL = "Signal propagation"  # what the theory says about the initial weights
+    PRECISION = "Precision"  # the bounds are for another arithmetic than the run's
     RESERVATION = "Reservation"  # a logged number may mislead
     SKIPPED = "Not measured"
     OUT_OF_MEMORY = "Out of memory"
@@ -20,7 +21,7 @@ class NoteKind(Enum):
 
     @property
     def is_warning(self) -> bool:
-        return self not in (NoteKind.SCOPE, NoteKind.OMISSION, NoteKind.SIGNAL)
+        return self not in (NoteKind.SCOPE, NoteKind.OMISSION, NoteKind.SIGNAL, NoteKind.PRECISION)
 
 
 @dataclass(frozen=True)

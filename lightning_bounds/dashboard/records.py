@@ -14,9 +14,13 @@ def group_of(record: Record, group: str) -> dict[str, float]:
 
 
 def of_one_stage(history: Records) -> list[Record]:
-    """The records of training or, without any, those of the last stage. A test must not continue validation's curve."""
+    """The records of one stage, since a test must not continue validation's curve.
+
+    That is training, unless there was none or the last stage has evaluated several checkpoints.
+    """
     stages = [record.get("stage") for record in history]
-    wanted = ["fit"] if "fit" in stages else stages[-1:]
+    compares_checkpoints = len({record.get("step") for record in history if record.get("stage") == stages[-1]}) > 1
+    wanted = ["fit"] if "fit" in stages and not compares_checkpoints else stages[-1:]
     return [record for record, stage in zip(history, stages, strict=True) if stage in wanted]
 
 

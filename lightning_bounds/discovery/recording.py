@@ -73,7 +73,7 @@ def hooked(
 class RecordedCall:
     module: nn.Module
     arguments: Arguments
-    in_eval_mode: bool
+    in_training_mode: list[nn.Module]
     output: Any = None
 
     def has_arguments(self, arguments: Arguments) -> bool:
@@ -92,8 +92,8 @@ class Recording:
     def before(self, module: nn.Module, arguments: Arguments) -> None:
         self.depth += 1
         if self.depth == 1:
-            in_eval_mode = not any(part.training for part in module.modules())
-            self.calls.append(RecordedCall(module, cloned(arguments), in_eval_mode))
+            in_training_mode = [part for part in module.modules() if part.training]
+            self.calls.append(RecordedCall(module, cloned(arguments), in_training_mode))
 
     def after(self, module: nn.Module, output: Any) -> None:
         self.depth -= 1
@@ -103,7 +103,7 @@ class Recording:
     @property
     def is_usable(self) -> bool:
         """Whether the outputs are those of the model in eval mode."""
-        return all(call.in_eval_mode for call in self.calls)
+        return not any(call.in_training_mode for call in self.calls)
 
     def output_of(self, module: nn.Module, arguments: Arguments) -> Any:
         """What the module returned for exactly these arguments. Raises `CallMismatchError` if it never got them."""

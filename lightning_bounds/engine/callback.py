@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_bounds.dashboard.notes import Note, NoteKind, as_texts
 from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.checkpoint import EvaluatedCheckpoint
 from lightning_bounds.engine.mailbox import Mailbox
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.quantity import Quantity
@@ -37,6 +38,9 @@ class MeasuringCallback(Callback):
         self._mailbox = Mailbox()
         self._run: MonitorRun | None = None
         self._stage: str | None = None
+        self._checkpoint: EvaluatedCheckpoint | None = None
+        # How many records at the history's start came with an evaluated checkpoint, and not from a run of this monitor.
+        self._borrowed = 0
         # Lightning forgets the loaders that were passed to `fit`, and a later `test` compares with them.
         self._trained_on: WeakKeyDictionary[LightningModule, list[Any]] | None = None
 
@@ -60,9 +64,16 @@ class MeasuringCallback(Callback):
         return self._stored(DETAIL_BYTES)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # `test(ckpt_path="best")` must not cut the history back to that epoch.
-        if self._stage in (None, "fit") or not self._history.records:
+        records = self._history.records
+        if self._stage in (None, "fit"):
             self._restore(state_dict)
+            self._borrowed = 0
+        elif not any(record["stage"] == "fit" for record in records[self._borrowed :]):
+            # The checkpoint's training goes before the evaluations. A live run's is never cut back to a checkpoint.
+            evaluations = records[self._borrowed :]
+            self._restore(state_dict)
+            self._borrowed = len(records)
+            records += evaluations
 
     def _stored(self, detail_bytes: float) -> dict[str, Any]:
         memory = {name: value for quantity in self._quantities for name, value in quantity.state.stored().items()}
@@ -82,7 +93,7 @@ class MeasuringCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         self._collect()
-        return {**vars(self), "_run": None, "_trained_on": None}
+        return {**vars(self), "_run": None, "_checkpoint": None, "_trained_on": None}
 
     def _pass_on(self, hook: Callable[..., None], *args: Any) -> None:
         if self._run is not None:
@@ -93,15 +104,19 @@ class MeasuringCallback(Callback):
         reporter = Reporter(trainer, type(self).__name__, self._options.prefix, self._history)
         trained_on = self._trained_on.get(trainer.lightning_module, []) if self._trained_on else []
         run = MonitorRun(trainer, self._options, self._quantities, reporter, Splits(trainer, self._options, trained_on))
+        run.checkpoint_labels = {} if self._checkpoint is None else self._checkpoint.labels
         self._run = run if run.begin() else None
 
     def _end(self) -> None:
         self._pass_on(MonitorRun.close)
-        self._run = self._stage = None
+        if self._checkpoint is not None:
+            self._checkpoint.close()
+        self._run = self._stage = self._checkpoint = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end()
         self._stage = stage
+        self._checkpoint = EvaluatedCheckpoint(trainer) if stage in ("validate", "test") else None
         if trainer.is_global_zero:
             self._collect()
 

@@ -18,6 +18,7 @@ from lightning_bounds.engine.failures import attempt, is_verdict, result_of
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.steps import WrappedStep, evaluating
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.inputs import settings_in
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,9 @@ class Discovery:
     def may_be_outdated(self, loader: int = 0) -> bool:
         """Whether the step has to be observed again before a measurement."""
         call = self._held_out[loader].call if loader in self._held_out else self._training
-        return not is_verdict(call) if isinstance(call, Exception) else call.may_drift
+        return (
+            not is_verdict(call) if isinstance(call, Exception) else call.may_drift or bool(settings_in(call.example))
+        )
 
     def has_to_observe(self, loader: int) -> bool:
         """Whether the next pass over a held-out loader should start with an observed step."""

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.discovery.recording import CallMismatchError, Recording, hooked
@@ -66,6 +66,7 @@ class HeldOutPass:
     def __init__(self, trainer: Trainer, discovery: Discovery) -> None:
         self._trainer, self._discovery = trainer, discovery
         self.examples_seen = Counter[int]()
+        self.in_training_mode: set[nn.Module] = set()
         # Of the running step: its batch before the step could edit it, and its module calls.
         self._batch: Any = None
         self._recording: Recording | None = None
@@ -90,6 +91,9 @@ class HeldOutPass:
         """The step's batch with its scores. Raises if the call is not known, or is not the one that the step made."""
         batch, recording = batch if self._batch is None else self._batch, self._recording
         self.cancel()
+        if not self.examples_seen:
+            self.in_training_mode = {module for module in self._trainer.lightning_module.modules() if module.training}
+            self.in_training_mode.update(*(call.in_training_mode for call in (recording.calls if recording else ())))
         source, examples = trainer_access.held_out_loaders(self._trainer)[loader], max(1, example_count(batch))
         padding = padding_in_batch(source, self.examples_seen[loader], examples)
         self.examples_seen[loader] += examples

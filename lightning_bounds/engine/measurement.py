@@ -2,32 +2,41 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from lightning_bounds.dashboard.keys import for_loader
-from lightning_bounds.dashboard.notes import NoteKind
+from lightning_bounds.dashboard.keys import NEVER_BELOW, for_loader
+from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.engine.failures import attempt, first_error, result_of
 from lightning_bounds.engine.held_out import HeldOutBatch
+from lightning_bounds.engine.modes import module_that_differs
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.engine.ranks import Ranks
+from lightning_bounds.engine.shapes import Shapes
 from lightning_bounds.engine.splits import Splits
 from lightning_bounds.engine.steps import evaluating
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.capture import Graph
+from lightning_bounds.graph.inputs import Arguments
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.sampling.points import ProbePoints
 
 # A quantity and the index of a held-out loader. An error under index 0 is that of the whole quantity.
 Subject = tuple[Quantity, int]
 InitialWeights = Mapping[tuple[nn.Module, str], Tensor]
+
+_FOR_FLOAT32 = (
+    "Bounds and certified accuracy hold for the network run in float32. This run computes in lower precision, where "
+    "rounding alone can break them."
+)
 
 
 @dataclass
@@ -43,9 +52,11 @@ class Measurement:
     splits: Splits
     ranks: Ranks
     validates: bool
+    in_training_mode: Collection[nn.Module]  # During the last held-out pass.
     ends_epoch: bool = False
     # Stand in for the model's own, by module and name, where the first step ran before they could be measured.
     initial_weights: InitialWeights | None = None
+    notes: list[Note] = field(default_factory=list)  # Those that belong to no single quantity.
     _parts: dict[Quantity, Any] = field(default_factory=dict)
     _errors: dict[int, dict[Quantity, Exception]] = field(default_factory=lambda: {0: {}})
 
@@ -73,6 +84,18 @@ class Measurement:
             return CapturedPaths(self.call.network, self.graph, to_logits=True)
 
     @cached_property
+    def shapes(self) -> Shapes:
+        network, context = self.call.network, self.trainer.precision_plugin.forward_context
+
+        def capture(example: Arguments) -> CapturedPaths:
+            with context():
+                return CapturedPaths(network, network.capture(example), to_logits=True)
+
+        shapes = Shapes(self.call, self.points, self.paths, capture)
+        shapes.update(self.trainer, self.splits)
+        return shapes
+
+    @cached_property
     def points(self) -> ProbePoints:
         with self.evaluating():
             return self.splits.points(self.call)
@@ -91,6 +114,20 @@ class Measurement:
             raise CannotMeasureError("The probe data contain NaN or infinity.")
         return bound
 
+    @cached_property
+    def _other_modes(self) -> str | None:
+        with self.trainer.precision_plugin.forward_context():
+            module = module_that_differs(self.call, self.in_training_mode)
+        return module and f"Validation runs `{module}` in training mode, and monitors measure the model in eval mode."
+
+    def scope_notes(self) -> list[Note]:
+        """What a bound's reading has to say about the shapes and the arithmetic that it holds for."""
+        notes = [Note(NoteKind.SCOPE, "shapes", self.shapes.description)]
+        is_narrow = any(node.dtype in (torch.float16, torch.bfloat16) for node in self.graph.nodes)
+        if is_narrow or self.trainer.precision not in ("32-true", "64-true"):
+            notes.append(Note(NoteKind.PRECISION, "precision", _FOR_FLOAT32))
+        return notes
+
     def start(self, *, only_check: bool = False) -> None:
         """Let each quantity make this rank's part, which after a check is the keys that it promises."""
         for quantity in self.quantities:
@@ -106,6 +143,11 @@ class Measurement:
             )
         if self.ranks.rank and not quantity.on_every_rank:
             return None
+        if quantity.in_other_modes != "unaffected" and self._other_modes:
+            if quantity.in_other_modes == "refused":
+                raise CannotMeasureError(f"{self._other_modes} That is another network. Validate in eval mode.")
+            text = f"{self._other_modes} Their numbers can differ from your own metrics."
+            self.notes.append(Note(NoteKind.RESERVATION, "modes", text))
         return quantity.check(self) if only_check else quantity.measure(self)
 
     def _guarded(self, quantity: Quantity, loader: int, function: Callable[..., Any], *args: Any) -> Any:
@@ -121,8 +163,20 @@ class Measurement:
     def add(self, loader: int, held_out: HeldOutBatch | Exception) -> None:
         """Take in a batch of a held-out loader, or the error that made it useless."""
         self._errors.setdefault(loader, {})
+        self._cover_new_shapes()
         for quantity in self.readers(loader):
             self._guarded(quantity, loader, lambda q: q.add(self._parts[q], result_of(held_out), self), quantity)
+
+    def _cover_new_shapes(self) -> None:
+        covering = [q for q in self.quantities if q.covers_shapes and q not in self._errors[0]]
+        if not covering or self.ranks.rank:
+            return
+        is_new = attempt(lambda: self.shapes.update(self.trainer, self.splits))
+        for quantity in covering if is_new else ():
+            if isinstance(is_new, Exception):
+                self._errors[0][quantity] = is_new
+            else:
+                self._parts[quantity] = self._guarded(quantity, 0, quantity.extend, self._parts[quantity], self)
 
     def add_sample(self, loader: int, call: ModelCall | Exception) -> None:
         """Outside validation, a sample of the validation data takes the place of the user's pass."""
@@ -153,11 +207,21 @@ class Measurement:
 
     def finish(self) -> dict[Subject, Reading | Exception]:
         """The same outcomes on every rank."""
-        return {subject: attempt(_reading, *subject, parts) for subject, parts in self.gather().items()}
+        outcomes = {subject: attempt(_reading, *subject, parts) for subject, parts in self.gather().items()}
+        values = {key: value for o in outcomes.values() if isinstance(o, Reading) for key, value in o.values.items()}
+        return {subject: attempt(_loggable, *subject, outcome, values) for subject, outcome in outcomes.items()}
 
 
 def _reading(quantity: Quantity, loader: int, parts: list[Any] | Exception) -> Reading:
-    reading = quantity.finish(result_of(parts), loader)
+    return quantity.finish(result_of(parts), loader)
+
+
+def _loggable(quantity: Quantity, loader: int, outcome: Reading | Exception, values: Mapping[str, float]) -> Reading:
+    """The reading under its final keys. `values` are all quantities', against which its bounds get a last check."""
+    reading = result_of(outcome)
+    for upper, lower in NEVER_BELOW:
+        if reading.values.get(upper, math.inf) < values.get(lower, -math.inf):
+            raise AssertionError(f"`{upper}` is {reading.values[upper]!r}, below `{lower}` at {values[lower]!r}.")
     if zeros := [key for key, value in reading.values.items() if value == -math.inf and key in quantity.keys]:
         text = f"Not logged while exactly 0, which has no logarithm: {', '.join(zeros)}."
         reading.note(f"zeros of the {quantity.title}", text, NoteKind.OMISSION)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
 
@@ -52,9 +52,16 @@ class Quantity:
     uses_every_loader = False  # Otherwise only the first held-out loader.
     uses_training_data = False
     in_training_only = False
+    # Where validation keeps modules in training mode, while the quantity is about the model in eval mode.
+    in_other_modes: Literal["refused", "noted", "unaffected"] = "noted"
+    covers_shapes = False  # Whether it wants `extend` to be called.
 
     def prepare(self, model: nn.Module) -> None:
         """On the first rank, at the start of training and before any step has changed the model."""
+
+    def note_outside_training(self) -> Note | None:
+        """What to say in `validate` and `test`, if the quantity is `in_training_only`."""
+        return None
 
     def check(self, measurement: "Measurement") -> tuple[str, ...]:
         """Before training: raise if this cannot be measured, and return the keys that it will have otherwise."""
@@ -66,6 +73,10 @@ class Quantity:
 
     def add(self, part: Any, held_out: HeldOutBatch, measurement: "Measurement") -> None:
         """Update `part` with a held-out batch."""
+
+    def extend(self, part: Any, measurement: "Measurement") -> Any:
+        """The part, brought up to date after a held-out batch has shown a new shape of example."""
+        return self.measure(measurement)
 
     def finish(self, parts: list[Any], loader: int) -> Reading:
         """On every rank: the result for one held-out loader, from all ranks' parts."""

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, Generic, TypeVar
@@ -14,6 +14,7 @@ from torch.utils.data import DistributedSampler
 
 from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.collectives import without_collectives
 from lightning_bounds.engine.sharding import WeightService, prefetches
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.reporting.loggers import is_a
@@ -55,6 +56,12 @@ class Ranks:
         with torch.inference_mode(False):
             distributed.all_gather_object(values, value)
         return values
+
+    @contextmanager
+    def working_alone(self) -> Iterator[None]:
+        """Every rank enters this. Inside, each may run the model as often as it likes, and none waits for another."""
+        with self.weights.serving(), without_collectives() if self.count > 1 else nullcontext():
+            yield
 
     @contextmanager
     def with_first_ranks_statistics(self) -> Iterator[None]:

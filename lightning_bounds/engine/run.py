@@ -33,9 +33,11 @@ class MonitorRun:
     ) -> None:
         self.reporter = reporter
         self.phase = Phase.CHECKING
+        self.checkpoint_labels: dict[str, int] = {}  # The epoch and step of a checkpoint that is being evaluated.
         self._trainer, self._options, self._schedule, self._splits = trainer, options, options.schedule, splits
         self._is_fit = trainer.state.fn == "fit"
         self._quantities = [quantity for quantity in quantities if self._is_fit or not quantity.in_training_only]
+        self._idle = [quantity for quantity in quantities if quantity not in self._quantities]
         self._ranks = Ranks(trainer)
         self._discovery = Discovery(trainer, options)
         self._held_out = HeldOutPass(trainer, self._discovery)
@@ -76,6 +78,7 @@ class MonitorRun:
             return False
         with self._checking(then=Phase.WAITING if self._is_fit else evaluation):
             self._options.part_of(self._trainer.lightning_module)
+            self.reporter.tell(*filter(None, (quantity.note_outside_training() for quantity in self._idle)))
         return True
 
     def start_training(self) -> None:
@@ -160,6 +163,8 @@ class MonitorRun:
     def before_held_out_batch(self, batch: Any, loader: int) -> None:
         if not self._follows(loader):
             return
+        if loader == 0 and any(quantity.covers_shapes for quantity in self._quantities):
+            self._splits.note_held_out_shape(batch)
         is_unmeasured = not self._is_pass_measured and not self._trainer.sanity_checking
         if is_unmeasured and any(quantity.uses_held_out for quantity in self._quantities):
             self._splits.offer_held_out_batch(batch, loader)
@@ -196,7 +201,7 @@ class MonitorRun:
     def flush(self, ends_epoch: bool = False) -> None:
         """Write to the loggers. This comes after the user's own epoch-end logging, which may choose the x-axis."""
         step = trainer_access.logger_step(self._trainer, at_train_epoch_end=ends_epoch)
-        self.reporter.flush(step, self._trainer.current_epoch)
+        self.reporter.flush(step, self.checkpoint_labels.get("epoch", self._trainer.current_epoch))
         self.draw_figures(is_last=False)
 
     def draw_figures(self, is_last: bool = True) -> None:
@@ -210,13 +215,14 @@ class MonitorRun:
     @contextmanager
     def _own_passes(self) -> Iterator[None]:
         """Every rank enters this before any runs the model."""
-        with without_logging(self._trainer), self._ranks.weights.serving():
+        with without_logging(self._trainer), self._ranks.working_alone():
             yield
 
     def _started(self, error: Exception | None = None, *, only_check: bool = False, **occasion: Any) -> Measurement:
         call = error or self._discovery.known()
+        modes = self._held_out.in_training_mode
         measurement = Measurement(
-            self._quantities, self._trainer, call, self._splits, self._ranks, self._validates, **occasion
+            self._quantities, self._trainer, call, self._splits, self._ranks, self._validates, modes, **occasion
         )
         measurement.start(only_check=only_check)
         return measurement
@@ -277,6 +283,7 @@ class MonitorRun:
         errors = {subject: outcome for subject, outcome in outcomes.items() if isinstance(outcome, Exception)}
         self._stop_for_any(errors)
         self._explain(errors, measurement.known_call)
+        self.reporter.tell(*measurement.notes)
         values: dict[str, float] = {}
         unlogged: dict[str, float] = {}
         for reading in outcomes.values():
@@ -285,6 +292,6 @@ class MonitorRun:
                 unlogged |= reading.unlogged
                 self.reporter.tell(*reading.notes)
         if values:
-            labels = {"epoch": self._trainer.current_epoch, "step": measurement.step}
+            labels = self.checkpoint_labels or {"epoch": self._trainer.current_epoch, "step": measurement.step}
             self.reporter.record(labels, values, unlogged)
             offer(self._trainer, self.reporter.headlines(values))

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_bounds import torch_access
+from lightning_bounds.engine.collectives import collectives
 from lightning_bounds.graph.nodes import ModuleTensor, Node
 
 Request = tuple[str, Any]
@@ -89,7 +90,7 @@ class WeightService:
     def _serve(self, mine: Request | None) -> dict[Request, Any]:
         served = {}
         # The exchange is no part of the model, so whatever records the model's operators must not see it.
-        with torch_access.without_dispatch_modes():
+        with torch_access.without_dispatch_modes(), collectives(are_allowed=True):
             for kind, index in sorted(set(self._gather(mine)) - {None}):
                 if kind == "weight":
                     served[kind, index] = list(self._shards.values())[index].detach().full_tensor()

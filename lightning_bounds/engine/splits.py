@@ -17,10 +17,10 @@ from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.training_data import TrainingData
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import map_leaves, tensors_in
+from lightning_bounds.graph.inputs import host_copy, map_leaves, settings_in, take_examples, tensors_in
 from lightning_bounds.isolation.state import preserved, reachable
 from lightning_bounds.sampling import loaders, samples
-from lightning_bounds.sampling.points import ProbePoints
+from lightning_bounds.sampling.points import MAX_SHAPES, ProbePoints, shape_of
 from lightning_bounds.sampling.samples import CopiedSample, LoaderSample, Visitor
 from lightning_bounds.targets.outcomes import Form
 
@@ -72,6 +72,7 @@ class Splits:
         self._seen_in_validation = defaultdict[int, CopiedSample](partial(CopiedSample, options.probe_size))
         self._probes: dict[str, Probe] = {}
         self._loaded: object = None
+        self.held_out_shapes: dict[str, Any] = {}
 
     def offer_training_batch(self, batch: Any) -> None:
         self._forget_if_reloaded()
@@ -81,6 +82,11 @@ class Splits:
     def offer_held_out_batch(self, batch: Any, loader: int) -> None:
         if not all(map(loaders.is_indexable, trainer_access.held_out_loaders(self._trainer)[loader : loader + 1])):
             self._seen_in_validation[loader].offer(batch)
+
+    def note_held_out_shape(self, batch: Any) -> None:
+        """Keep two examples of each shape of batch. Some of the shapes may be the labels', so there is a wide limit."""
+        if (shape := shape_of(batch)) not in self.held_out_shapes and len(self.held_out_shapes) < 4 * MAX_SHAPES:
+            self.held_out_shapes[shape] = host_copy(batch if settings_in(batch) else take_examples(batch, slice(2)))
 
     def end_pass(self, *, is_training: bool) -> None:
         """A second pass over a short stream would repeat its examples."""
@@ -100,6 +106,7 @@ class Splits:
     def _forget_if_reloaded(self) -> None:
         """A reloaded loader may hold other examples, even over the same data set."""
         if (loaded := trainer_access.loaded_training_data(self._trainer)) is not self._loaded:
+            self.held_out_shapes = self.held_out_shapes if self._loaded is None else {}
             self._loaded, self._probes = loaded, {}
             self._seen_in_training = CopiedSample(self._options.probe_size)
 

@@ -34,6 +34,7 @@ class Certification(Quantity):
     keys = ("certified/accuracy", "certified/clean_accuracy")
     state: FollowedClasses
     on_every_rank = True
+    in_other_modes = "refused"
     uses_held_out = True
     uses_training_data = True
 

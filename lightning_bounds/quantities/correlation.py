@@ -23,6 +23,7 @@ class Correlation(Quantity):
         "within_layer/kl",
     )
     works_sharded = True
+    in_other_modes = "unaffected"
 
     def check(self, measurement: Measurement) -> tuple[str, ...]:
         require_layers(measurement.graph)

@@ -9,17 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.dashboard.notes import Note, NoteKind
+from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import Quantity, QuantityState, Reading, StoredState
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
-from lightning_bounds.graph.inputs import host_copy
+from lightning_bounds.graph.inputs import host_copy, settings_in
 from lightning_bounds.graph.nodes import ModuleTensor, Node, ancestors, module_paths, stored_tensors
+from lightning_bounds.graph.outline import outline_digest
+from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
 from lightning_bounds.paths.weight_bounds import log10_distance_to, log10_input_factor
 from lightning_bounds.robustness.output_change import log10_output_change
+
+_CHANGED = (
+    "The outputs' movement is left out wherever more than the weights has changed since the last measurement: a Python "
+    "number in the model, its operations, or the shapes of the examples."
+)
+_NEW_SHAPE = "The outputs' movement has no bound at a measurement in which validation shows a new shape of example."
 
 
 class OnDevice(dict[Node, Tensor]):
@@ -42,17 +50,30 @@ def _fingerprint(tensors: list[Tensor]) -> float:
     return math.fsum(float(tensor.abs().sum(dtype=torch.float64)) for tensor in tensors)
 
 
+def _has_python_numbers(graph: Graph) -> bool:
+    """Whether the graph computes with a literal or a Python float other than BatchNorm's."""
+    operations = [node for node in graph.nodes if node.name != "aten.batch_norm"]
+    settings = settings_in([(node.args, node.kwargs) for node in operations])
+    return any(node.name == "literal" for node in operations) or any(isinstance(value, float) for value in settings)
+
+
 @dataclass
-class _LastWeights(QuantityState):
-    """A checkpoint holds no copy of the last measured weights, only a fingerprint to recognise them by."""
+class _LastMeasurement(QuantityState):
+    """What recognises the last measured model: its weights' fingerprint, and a digest of all else for each shape."""
 
     fingerprint: float | None = None
+    outlines: list[str] | None = None  # Checkpoints of the first release have none.
+
+    def has(self, graph: Graph) -> bool:
+        """Whether the model computed this graph, with other weights."""
+        return not _has_python_numbers(graph) if self.outlines is None else outline_digest(graph) in self.outlines
 
     def stored(self) -> StoredState:
-        return {} if self.fingerprint is None else {"weights_fingerprint": [self.fingerprint]}
+        fingerprint = {} if self.fingerprint is None else {"weights_fingerprint": [self.fingerprint]}
+        return {**fingerprint, **({} if self.outlines is None else {"outlines": list(self.outlines)})}
 
-    def restored(self, stored: StoredState) -> "_LastWeights":
-        return _LastWeights(*stored.get("weights_fingerprint", ()))
+    def restored(self, stored: StoredState) -> "_LastMeasurement":
+        return _LastMeasurement(stored.get("weights_fingerprint", [None])[0], stored.get("outlines"))
 
 
 class Movement(Quantity):
@@ -64,13 +85,15 @@ class Movement(Quantity):
         "output_change/log10_upper",
         "output_change/box",
     )
-    state: _LastWeights
+    state: _LastMeasurement
     essential = False
+    covers_shapes = True
+    in_other_modes = "refused"
     uses_training_data = True
     in_training_only = True
 
     def __init__(self) -> None:
-        self.state = _LastWeights()
+        self.state = _LastMeasurement()
         self._copy: dict[str, Tensor] = {}
         self._owner: weakref.ref[nn.Module] | None = None
 
@@ -96,14 +119,27 @@ class Movement(Quantity):
 
     def measure(self, measurement: Measurement) -> Reading:
         keys = self.check(measurement)
-        now = {name: node.function() for name, node in measurement.paths.graph.stored.items()}
+        captures = self._captures(measurement)
+        now = {name: node.function() for paths in captures for name, node in paths.graph.stored.items()}
         try:
             measurement.paths.require_finite_weights()
             return self._compare(measurement, now, keys) if self._holds_last_weights(now) else Reading()
         finally:
-            self._copy = {}  # Freed first, so that there never are two.
+            self._copy, self.state = {}, _LastMeasurement()  # Freed first, so that there never are two copies.
             self._copy = {name: host_copy(tensor) for name, tensor in now.items()}
-            self.state.fingerprint = _fingerprint(list(self._copy.values()))
+            outlines = [outline_digest(paths.graph) for paths in captures]
+            self.state = _LastMeasurement(_fingerprint(list(self._copy.values())), outlines)
+
+    def _captures(self, measurement: Measurement) -> list[CapturedPaths]:
+        shapes = measurement.shapes
+        return [shapes.of_points] if shapes.are_too_many else shapes.all()
+
+    def extend(self, part: Reading, measurement: Measurement) -> Reading:
+        """The last weights are gone by now, so the new shape gets its first bound at the next measurement."""
+        self.state.outlines = [outline_digest(paths.graph) for paths in self._captures(measurement)]
+        if part.values.keys() & self.keys[2:]:
+            part.note("movement", _NEW_SHAPE, NoteKind.OMISSION)
+        return Reading({key: part.values[key] for key in self.keys[:2] if key in part.values}, notes=part.notes)
 
     def _holds_last_weights(self, now: dict[str, Tensor]) -> bool:
         if not now or any(name not in self._copy or self._copy[name].shape != now[name].shape for name in now):
@@ -112,20 +148,27 @@ class Movement(Quantity):
         return math.isfinite(found) and math.isclose(found, self.state.fingerprint or 0.0, rel_tol=1e-12)
 
     def _compare(self, measurement: Measurement, now: dict[str, Tensor], keys: tuple[str, ...]) -> Reading:
-        paths, points = measurement.paths, measurement.points_graph
+        shapes, points = measurement.shapes, measurement.points_graph
         weights = {name: tensor for name, tensor in now.items() if isinstance(tensor, nn.Parameter)}
         flips = sum(
             int((weight.detach().cpu().sign() * self._copy[name].sign() < 0).sum()) for name, weight in weights.items()
         )
         share = flips / sum(weight.numel() for weight in weights.values()) if weights else math.nan
-        values = [log10_output_change(points, paths.graph, OnDevice(points, self._copy)), share]
-        if keys != self.keys:
-            text = "The outputs' movement is measured but not bounded: paths do not cover all of this model's weights."
-            return Reading(dict(zip(keys, values, strict=True)), notes=[Note(NoteKind.OMISSION, "movement", text)])
-        distance = log10_distance_to(paths, OnDevice(paths.graph, self._copy))
-        values += [
-            distance,
-            distance + log10_input_factor(paths.graph, measurement.input_bound),
-            measurement.input_bound,
-        ]
-        return Reading(dict(zip(keys, values, strict=True)))
+        reading = Reading({"path_metric/flipped_signs": share})
+        if not all(self.state.has(paths.graph) for paths in self._captures(measurement)):
+            reading.note("movement", _CHANGED, NoteKind.OMISSION)
+            return reading
+        measured = log10_output_change(points, shapes.of_points.graph, OnDevice(points, self._copy))
+        reading.values = {"output_change/log10_measured": measured, **reading.values}
+        if keys != self.keys or shapes.are_too_many:
+            cause = (
+                "the data have too many shapes"
+                if keys == self.keys
+                else "paths do not cover all of this model's weights"
+            )
+            reading.note("movement", f"The outputs' movement is measured but not bounded: {cause}.", NoteKind.OMISSION)
+            return reading
+        distance = max(log10_distance_to(paths, OnDevice(paths.graph, self._copy)) for paths in shapes.all())
+        upper = distance + log10_input_factor(measurement.paths.graph, measurement.input_bound)
+        reading.values |= zip(self.keys[2:], (distance, upper, measurement.input_bound), strict=True)
+        return reading

@@ -6,6 +6,7 @@ from lightning_bounds.dashboard.keys import MAX_LOGGED_LAYERS
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
+from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
 from lightning_bounds.paths.growth import Growth
@@ -15,31 +16,51 @@ from lightning_bounds.robustness.slope import steepest_slope
 
 
 class PathNorm(Quantity):
+    """With several shapes of example, each norm is the largest over them."""
+
     title = "path-norm"
     keys = ("path_norm/log10_l1", "path_norm/log10_l2")
     essential = False
+    covers_shapes = True
+    in_other_modes = "refused"
 
     def check(self, measurement: Measurement) -> tuple[str, ...]:
-        require_path_norm(measurement)
+        require_path_norm(measurement.paths)
         return self.keys
 
     def measure(self, measurement: Measurement) -> Reading:
-        require_path_norm(measurement)
-        norms = (measurement.paths.log10_bound_on_norm(), measurement.paths.log10_norm(2.0))
-        return Reading(dict(zip(self.keys, norms, strict=True)))
+        self.check(measurement)
+        by_shape = measurement.shapes.each(_norms)
+        return Reading(dict(zip(self.keys, map(max, zip(*by_shape, strict=True)), strict=True)))
 
 
-def require_path_norm(measurement: Measurement) -> None:
+def _norms(paths: CapturedPaths) -> tuple[float, float]:
+    require_path_norm(paths)
+    return paths.log10_bound_on_norm(), paths.log10_norm(2.0)
+
+
+def require_path_norm(paths: CapturedPaths) -> None:
     """Where not even the Lipschitz bound exists, give its error, so that the user reads one list and not two."""
-    measurement.paths.require(BoxSensitivities)
-    if blockers := measurement.paths.program.unsupported(PathSums):
+    paths.require(BoxSensitivities)
+    if blockers := paths.program.unsupported(PathSums):
         operators = ", ".join(dict.fromkeys(blocker.operator.removeprefix("aten.") for blocker in blockers))
         raise CannotMeasureError(f"Paths do not describe {operators}, first used in {blockers[0].module}.")
 
 
+def _bound_and_growth(paths: CapturedPaths, input_bound: float | None) -> tuple[float, dict[str, float]]:
+    paths.require(BoxSensitivities)
+    growth = Growth()
+    bound = paths.log10_lipschitz_bound(input_bound, growth.see)
+    return bound, growth.log10_factors(bound)
+
+
 class LipschitzBound(Quantity):
+    """With several shapes of example, the largest of their bounds."""
+
     title = "Lipschitz bound"
     keys = ("lipschitz/log10_upper", "lipschitz/log10_upper_on_box", "lipschitz/box")
+    covers_shapes = True
+    in_other_modes = "refused"
     uses_training_data = True
 
     def check(self, measurement: Measurement) -> tuple[str, ...]:
@@ -49,11 +70,11 @@ class LipschitzBound(Quantity):
     def measure(self, measurement: Measurement) -> Reading:
         paths = measurement.paths
         paths.require(BoxSensitivities)
-        input_bound = measurement.input_bound if paths.needs_box else None
-        growth = Growth()
-        bound = paths.log10_lipschitz_bound(input_bound, growth.see)
-        reading = Reading({self.keys[paths.needs_box]: bound})
-        for position, (layer, factor) in enumerate(growth.log10_factors(bound).items()):
+        needs_box = any(other.needs_box for other in measurement.shapes.all())
+        input_bound = measurement.input_bound if needs_box else None
+        bound, factors = max(measurement.shapes.each(_bound_and_growth, input_bound), key=lambda found: found[0])
+        reading = Reading({self.keys[needs_box]: bound}, notes=measurement.scope_notes())
+        for position, (layer, factor) in enumerate(factors.items()):
             values = reading.values if position < MAX_LOGGED_LAYERS else reading.unlogged
             values[f"lipschitz_log10_growth/{layer}"] = factor
         if input_bound is not None:
@@ -73,6 +94,7 @@ class LipschitzBound(Quantity):
 class MeasuredSlope(Quantity):
     title = "measured slope"
     keys = ("lipschitz/log10_measured",)
+    in_other_modes = "refused"
     essential = False
     uses_training_data = True
 
@@ -83,7 +105,7 @@ class MeasuredSlope(Quantity):
 
     def measure(self, measurement: Measurement) -> Reading:
         self.check(measurement)
-        return Reading({self.keys[0]: steepest_slope(measurement.points_graph, measurement.paths.graph)})
+        return Reading({self.keys[0]: steepest_slope(measurement.points_graph, measurement.shapes.of_points.graph)})
 
 
 def path_quantities(

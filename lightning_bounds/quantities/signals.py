@@ -27,6 +27,7 @@ class SignalPropagation(Quantity):
     keys = ("signal/log10_variance_growth", "signal/correlation", "signal/log10_gradient_growth", "signal/chi")
     uses_training_data = True
     works_sharded = True
+    in_other_modes = "unaffected"
 
     def check(self, measurement: Measurement) -> tuple[str, ...]:
         require_layers(measurement.graph)

@@ -40,5 +40,8 @@ class LoggerAdapter:
             self.logger.log_metrics({**scalars, "epoch": update.epoch}, step=update.step)
             self.logger.save()
 
+    def recover(self) -> None:
+        """After a write that found no space: make the logger ready for the user's next one."""
+
     def draw(self, records: Records, step: int, *, is_last: bool) -> None:
         """Add the figures, if the logger can show any."""

@@ -4,19 +4,30 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch.nn.parameter import is_lazy
 
 from lightning_bounds.dashboard.keys import as_float32, is_headline, without_loader
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.dashboard.tables import summary_of
 from lightning_bounds.errors import InternalErrorWarning, MonitorWarning, UserCodeError
+from lightning_bounds.reporting.csv import CsvAdapter
 from lightning_bounds.reporting.history import History
 from lightning_bounds.reporting.loggers import LoggerAdapter, Update, is_a
+from lightning_bounds.reporting.space import is_out_of_space, require_room, survive_full_folder
 from lightning_bounds.reporting.tensorboard import TensorBoardAdapter
 
 _ON_HELD_OUT = ("class_gap", "group_gap", "subtask_gap", "certified", "robust")
+_RESERVE = 16 << 20
+
+
+def _adapter(logger: Any, prefix: str, name: str) -> LoggerAdapter:
+    if is_a(logger, "TensorBoardLogger"):
+        return TensorBoardAdapter(logger, prefix, name)
+    return CsvAdapter(logger) if is_a(logger, "CSVLogger") else LoggerAdapter(logger)
 
 
 def _show(text: str, kind: NoteKind) -> None:
@@ -40,11 +51,10 @@ class Reporter:
         self._name, self._prefix = name, prefix
         self._stage = trainer.state.fn.value if trainer.state.fn else ""
         self._is_first_rank = trainer.is_global_zero
-        self._adapters = [
-            TensorBoardAdapter(logger, prefix, name) if is_a(logger, "TensorBoardLogger") else LoggerAdapter(logger)
-            for logger in trainer.loggers
-            if self._is_first_rank
-        ]
+        self._adapters = [_adapter(logger, prefix, name) for logger in trainer.loggers if self._is_first_rank]
+        weights = (p for p in trainer.lightning_module.parameters() if not is_lazy(p))
+        # A checkpoint with two moments for each weight, beside the one that it replaces.
+        self._reserve = _RESERVE + 6 * sum(weight.numel() * weight.element_size() for weight in weights)
         self._unwritten: dict[str, float] = {}
         self._has_new_notes = False
         self._last_step: int | None = None
@@ -98,9 +108,19 @@ class Reporter:
                 Console().print("", summary)
 
     def _to_each_logger(self, write: Callable[[LoggerAdapter], None]) -> None:
-        for adapter in self._adapters:
+        for adapter in list(self._adapters):
             try:
+                require_room(adapter.logger, self._reserve)
+                survive_full_folder(adapter.logger, partial(self._failed, adapter))
                 write(adapter)
             except (UserCodeError, OSError) as error:
-                name = type(adapter.logger).__name__
-                self.tell(Note(NoteKind.LOGGER_FAILED, name, f"Values are missing from {name}. {error}"))
+                self._failed(adapter, error)
+
+    def _failed(self, adapter: LoggerAdapter, error: Exception) -> None:
+        name = type(adapter.logger).__name__
+        text = f"Values are missing from {name}, though not from the monitor's `history`. {error}"
+        if is_out_of_space(error):
+            adapter.recover()
+            self._adapters = [other for other in self._adapters if other is not adapter]
+            text = f"The folder of {name} is full, so the monitor writes no more to it. Its `history` goes on. {error}"
+        self.tell(Note(NoteKind.LOGGER_FAILED, name, text))

@@ -49,6 +49,11 @@ class TensorBoardAdapter(LoggerAdapter):
             self._write_notes(as_texts(notes), update.step)
         self._write_findings(update.history.records if update.keys else [], notes, update.step)
 
+    def recover(self) -> None:
+        """A writer that has failed raises at every later call, so the logger is made to open another file."""
+        self.logger._experiment = None
+        _LOGGED.pop(self.logger, None)
+
     def _introduce(self, values: Mapping[str, float], keys: Mapping[str, str], step: int) -> set[str]:
         """Lay out the tags that are new, and write their first value, which alone can carry a description.
 

@@ -1,25 +1,42 @@
 """The examples that bounds are compared on, and the box that holds the probe data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.graph.capture import Graph
-from lightning_bounds.graph.inputs import Arguments, cloned, example_count, take_examples, tensors_in
+from lightning_bounds.graph.inputs import Arguments, cloned, example_count, settings_in, take_examples, tensors_in
 from lightning_bounds.graph.nodes import ancestors, evaluate
 from lightning_bounds.graph.operators import named_arguments
 
 POINTS = 16
+# A bound is derived for each shape of example that the data have, up to this many.
+MAX_SHAPES = 16
+
+
+def shape_of(batch: Any) -> str:
+    """The shapes of one example's tensors, as messages show them."""
+    count = example_count(batch)
+    return ", ".join(str(tuple(t.shape[t.shape[:1] == (count,) :])) for t in tensors_in(batch))
+
+
+def add_shape(examples: dict[str, Arguments], inputs: Arguments) -> None:
+    """Keep a few examples of each shape and set of Python arguments, up to one more than the limit."""
+    settings = settings_in(inputs)
+    shape = shape_of(inputs) + f" with the arguments {settings}" * bool(settings)
+    if shape not in examples and len(examples) <= MAX_SHAPES:
+        examples[shape] = cloned(take_examples(inputs, slice(POINTS)))
 
 
 @dataclass
 class ProbePoints:
-    """A few of the probe's examples, and the largest absolute value of each input over all of them."""
+    """A few of the probe's examples of each shape, the first shape's as `inputs`, and each input's largest value."""
 
     inputs: Arguments | None = None
     largest: torch.Tensor | None = None
+    by_shape: dict[str, Arguments] = field(default_factory=dict)
 
     def include(self, inputs: Arguments) -> None:
         largest = torch.tensor(
@@ -27,8 +44,8 @@ class ProbePoints:
             dtype=torch.float64,
         )
         self.largest = largest if self.largest is None else torch.maximum(self.largest, largest)
-        if self.inputs is None:
-            self.inputs = cloned(take_examples(inputs, slice(min(POINTS, example_count(inputs)))))
+        add_shape(self.by_shape, inputs)
+        self.inputs = next(iter(self.by_shape.values()))
 
     def input_bound(self, graph: Graph) -> float:
         """The half-width B of the box [-B, B] that holds the probe's inputs, or an embedding's whole table."""

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.dashboard.wording import listed
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.failures import attempt, result_of
@@ -100,6 +101,14 @@ class PacBayesBound(Quantity):
             _refuse_start(freshness.sign_of_training(model))
             state.is_unchecked = True
         state.prior = self._named if isinstance(self._named, Prior) else Prior.of(model)
+
+    def note_outside_training(self) -> Note:
+        text = "A certificate is made during `fit`, and `validate` and `test` add nothing to it."
+        if self.state.certificate is None:
+            return Note(NoteKind.SKIPPED, self.title, f"Skipped the {self.title}. {text} There is none yet.")
+        bound = math.ceil(1000 * self.state.certificate.error_upper) / 1000
+        advice = f"Its bound of {bound:.1%} is for the network that `certified_network` returns, so evaluate that one."
+        return Note(NoteKind.SCOPE, "evaluation", f"{text} {advice}")
 
     def check(self, measurement: Measurement) -> tuple[str, ...]:
         self._verified(measurement)

@@ -57,6 +57,7 @@ class Pruning(Quantity):
     title = "pruning"
     keys = ("pruning/sparsity", "pruning/log10_output_change_upper", "pruning/log10_output_change_measured")
     uses_training_data = True
+    covers_shapes = True
     in_training_only = True
 
     def __init__(self, masks: Masks, plan: PruningPlan) -> None:
@@ -95,11 +96,17 @@ class Pruning(Quantity):
             return {node: (w := evaluate([node])[0].detach()) * mask.to(w.device) for node, mask in chosen.items()}
 
         dropped = sum(int((~mask).sum()) for mask in masks.values())
-        choice = _Choice({"pruning/box": measurement.input_bound}, packed_masks=packed(masks), steps=steps)
+        choice = _Choice(packed_masks=packed(masks), steps=steps)
         choice.values[self.keys[0]] = dropped / sum(mask.numel() for mask in masks.values())
-        distance = log10_distance_to(paths, masked(paths.graph))
-        choice.values[self.keys[1]] = distance + log10_input_factor(paths.graph, measurement.input_bound)
-        choice.values[self.keys[2]] = log10_output_change(points, paths.graph, masked(points))
+        choice.values[self.keys[2]] = log10_output_change(points, measurement.shapes.of_points.graph, masked(points))
+        try:
+            distance = max(log10_distance_to(own, masked(own.graph)) for own in measurement.shapes.all())
+        except CannotMeasureError as refusal:  # The pruning itself needs only the first shape.
+            choice.note("pruning's bound", f"The pruning step has no bound. {refusal}", NoteKind.OMISSION)
+        else:
+            choice.values[self.keys[1]] = distance + log10_input_factor(paths.graph, measurement.input_bound)
+            choice.values["pruning/box"] = measurement.input_bound
+            choice.notes += measurement.scope_notes()
         if left_out:
             text = f"Left unpruned, being frozen, shared, masked or parametrized: {', '.join(left_out)}"
             choice.note("unpruned", text, NoteKind.OMISSION)

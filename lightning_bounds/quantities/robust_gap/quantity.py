@@ -63,6 +63,7 @@ class RobustGap(Quantity):
     keys = ("robust/gap", "robust/natural_gap", "robust/validation_risk", "robust/train_risk")
     state: FollowedClasses
     on_every_rank = True
+    in_other_modes = "refused"
     uses_held_out = True
     uses_training_data = True
 
