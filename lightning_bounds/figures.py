@@ -25,9 +25,9 @@ __all__ = ["alignment_by_epoch", "class_gap_bars", "class_gap_by_epoch", "lipsch
 
 _MAX_COLUMNS = 300
 _BARS = {
-    1: (drawing.VERMILLION, "//", "worse than overall, beyond noise"),
-    0: ("0.7", None, "within noise of overall"),
-    -1: (drawing.SKY_BLUE, None, "better than overall, beyond noise"),
+    1: (drawing.VERMILLION, "//", "worse than typical, beyond noise"),
+    0: ("0.7", None, "within noise of typical"),
+    -1: (drawing.SKY_BLUE, None, "better than typical, beyond noise"),
 }
 
 
@@ -81,7 +81,7 @@ def class_gap_bars(history: Records) -> "Figure":
 
     Args:
         history: The `history` of a ClassGapMonitor or a BoundsMonitor.
-    Returns: Bars with 95% intervals, which mark the classes that differ from the overall gap beyond noise.
+    Returns: Bars with 95% intervals, which mark the classes that differ from the typical one beyond noise.
     """
     record = _records(history, "class_gap_error", "ClassGapMonitor")[-1]
     ranked = worst_first(record)

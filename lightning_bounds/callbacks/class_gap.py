@@ -15,7 +15,7 @@ from lightning_bounds.quantities.class_gap.quantity import ClassGap, SubtaskWeig
 class ClassGapMonitor(MeasuringCallback):
     """Logs each class's validation error and loss minus its training error and loss, with 95% intervals.
 
-    Also its recall and specificity gaps, and which classes differ from the overall gap by more than chance. These are
+    Also its recall and specificity gaps, and which classes differ from the typical one by more than chance. These are
     measurements. Both splits are measured in eval mode on the same weights. Targets may be one class per example,
     several labels per example, or a class per pixel or token; the last get no intervals.
 

@@ -21,14 +21,18 @@ class ClassTotals:
     squared_loss: Tensor
 
     @classmethod
-    def effective(cls, weighted: Tensor, squared: Tensor) -> "ClassTotals":
+    def effective(cls, weighted: Tensor, squared: Tensor, heaviest: Tensor | float = 0.0) -> "ClassTotals":
         """The same rates, on as many unweighted examples as would be equally informative.
 
-        Each argument has this class's four rows: summed with the examples' weights, and with their squares. The
-        size is Kish's, or less where the errors or losses vary most among the heavy examples.
+        The first two arguments have this class's four rows: summed with the examples' weights, and with their
+        squares. The size is Kish's, or less where the errors or losses vary most among the heavy examples. A few heavy
+        examples may also show no error by luck, so the size leaves room for three more errors of weight `heaviest`.
         """
         total, rate, loss, square = weighted[0], *(weighted[1:] / weighted[0])
+        # Wilson's 95% margin m on a rare count k of examples of weight w solves m^2 = 1.96^2 w (k + m).
+        margin, rarer_count = 3 * heaviest, total * torch.minimum(rate, 1 - rate)
         mean_squared_weights = (
+            margin**2 / (1.96**2 * (rarer_count + margin)),
             squared[0] / total,
             (squared[1] * (1 - 2 * rate) + squared[0] * rate**2) / (total * rate * (1 - rate)).clamp(min=1e-9),
             (squared[3] - 2 * loss * squared[2] + squared[0] * loss**2) / (total * (square - loss**2)).clamp(min=1e-9),
@@ -36,12 +40,13 @@ class ClassTotals:
         largest = torch.stack(mean_squared_weights).nan_to_num(0.0).amax(0)
         return cls(*(weighted * (1 / largest).nan_to_num(0.0, 0.0)))
 
-    def pooled(self, sizes: Tensor, *, leave_out_each: bool = False) -> "ClassTotals":
-        """All classes together, as if they had these sizes; or, for each class, all the others."""
+    def pooled(self, sizes: Tensor) -> "ClassTotals":
+        """All classes together, as if they had these sizes."""
         rows = torch.stack([self.examples, self.errors, self.loss, self.squared_loss])
         weights = sizes.to(rows) / self.examples.clamp(min=1)
         parts = (torch.where(weights > 0, rows * factor, 0.0) for factor in (weights, weights.square()))
-        return self.effective(*(part.sum(1, keepdim=True) - part if leave_out_each else part.sum(1) for part in parts))
+        weighted, squared = (part.sum(-1) for part in parts)
+        return self.effective(weighted, squared, (weights * (self.examples > 0)).amax(-1))
 
     def at_most(self, examples: Tensor) -> "ClassTotals":
         """The same rates on no more examples than this, for observations that are not independent."""

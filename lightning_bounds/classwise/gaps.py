@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.classwise.counts import ClassCounts, ClassTotals
-from lightning_bounds.classwise.intervals import Estimate, newcombe, welch
+from lightning_bounds.classwise.intervals import Estimate, loss_gap, newcombe
 from lightning_bounds.classwise.outliers import outlying_classes
 from lightning_bounds.classwise.tally import Group, OutcomeCounts
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
@@ -39,8 +39,8 @@ class ClassGaps:
 
     Every gap is positive where validation is worse, so `recall` and `specificity` are training minus validation.
     `reweighted` is the overall gap with the class frequencies of validation on both splits.
-    `outliers` is 1 or -1 where a class's error gap is above or below that, corrected for the number of
-    classes, and 0 elsewhere. `specificity` and `groups` need `OutcomeCounts`.
+    `outliers` is 1 or -1 where a class's error gap is above or below the typical class's, corrected for the
+    number of classes, and 0 elsewhere. `specificity` and `groups` need `OutcomeCounts`.
     """
 
     error: Estimate
@@ -89,7 +89,8 @@ def class_gaps(
 ) -> ClassGaps:
     """Each class's generalization gap, validation minus training, in error and in cross-entropy. Measurements.
 
-    Errors get Newcombe's interval and losses Welch's. Pixels are not independent, so they get no intervals or outliers.
+    Errors get Newcombe's interval. Losses get one that allows for rare, confident mistakes, if both splits have at
+    least 10 examples. Pixels are not independent, so they get no intervals or outliers.
 
     Args:
         train, validation: The counts of the same weights on the two splits.
@@ -114,7 +115,7 @@ def class_gaps(
         raise CannotMeasureError(f"The splits have scores for {len(seen.examples)} and {len(unseen.examples)} classes.")
 
     def compared(first: ClassTotals, second: ClassTotals, *, by_loss: bool = False) -> Estimate:
-        estimate = (welch if by_loss else newcombe)(first, second, confidence)
+        estimate = (loss_gap if by_loss else newcombe)(first, second, confidence)
         return estimate if are_independent else estimate.without_interval()
 
     error = compared(seen, unseen)

@@ -3,15 +3,22 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_bounds.classwise.counts import ClassTotals
 
+MIN_EXAMPLES_FOR_LOSS_INTERVAL = 10
+_MIN_EXAMPLES_FOR_WILSON = 5
+_MUCH_LARGER = 5
+# The cross-entropy of a mistake that leaves the right class a probability of 6 in a million.
+_MIN_UNSEEN_LOSS = 12.0
+
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value per class with its interval. NaN means that there is none."""
+    """Values with the two ends of their confidence intervals, all of one shape. NaN means that there is none."""
 
     value: Tensor
     low: Tensor
@@ -20,19 +27,20 @@ class Estimate:
     def without_interval(self) -> "Estimate":
         return Estimate(self.value, *torch.full((2, *self.value.shape), math.nan).to(self.value))
 
-    def times(self, factors: Tensor) -> "Estimate":
-        """For factors of at least 0."""
-        return Estimate(self.value * factors, self.low * factors, self.high * factors)
+    def where(self, condition: Tensor, other: "Estimate") -> "Estimate":
+        """These values, with this interval where `condition` holds and that of `other` elsewhere."""
+        return Estimate(self.value, self.low.where(condition, other.low), self.high.where(condition, other.high))
 
-    def minus(self, other: "Estimate", *, is_independent: bool = True) -> "Estimate":
-        """The margins of independent estimates add in squares (Zou and Donner's MOVER), and at worst as they are."""
-        add = torch.hypot if is_independent else torch.add
+    def minus(self, other: "Estimate") -> "Estimate":
+        """The difference of two independent estimates, whose margins add in squares (Zou and Donner's MOVER)."""
         value = self.value - other.value
-        below = add(self.value - self.low, other.high - other.value)
-        return Estimate(value, value - below, value + add(self.high - self.value, other.value - other.low))
+        below = torch.hypot(self.value - self.low, other.high - other.value)
+        above = torch.hypot(self.high - self.value, other.value - other.low)
+        return Estimate(value, value - below, value + above)
 
 
 def wilson(totals: ClassTotals, confidence: float) -> Estimate:
+    """The error rates with Wilson's score interval."""
     from scipy.special import ndtri
 
     z, rate, n = float(ndtri((1 + confidence) / 2)), totals.error_rate, totals.examples
@@ -42,29 +50,102 @@ def wilson(totals: ClassTotals, confidence: float) -> Estimate:
 
 
 def clopper_pearson(totals: ClassTotals, confidence: float) -> Estimate:
-    """Exact limits. Wilson's are too narrow in the far tails that a correction for many classes reaches."""
+    """The error rates with Clopper and Pearson's exact interval."""
     from scipy.special import betaincinv
 
+    # Many classes have the same counts, and the quantiles are slow. A complex number holds each pair for `unique`.
     errors, correct = totals.errors.cpu().numpy(), (totals.examples - totals.errors).clamp(min=0).cpu().numpy()
+    pairs, places = np.unique(errors + 1j * correct, return_inverse=True)
     low, fewest_correct = (
-        torch.as_tensor(betaincinv(own, other + 1, (1 - confidence) / 2)).nan_to_num(0.0).to(totals.errors)
-        for own, other in ((errors, correct), (correct, errors))
+        torch.as_tensor(betaincinv(own, other + 1, (1 - confidence) / 2)[places]).nan_to_num(0.0).to(totals.errors)
+        for own, other in ((pairs.real, pairs.imag), (pairs.imag, pairs.real))
     )
-    return Estimate(totals.error_rate, low, 1 - fewest_correct)
+    return Estimate(totals.error_rate, low.view_as(totals.errors), 1 - fewest_correct.view_as(totals.errors))
 
 
 def newcombe(train: ClassTotals, validation: ClassTotals, confidence: float) -> Estimate:
-    return wilson(validation, confidence).minus(wilson(train, confidence))
+    """Validation minus training error with Newcombe's interval, widened in the two cases where it covers too rarely.
+
+    Wilson's limits, which it joins, lie too close to a count of one to three. That shows where the other split is at
+    least five times larger and adds little margin of its own. There each margin is at least the exact one-sided margin
+    of the smaller split alone. Where both splits have fewer than five examples, exact limits replace Wilson's.
+
+    Args:
+        train: The totals on training data.
+        validation: The totals on validation data, of the same shape.
+        confidence: The level of the interval, such as 0.95.
+
+    Returns:
+        The gaps and their intervals, which are NaN where a split has no examples.
+    """
+    gap = wilson(validation, confidence).minus(wilson(train, confidence))
+    is_tiny = torch.maximum(train.examples, validation.examples) < _MIN_EXAMPLES_FOR_WILSON
+    if is_tiny.any():
+        gap = clopper_pearson(validation, confidence).minus(clopper_pearson(train, confidence)).where(is_tiny, gap)
+    seen, unseen = (
+        clopper_pearson(own, 2 * confidence - 1).where(
+            other.examples >= _MUCH_LARGER * own.examples, Estimate(*[own.error_rate] * 3)
+        )
+        for own, other in ((train, validation), (validation, train))
+    )
+    low = torch.minimum(unseen.low - seen.value, unseen.value - seen.high)
+    high = torch.maximum(unseen.high - seen.value, unseen.value - seen.low)
+    return Estimate(gap.value, torch.minimum(gap.low, low), torch.maximum(gap.high, high))
 
 
-def welch(train: ClassTotals, validation: ClassTotals, confidence: float) -> Estimate:
-    from scipy.special import stdtrit
+def _unseen_loss(totals: ClassTotals) -> Tensor:
+    """How large a loss the sample may have missed: twice the loss-weighted mean loss, of the class or of all classes.
 
-    sizes = torch.stack([train.examples, validation.examples])
-    spreads = torch.stack([side.squared_loss - side.loss * side.mean_loss for side in (train, validation)]).clamp(min=0)
-    variances = (spreads / (sizes * (sizes - 1))).masked_fill(sizes < 2, math.nan)
-    freedom = variances.sum(0).square() / (variances.square() / (sizes - 1)).sum(0)
-    quantile = torch.from_numpy(stdtrit(freedom.nan_to_num(1.0).cpu().numpy(), (1 + confidence) / 2)).to(sizes)
-    gap = (validation.mean_loss - train.mean_loss).nan_to_num(math.nan, math.nan, math.nan)
-    half_width = quantile * variances.sum(0).sqrt()
-    return Estimate(gap, gap - half_width, gap + half_width)
+    For losses with an exponential tail, that is four times the tail's mean.
+    """
+    loss, squared = (sums.where(totals.squared_loss.isfinite(), 0.0) for sums in (totals.loss, totals.squared_loss))
+    own, shared = squared / loss, squared.sum(-1, keepdim=True) / loss.sum(-1, keepdim=True)
+    return (2 * torch.maximum(own.nan_to_num(0.0), shared.nan_to_num(0.0))).clamp(min=_MIN_UNSEEN_LOSS)
+
+
+def _mean_loss_quantile(totals: ClassTotals, extra_loss: Tensor | float, probability: float) -> Tensor:
+    """A quantile of the Bayesian bootstrap's mean loss with one more example, from the gamma law of equal moments."""
+    from scipy.special import gammaincinv
+
+    examples = totals.examples + 1
+    mean = (totals.loss + extra_loss) / examples
+    variance = ((totals.squared_loss + extra_loss**2) / examples - mean**2) / (examples + 1)
+    shape = mean**2 / variance
+    quantile = torch.as_tensor(gammaincinv(shape.cpu().numpy(), probability)).to(mean) * mean / shape
+    return torch.where(variance <= 0, mean, quantile)
+
+
+def loss_gap(train: ClassTotals, validation: ClassTotals, confidence: float) -> Estimate:
+    """Validation minus training cross-entropy, with an interval that allows for rare, confident mistakes.
+
+    A few large losses make up most of a mean cross-entropy. A sample that lacks them has both a low mean and a low
+    variance, so Student's and Welch's intervals miss. Here each split's upper limit is computed as if it had one more
+    example with a large loss, and its lower limit as if it had one more with no loss. On losses of 0 or 1 that
+    construction gives Clopper and Pearson's limits. The large loss is at least 12, and grows with the losses seen.
+    No interval holds for every unbounded loss: this one fails if the mean is due to far larger losses than that.
+
+    Whether an interval is given depends on the sizes alone. A rule that looked at the losses or errors would select
+    the samples that overestimate them.
+
+    Args:
+        train: The totals on training data, with the classes or groups along the last axis.
+        validation: The totals on validation data, of the same shape.
+        confidence: The level of the interval, such as 0.95.
+
+    Returns:
+        The gaps, which are NaN where a loss is not finite. The interval is also NaN where a split has fewer than 10
+        examples.
+    """
+    unseen_loss, tail = torch.maximum(_unseen_loss(train), _unseen_loss(validation)), (1 - confidence) / 2
+    seen, unseen = (
+        Estimate(
+            side.mean_loss.nan_to_num(math.nan, math.nan, math.nan),
+            _mean_loss_quantile(side, 0.0, tail),
+            _mean_loss_quantile(side, unseen_loss, 1 - tail),
+        )
+        for side in (train, validation)
+    )
+    gap = unseen.minus(seen)
+    # Effective sizes are rounded, since 10 equally weighted examples may come out as 9.999.
+    has_enough = torch.minimum(train.examples, validation.examples).round() >= MIN_EXAMPLES_FOR_LOSS_INTERVAL
+    return gap.where(has_enough, gap.without_interval())

@@ -181,7 +181,9 @@ class OutcomeCounts:
             no_losses = torch.full((2, len(own)), torch.nan)
             return torch.stack([(factors * own).sum() - factors * own, mistaken_for, *no_losses])
 
-        return ClassTotals.effective(summed(weights), summed(weights.square()))
+        first, second = (weights * (own > 0)).topk(2).values
+        heaviest_other = torch.where(weights == first, second, first)
+        return ClassTotals.effective(summed(weights), summed(weights.square()), heaviest_other)
 
     def by_group(self, names: Sequence[Group], class_sizes: Tensor | None = None) -> ClassTotals:
         """The counts of each group. The labels of one example count as one observation, to be safe.
@@ -197,7 +199,8 @@ class OutcomeCounts:
             sums.new_zeros(4, len(self.groups) + 1).index_add_(1, groups, sums * factors)[:, columns]
             for factors in (weights, weights.square())
         )
-        return ClassTotals.effective(weighted, squared * (self.classes if self.is_multilabel else 1))
+        heaviest = weights.max()  # A group may have members in a class whose sample shows none.
+        return ClassTotals.effective(weighted, squared * (self.classes if self.is_multilabel else 1), heaviest)
 
     def _weights(self, class_sizes: Tensor | None) -> Tensor:
         """How many real examples each counted one stands for, where the counts are of a stratified sample."""

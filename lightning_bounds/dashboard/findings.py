@@ -46,7 +46,7 @@ def _class_gaps(record: Record) -> Iterator[Finding]:
         advice = "Check the labels there, then add data or augmentation."
         yield Finding("Class gaps", f"{overall} These classes have a larger gap than chance explains: {names}.", advice)
     else:
-        verdict = "Allowing for the number of classes, no class is worse than the overall gap beyond noise."
+        verdict = "Allowing for the number of classes, no class is worse than the typical one beyond noise."
         if "class_gap/outliers" not in record:
             verdict = "Pixels or tokens give no measure of noise."
         is_real = (interval(record, "class_gap_error", ranked[0]) or (1, 1))[0] > 0 and reweighted > _SLIGHT

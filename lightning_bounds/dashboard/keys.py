@@ -48,7 +48,7 @@ KEYS = (
     Key("class_gap/mean", "measurement", "validation error minus training error, averaged over the classes"),
     Key("class_gap/overall", "measurement", "validation error minus training error, over all examples"),
     Key("class_gap/reweighted", "measurement", "the overall gap if training had the class frequencies of validation"),
-    Key("class_gap/outliers", "measurement", "number of classes whose gap differs from the overall one beyond chance"),
+    Key("class_gap/outliers", "measurement", "number of classes whose gap differs from the typical one beyond chance"),
     Key("group_gap/worst", "measurement", "largest group's validation error minus training error"),
     Key("subtask_gap/error", "measurement", "the classes' gaps, averaged with the sub-task's weights"),
     Key("subtask_gap/error_low", "measurement", "lower end of the sub-task gap's 95% interval"),
@@ -100,7 +100,7 @@ KEYS = (
     *_with_interval("class_gap_loss/<class>", "validation cross-entropy minus training cross-entropy"),
     *_with_interval("class_gap_recall/<class>", "training recall minus validation recall"),
     *_with_interval("class_gap_specificity/<class>", "training specificity minus validation specificity"),
-    Key("class_gap_outlier/<class>", "measurement", "1 or -1 where the gap is above or below the overall one, else 0"),
+    Key("class_gap_outlier/<class>", "measurement", "1 or -1 where the gap is above or below the typical one, else 0"),
     *_with_interval("group_gap_error/<group>", "one group's validation error minus training error"),
     *_with_interval("group_gap_loss/<group>", "one group's validation minus training cross-entropy"),
     Key(

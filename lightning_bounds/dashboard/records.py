@@ -29,7 +29,7 @@ def with_group(history: Records, group: str) -> list[Record]:
 
 
 def worst_first(record: Record, group: str = "class_gap") -> list[str]:
-    """The classes or groups that have a gap: those above the overall gap beyond chance, then by the size of the gap."""
+    """The classes or groups that have a gap: those above the typical gap beyond chance, then by the size of the gap."""
     gaps, outliers = group_of(record, f"{group}_error"), group_of(record, f"{group}_outlier")
     return sorted(gaps, key=lambda name: (outliers.get(name, 0) <= 0, -gaps[name]))
 

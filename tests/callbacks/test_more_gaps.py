@@ -192,6 +192,19 @@ def test_a_label_per_pixel(name):
     assert "no intervals" in said(monitor)
 
 
+def test_a_note_says_why_a_small_class_or_group_has_no_loss_interval():
+    labels = torch.tensor([0] * 30 + [1] * 30 + [2] * 4)
+    data = TensorDataset(torch.randn(64, TRAIN[0][0].numel()), labels)
+    monitor = ClassGapMonitor(class_names=["cat", "dog", "fox"], group_by=lambda batch: batch[1] == 2)
+    fit(Classifier(mlp()), monitor, data=loaders(data, data))
+    record = monitor.history[-1]
+    assert {"class_gap_loss/fox", "class_gap_error_low/fox", "class_gap_loss_low/cat"} <= record.keys()
+    assert {"group_gap_loss/1", "group_gap_loss_high/0"} <= record.keys()
+    assert not {"class_gap_loss_low/fox", "class_gap_loss_high/fox", "group_gap_loss_high/1"} & record.keys()
+    assert "Classes with fewer than 10 examples" in said(monitor)
+    assert "Groups with fewer than 10 examples" in said(monitor)
+
+
 SHIFTED = blobs(41, 5)
 
 

@@ -66,7 +66,7 @@ def test_the_overall_gap_is_reweighted_to_the_real_class_sizes():
 
 
 @pytest.mark.parametrize(
-    ("train", "val"), [((48, 80), (56, 70)), ((0, 20), (0, 10)), ((0, 10), (10, 10)), ((1, 1), (2, 7))]
+    ("train", "val"), [((48, 80), (56, 70)), ((0, 20), (0, 10)), ((0, 10), (10, 10)), ((1, 6), (2, 7))]
 )
 def test_newcombe_interval_combines_scipys_wilson_intervals(train, val):
     (low_t, high_t), (low_v, high_v) = (stats.binomtest(*side).proportion_ci(method="wilson") for side in (train, val))
@@ -81,15 +81,6 @@ def test_the_error_interval_covers_the_true_gap_95_times_in_100():
     train, val = (error_totals(generator.binomial(n, p, runs), [n] * runs) for n, p in ((200, 0.05), (80, 0.2)))
     error = class_gaps(train, val).error
     assert ((error.low <= 0.15) & (error.high >= 0.15)).double().mean() == pytest.approx(0.95, abs=0.015)
-
-
-def test_the_loss_interval_is_welchs():
-    splits = [(torch.randn(n, 2), torch.tensor([0] * (n - 1) + [1])) for n in (30, 12)]
-    losses = [functional.cross_entropy(*split, reduction="none")[:-1] for split in splits]
-    expected = stats.ttest_ind(losses[1], losses[0], equal_var=False).confidence_interval()
-    loss = class_gaps(*(totals(*split) for split in splits)).loss
-    assert (loss.low[0].item(), loss.high[0].item()) == pytest.approx(tuple(expected), rel=1e-4)
-    assert loss.low[1].isnan()
 
 
 @pytest.mark.parametrize(

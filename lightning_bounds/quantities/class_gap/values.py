@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from lightning_bounds.classwise.gaps import ClassGaps
-from lightning_bounds.classwise.intervals import Estimate
+from lightning_bounds.classwise.intervals import MIN_EXAMPLES_FOR_LOSS_INTERVAL, Estimate
 from lightning_bounds.dashboard.keys import SHOWN_CLASSES
 from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.dashboard.wording import listed
@@ -18,6 +18,16 @@ def interval_values(group: str, estimate: Estimate, tags: Iterable[tuple[int, st
     """`<group>/<tag>`, `<group>_low/<tag>` and `<group>_high/<tag>` for each index and its tag."""
     ends = {"": estimate.value.tolist(), "_low": estimate.low.tolist(), "_high": estimate.high.tolist()}
     return {f"{group}{end}/{tag}": values[index] for index, tag in tags for end, values in ends.items()}
+
+
+def _note_missing_loss_intervals(reading: Reading, what: str, loss: Estimate, tags: ClassTags | list[str]) -> None:
+    if missing := (loss.value.isfinite() & loss.low.isnan()).nonzero().flatten().tolist():
+        text = (
+            f"{what.capitalize()} with fewer than {MIN_EXAMPLES_FOR_LOSS_INTERVAL} examples in a split, by effective "
+            f"size, have no interval for their loss gap, since one unseen mistake would outweigh them all "
+            f"({len(missing):,}): {listed([tags[index] for index in missing])}"
+        )
+        reading.note(f"loss intervals of {what}", text, NoteKind.OMISSION)
 
 
 def _per_class(gaps: ClassGaps, tags: ClassTags, followed: FollowedClasses, loader: int) -> Reading:
@@ -58,8 +68,12 @@ def gap_reading(
     values["class_gap/reweighted"] = gaps.reweighted
     if has_intervals:
         values["class_gap/outliers"] = float(gaps.outliers.count_nonzero())
+        _note_missing_loss_intervals(reading, "classes", gaps.loss, tags)
     if gaps.groups is not None:
-        names = list(enumerate(grouping.tags(gaps.groups.names)))
+        group_tags = grouping.tags(gaps.groups.names)
+        names = list(enumerate(group_tags))
+        if has_intervals:
+            _note_missing_loss_intervals(reading, "groups", gaps.groups.loss, group_tags)
         if gaps.groups.error.value.isnan().all():
             text = "No group has examples in both splits, so there is no gap by group."
             reading.note("groups", text, NoteKind.RESERVATION)
