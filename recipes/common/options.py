@@ -3,9 +3,11 @@
 import csv
 import logging
 import sys
+import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Number
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -36,6 +38,16 @@ class RecipeError(Exception):
     """Ends a recipe with a message in place of a traceback."""
 
 
+def _spreadsheet_cell(value: Any) -> Any:
+    """Numbers stay numbers, and anything else stays text, such as a class named "=1+1"."""
+    if value is None or isinstance(value, Number):
+        return value
+    text = str(value)
+    # Spreadsheets may skip white space before a formula, and some take full-width signs for the ordinary ones.
+    is_formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula or text.startswith(("\t", "\r", "\n")) else text
+
+
 @dataclass
 class Run:
     """The options of every recipe.
@@ -60,10 +72,11 @@ class Run:
         return track(items, description, console=Console(stderr=True), disable=not self.progress, auto_refresh=False)
 
     def save_csv(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Save the rows. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
         with (self.output / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
-            writer.writeheader()
-            writer.writerows(rows)
+            columns = list(dict.fromkeys(key for row in rows for key in row))
+            lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+            csv.writer(file).writerows(map(_spreadsheet_cell, line) for line in lines)
 
     def report(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Print the rows as a table, and save them."""
