@@ -1,10 +1,11 @@
 """The three main monitors in one callback."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from torch import Tensor
 
+from lightning_bounds.arguments import checked_names
 from lightning_bounds.classwise.gaps import ClassGaps
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.engine.options import PROBE_SIZE, Options
@@ -31,11 +32,11 @@ class BoundsMonitor(MeasuringCallback):
     def __init__(
         self,
         *,
-        class_names: Sequence[str] | None = None,
+        class_names: Iterable[str] | None = None,
         train_loader: Any = None,
         probe_size: int = PROBE_SIZE,
         group_by: GroupBy | None = None,
-        group_names: Sequence[str] | None = None,
+        group_names: Iterable[str] | None = None,
         subtask_weights: SubtaskWeights | None = None,
         ignore_index: int | None = None,
         track_weights: bool = True,
@@ -49,6 +50,7 @@ class BoundsMonitor(MeasuringCallback):
         on_unsupported: Literal["raise", "warn"] = "warn",
         summary: bool = True,
     ) -> None:
+        class_names = checked_names("class_names", class_names)
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)
         paths = path_quantities(track_weights, certified_radius, class_names)
         super().__init__(Options.among(locals()), [Correlation(), *paths, self._class_gap])

@@ -1,6 +1,6 @@
 """Per-class generalization gaps during training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from torch import Tensor
@@ -43,11 +43,11 @@ class ClassGapMonitor(MeasuringCallback):
     def __init__(
         self,
         *,
-        class_names: Sequence[str] | None = None,
+        class_names: Iterable[str] | None = None,
         train_loader: Any = None,
         probe_size: int = PROBE_SIZE,
         group_by: GroupBy | None = None,
-        group_names: Sequence[str] | None = None,
+        group_names: Iterable[str] | None = None,
         subtask_weights: SubtaskWeights | None = None,
         ignore_index: int | None = None,
         submodule: str | None = None,

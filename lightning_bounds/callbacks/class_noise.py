@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -10,6 +10,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, distributed
 from torch.optim import Optimizer
 
+from lightning_bounds.arguments import checked_number, checked_optional_integer, plain
 from lightning_bounds.engine.callback import Callback
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.ranks import Ranks
@@ -49,7 +50,7 @@ class ClassGradientNoise(Callback):
         classes: int | str | Sequence[int | str],
         std: float,
         *,
-        class_names: Sequence[str] | None = None,
+        class_names: Iterable[str] | None = None,
         seed: int | None = None,
         reduction: Literal["mean", "sum"] | None = None,
         ignore_index: int | None = None,
@@ -59,13 +60,11 @@ class ClassGradientNoise(Callback):
     ) -> None:
         self._tags = ClassTags(class_names)
         self._classes = class_indices(classes, self._tags)
-        if isinstance(std, bool) or not hasattr(std, "__float__") or not 0 <= std < math.inf:
-            raise ConfigurationError(f"`std` must be a finite number of at least 0, got {std!r}.")
-        if not isinstance(seed, int | None):
-            raise ConfigurationError(f"`seed` must be an integer or None, got {seed!r}.")
+        self._std = checked_number("std", std)
+        self._seed = checked_optional_integer("seed", seed, example=0)
         if reduction not in (None, "mean", "sum"):
             raise ConfigurationError(f'`reduction` must be "mean", "sum" or None, got {reduction!r}.')
-        self._std, self._seed, self._reduction = float(std), seed, reduction
+        self._reduction = plain(reduction)
         self._options = Options.among(locals())
         self._draws = 0
         self._last_std = 0.0

@@ -1,13 +1,13 @@
 """A guarantee on the test error, out of a training run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from lightning_bounds.arguments import checked_integer
+from lightning_bounds.arguments import checked_integer, checked_number, one_or_several
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.engine.options import Options
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
@@ -51,7 +51,7 @@ class PacBayesMonitor(MeasuringCallback):
         max_examples: int = 100_000,
         scales: Sequence[float] = Grid.scales,
         fractions: Sequence[float] = Grid.fractions,
-        class_names: Sequence[str] | None = None,
+        class_names: Iterable[str] | None = None,
         ignore_index: int | None = None,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
@@ -62,16 +62,15 @@ class PacBayesMonitor(MeasuringCallback):
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
     ) -> None:
-        checked_integer("max_examples", max_examples)
-        if not isinstance(delta, float) or not 1e-100 <= delta < 1:
-            raise ConfigurationError(f"`delta` must lie between 0 and 1, as 0.05 for 95% confidence; got {delta!r}.")
+        max_examples = checked_integer("max_examples", max_examples)
+        delta = checked_number("delta", delta, least=1e-100, below=1, example="0.05 for 95% confidence")
         is_data = hasattr(certify_on, "__getitem__") or hasattr(certify_on, "__iter__")
         if certify_on is not None and (not is_data or isinstance(certify_on, Tensor | tuple | dict)):
             raise ConfigurationError(
                 "`certify_on` must be a data set, a DataLoader, or the name of a method that returns one; got "
                 f"{type(certify_on).__name__}."
             )
-        grid = Grid(*(tuple(side) if hasattr(side, "__iter__") else (side,) for side in (scales, fractions)))  # type: ignore[arg-type]
+        grid = Grid(tuple(one_or_several(scales)), tuple(one_or_several(fractions)))
         tags = ClassTags(class_names)
         self._bound = PacBayesBound(checked_prior(prior), certify_on, max_examples, delta, grid, tags)
         super().__init__(Options.among(locals()), [self._bound])

@@ -1,6 +1,6 @@
 """Path-norms and Lipschitz bounds during training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from torch import Tensor
@@ -31,7 +31,7 @@ class PathNormMonitor(MeasuringCallback):
         *,
         track_weights: bool = True,
         certified_radius: float | None = None,
-        class_names: Sequence[str] | None = None,
+        class_names: Iterable[str] | None = None,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
         output_fn: Callable[[Any], Tensor] | None = None,

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
+from lightning_bounds.arguments import checked_number, is_integer, one_or_several, plain
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.engine.failures import Phase
@@ -48,15 +49,10 @@ class PathMagnitudePruning(MeasuringCallback):
         output_fn: Callable[[Any], Tensor] | None = None,
         prefix: str = "",
     ) -> None:
-        if not isinstance(amount, float) or not 0 < amount < 1:
-            raise ConfigurationError(f"`amount` must be a share between 0 and 1, such as 0.6; got {amount!r}.")
-        epochs = list(after_epochs) if isinstance(after_epochs, Sequence) else [after_epochs]
-        if (
-            not epochs
-            or not all(isinstance(epoch, int) and epoch >= 0 for epoch in epochs)
-            or epochs != sorted(set(epochs))
-        ):
-            raise ConfigurationError(f"`after_epochs` must be increasing counts of epochs, got {after_epochs!r}.")
+        amount = checked_number("amount", amount, above=0, below=1, example="0.6 for 60% of the weights")
+        epochs, rewind_to_epoch = one_or_several(after_epochs), plain(rewind_to_epoch)
+        if not epochs or not all(is_integer(epoch) and epoch >= 0 for epoch in epochs) or epochs != sorted(set(epochs)):
+            raise ConfigurationError(f"`after_epochs` must be increasing counts of epochs, got {epochs!r}.")
         if rewind_to_epoch is not None and rewind_to_epoch not in range(epochs[0]):
             raise ConfigurationError(
                 f"`rewind_to_epoch` must be from 0 to before {epochs[0]}, got {rewind_to_epoch!r}."

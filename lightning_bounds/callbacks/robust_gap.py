@@ -1,10 +1,11 @@
 """Natural and adversarial risk, and their generalization gaps, during training."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from torch import Tensor
 
+from lightning_bounds.arguments import checked_integer, plain_values
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.engine.options import Options
 from lightning_bounds.quantities.robust_gap.quantity import RobustGap
@@ -48,7 +49,7 @@ class RobustGapMonitor(MeasuringCallback):
         std: PerChannel | None = None,
         steps: int = STEPS,
         restarts: int = RESTARTS,
-        class_names: Sequence[str] | None = None,
+        class_names: Iterable[str] | None = None,
         train_loader: Any = None,
         probe_size: int = ATTACKED_EXAMPLES,
         ignore_index: int | None = None,
@@ -63,7 +64,9 @@ class RobustGapMonitor(MeasuringCallback):
     ) -> None:
         is_inferred = isinstance(input_range, str) and input_range == "auto"
         ranges: list[Any] = [(0, 1), None] if is_inferred else [input_range]
+        mean, std = plain_values(mean), plain_values(std)  # Both threats read them.
         threats = [Threat(norm, ends, mean, std) for ends in ranges]
+        probe_size = checked_integer("probe_size", probe_size)
         self._robust_gap = RobustGap(epsilon, threats, Attack(steps, restarts), probe_size, class_names)
         super().__init__(Options.among(locals()), [self._robust_gap])
 

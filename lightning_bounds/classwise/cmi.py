@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import plain
 from lightning_bounds.classwise.cmi_inputs import checked_count, checked_indices, checked_supersample
 from lightning_bounds.classwise.cmi_results import CmiBounds, PermutedBounds
 from lightning_bounds.classwise.information import Array, count_tables, mutual_information, renumbered
@@ -45,7 +46,7 @@ class _Block:
 
 def _blocks(predictions: Array, masks: Array, seed: int) -> Iterator[_Block]:
     # Shuffling each pair's bits over the runs cuts their tie to the predictions.
-    both = np.stack([masks, np.random.default_rng(seed).permuted(masks, axis=0)])
+    both = np.stack([masks, np.random.default_rng(plain(seed)).permuted(masks, axis=0)])
     step = max(1, _BLOCK_ENTRIES // len(masks))
     for start in range(0, masks.shape[1], step):
         pairs = slice(start, start + step)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_bounds.arguments import checked_integer
+from lightning_bounds.arguments import checked_integer, checked_optional_integer, plain
 from lightning_bounds.targets.labels import MAX_CLASSES, classification
 
 
@@ -81,10 +81,10 @@ class ClassCounts(Metric):
     sums: Tensor
 
     def __init__(self, num_classes: int, *, ignore_index: int | None = None, sync_on_compute: bool = True) -> None:
-        super().__init__(sync_on_compute=sync_on_compute)
+        super().__init__(sync_on_compute=plain(sync_on_compute))
         self.num_classes = checked_integer("num_classes", num_classes, least=2, most=MAX_CLASSES)
-        self.ignore_index = ignore_index
-        self.add_state("sums", torch.zeros(4, num_classes, dtype=torch.float64), dist_reduce_fx="sum")
+        self.ignore_index = checked_optional_integer("ignore_index", ignore_index, example=255)
+        self.add_state("sums", torch.zeros(4, self.num_classes, dtype=torch.float64), dist_reduce_fx="sum")
 
     def update(self, logits: Tensor, targets: Tensor) -> None:
         """Count a batch.

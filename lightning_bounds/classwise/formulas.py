@@ -1,12 +1,12 @@
 """Class-wise bounds that take their information term as an argument, since no estimate of it suits a network."""
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import checked_number
 from lightning_bounds.classwise.cmi_inputs import checked_count, checked_indices
 
 
@@ -53,6 +53,5 @@ def class_kl_bound(kl: Any, *, sigma: float = 0.5) -> Tensor:
     >>> class_kl_bound([0.0, 0.5]).tolist()
     [0.0, 0.5]
     """
-    if not 0 < sigma < math.inf:
-        raise ValueError(f"`sigma` must be positive and finite, such as 0.5 for the 0-1 loss; got {sigma!r}.")
+    sigma = checked_number("sigma", sigma, above=0, example="0.5 for the 0-1 loss")
     return sigma * (2 * _nats("kl", kl)).sqrt()

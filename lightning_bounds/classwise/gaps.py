@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import checked_number, plain_values
 from lightning_bounds.classwise.counts import ClassCounts, ClassTotals
 from lightning_bounds.classwise.intervals import Estimate, loss_gap, newcombe
 from lightning_bounds.classwise.outliers import outlying_classes
@@ -59,6 +60,7 @@ class ClassGaps:
 
 
 def normalised_weights(weights: Sequence[float] | Tensor, classes: int) -> Tensor:
+    weights = weights if isinstance(weights, Tensor) else plain_values(weights)
     try:
         given = torch.as_tensor(weights, dtype=torch.float64)
     except (TypeError, ValueError) as error:
@@ -83,7 +85,7 @@ def class_gaps(
     train: ClassCounts | ClassTotals | OutcomeCounts,
     validation: ClassCounts | ClassTotals | OutcomeCounts,
     *,
-    train_class_sizes: Tensor | None = None,
+    train_class_sizes: Sequence[float] | Tensor | None = None,
     subtask_weights: Sequence[float] | Tensor | None = None,
     confidence: float = CONFIDENCE,
 ) -> ClassGaps:
@@ -105,8 +107,7 @@ def class_gaps(
     >>> class_gaps(train, validation).error.value.tolist()
     [0.0, 0.5]
     """
-    if not 0 < confidence < 1:
-        raise ValueError(f"`confidence` must lie between 0 and 1, such as 0.95; got {confidence!r}.")
+    confidence = checked_number("confidence", confidence, above=0, below=1, example="0.95")
     tallies = [side for side in (train, validation) if isinstance(side, OutcomeCounts)]
     are_independent = all(side.are_independent for side in tallies)
     is_multilabel = any(side.is_multilabel for side in tallies)
@@ -122,7 +123,8 @@ def class_gaps(
     defined = error.value[~error.value.isnan()]
     if len(defined) == 0:
         raise CannotMeasureError("No class has examples in both the training and the validation split.")
-    sizes = (seen.examples if train_class_sizes is None else train_class_sizes.to(seen.examples)) * (seen.examples > 0)
+    sizes = seen.examples if train_class_sizes is None else seen.examples.new_tensor(plain_values(train_class_sizes))
+    sizes = sizes * (seen.examples > 0)
     train_error = (seen.error_rate.nan_to_num(0.0) * sizes).sum() / sizes.sum()
     overall = float(unseen.errors.sum() / unseen.examples.sum() - train_error)
     outliers = outlying_classes(seen, unseen, confidence, share_examples=is_multilabel) * are_independent

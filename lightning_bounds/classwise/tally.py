@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import checked_optional_integer
 from lightning_bounds.classwise.counts import ClassTotals
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.targets.outcomes import Form, Outcomes, outcomes_of
@@ -52,8 +53,8 @@ class OutcomeCounts:
     """
 
     def __init__(self, *, multilabel: bool = False, ignore_index: int | None = None) -> None:
-        self.is_multilabel = multilabel
-        self.ignore_index = ignore_index
+        self.is_multilabel = bool(multilabel)
+        self.ignore_index = checked_optional_integer("ignore_index", ignore_index, example=255)
         self.classes = 0
         self.are_independent = True
         self.groups: dict[Group | None, int] = {None: 0}

@@ -1,9 +1,10 @@
 """A monitor's history as tables for the terminal."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from lightning_bounds.arguments import one_or_several, plain
 from lightning_bounds.dashboard.findings import findings
 from lightning_bounds.dashboard.keys import HEADLINES, is_headline, is_lower_bound, is_upper_bound, without_loader
 from lightning_bounds.dashboard.notes import Note, from_texts
@@ -23,7 +24,7 @@ def _number(key: str, value: float) -> str:
     return f"{value:,.0f}" if key.endswith("/outliers") or abs(value) >= 1000 else f"{value:.3f}"
 
 
-def summary_table(history: Records, *, max_classes: int = 10, notes: Sequence[str] = ()) -> "Group":
+def summary_table(history: Records, *, max_classes: int = 10, notes: Iterable[str] = ()) -> "Group":
     """A monitor's history as tables for the terminal: the headline keys, the worst classes, and what follows.
 
     Args:
@@ -34,7 +35,7 @@ def summary_table(history: Records, *, max_classes: int = 10, notes: Sequence[st
     Returns:
         A renderable to print with rich.
     """
-    return summary_of(history, max_classes, from_texts(notes))
+    return summary_of(history, plain(max_classes), from_texts(one_or_several(notes)))
 
 
 def summary_of(history: Records, max_classes: int, notes: Iterable[Note]) -> "Group":

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from lightning_bounds.arguments import checked_integer
+from lightning_bounds.arguments import checked_integer, checked_optional_integer, plain
 from lightning_bounds.engine.schedule import Periodic, Schedule
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.nodes import module_paths
@@ -32,14 +32,13 @@ class Options:
     @classmethod
     def among(cls, arguments: Mapping[str, Any], **overrides: Any) -> "Options":
         """The shared ones among a constructor's `locals()`. Each signature repeats them for LightningCLI to see."""
-        given = {field.name: arguments[field.name] for field in fields(cls) if field.name in arguments}
+        given = {field.name: plain(arguments[field.name]) for field in fields(cls) if field.name in arguments}
         schedule = Periodic(arguments.get("every_n_epochs"), arguments.get("every_n_train_steps"))
         return cls(**{"schedule": schedule, **given, **overrides})
 
     def __post_init__(self) -> None:
         checked_integer("probe_size", self.probe_size)
-        if not isinstance(self.ignore_index, int | None):
-            raise ConfigurationError(f"`ignore_index` must be a label such as 255, got {self.ignore_index!r}.")
+        checked_optional_integer("ignore_index", self.ignore_index, example=255)
         if self.on_unsupported not in ("raise", "warn"):
             raise ConfigurationError(f'`on_unsupported` must be "raise" or "warn", got {self.on_unsupported!r}.')
         if not isinstance(self.prefix, str):

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from lightning_bounds.arguments import plain
 from lightning_bounds.errors import ConfigurationError
 
 _RESERVED = {
@@ -29,4 +30,4 @@ def checked_length(name: str, dataset: Any) -> int:
 def checked_options(name: str, options: Mapping[str, Any] | None) -> dict[str, Any]:
     if taken := sorted(_RESERVED[name] & set(options or {})):
         raise ConfigurationError(f"`{name}` must not set {taken}: the experiment decides what each run trains on.")
-    return dict(options or {})
+    return {option: plain(value) for option, value in (options or {}).items()}

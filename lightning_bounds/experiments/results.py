@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import plain_values
 from lightning_bounds.classwise.cmi import Metric, class_cmi_bounds, group_cmi_bounds
 from lightning_bounds.classwise.cmi_inputs import checked_indices
 from lightning_bounds.classwise.cmi_results import CmiSummary
@@ -48,7 +49,7 @@ class SupersampleResults:
     dataset_size: int
 
     @classmethod
-    def of(cls, records: Iterable[RunRecord], class_names: Sequence[str] | None) -> "SupersampleResults":
+    def of(cls, records: Iterable[RunRecord], class_names: Iterable[str] | None) -> "SupersampleResults":
         ordered = sorted(records, key=lambda record: (record.supersample, record.run))
         by_supersample = {index: list(runs) for index, runs in groupby(ordered, lambda record: record.supersample)}
         single = [index for index, runs in by_supersample.items() if len(runs) < 2]
@@ -57,11 +58,12 @@ class SupersampleResults:
         if single:
             warnings.warn(f"The supersamples {single} have only one run so far, and are left out.", stacklevel=3)
         first = ordered[0]
-        ClassTags(class_names).require_classes(first.classes)
+        tags = ClassTags(class_names)
+        tags.require_classes(first.classes)
         return cls(
             tuple(Supersample.of(runs) for runs in by_supersample.values() if len(runs) > 1),
             tuple(first.epochs.tolist()),
-            tuple(map(str, range(first.classes) if class_names is None else class_names)),
+            tuple(map(str, range(first.classes) if tags.names is None else tags.names)),
             first.settings["dataset size"],
         )
 
@@ -89,6 +91,7 @@ class SupersampleResults:
         self, subtask_weights: Sequence[float] | Tensor | Mapping[Any, float], *, epoch: int | None = None
     ) -> CmiSummary:
         """The gap and bounds of a reweighted task, from one weight per class or a dict by class name or label."""
+        subtask_weights = plain_values(subtask_weights)
         if isinstance(subtask_weights, Mapping):
             tags, classes = ClassTags(self.class_names), range(len(self.class_names))
             by_label = {tags.index_of(name): weight for name, weight in subtask_weights.items()}
@@ -103,7 +106,7 @@ class SupersampleResults:
         write_curves(Path(folder), by_epoch, ClassTags(self.class_names))
 
 
-def gather_supersamples(*folders: str | Path, class_names: Sequence[str] | None = None) -> SupersampleResults:
+def gather_supersamples(*folders: str | Path, class_names: Iterable[str] | None = None) -> SupersampleResults:
     """Read the finished runs of one `SupersampleExperiment`, without its data or its model.
 
     Args:

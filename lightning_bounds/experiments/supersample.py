@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
@@ -71,7 +71,7 @@ class SupersampleExperiment:
         supersamples: int = 1,
         batch_size: int = 64,
         seed: int = 0,
-        class_names: Sequence[str] | None = None,
+        class_names: Iterable[str] | None = None,
         every_n_epochs: int = 1,
         clean_dataset: Any = None,
         clean_collate_fn: Callable[[Any], Any] | None = None,
@@ -85,12 +85,13 @@ class SupersampleExperiment:
         progress: bool = True,
     ) -> None:
         size = checked_length("dataset", dataset)
-        pairs = max(1, size // 2) if pairs is None else pairs
+        pairs = checked_integer("pairs", max(1, size // 2) if pairs is None else pairs)
+        runs, supersamples = checked_integer("runs", runs), checked_integer("supersamples", supersamples)
+        max_epochs = checked_integer("max_epochs", max_epochs)
+        every_n_epochs = checked_integer("every_n_epochs", every_n_epochs)
+        batch_size = checked_integer("batch_size", batch_size)
         prediction_batch_size = batch_size if prediction_batch_size is None else prediction_batch_size
-        counts = {"max_epochs": max_epochs, "pairs": pairs, "runs": runs, "supersamples": supersamples}
-        counts.update(batch_size=batch_size, prediction_batch_size=prediction_batch_size, every_n_epochs=every_n_epochs)
-        for name, value in counts.items():
-            checked_integer(name, value)
+        prediction_batch_size = checked_integer("prediction_batch_size", prediction_batch_size)
         if runs < 2:
             raise ConfigurationError("One run always gives a mutual information of 0. Pass `runs=2` or more.")
         if 2 * pairs > size:
@@ -108,7 +109,7 @@ class SupersampleExperiment:
         self.folder = Path(folder)
         self._dataset, self._val_dataset, self._build_module = dataset, val_dataset, build_module
         self._pairs, self._batch_size, self._seed, self._progress = pairs, batch_size, seed, progress
-        self._class_names, self._tags = class_names, ClassTags(class_names)
+        self._tags = ClassTags(class_names)
         self._plan = [(supersample, run) for supersample in range(supersamples) for run in range(runs)]
         self._epochs = [*range(every_n_epochs, max_epochs, every_n_epochs), max_epochs]
         self._options = Options.among(locals())
@@ -135,7 +136,8 @@ class SupersampleExperiment:
         Args:
             job, jobs: This is process number `job`, from 0, of `jobs`. It takes every `jobs`th run.
         """
-        checked_integer("job", job, least=0, most=checked_integer("jobs", jobs) - 1)
+        jobs = checked_integer("jobs", jobs)
+        job = checked_integer("job", job, least=0, most=jobs - 1)
         self.folder.mkdir(parents=True, exist_ok=True)
         own, done = self._plan[job::jobs], set(self._finished())
         missing = [key for key in own if key not in done]
@@ -173,7 +175,7 @@ class SupersampleExperiment:
                 f"{self.folder} lacks {len(missing)} of {len(self._plan)} runs: {', '.join(missing[:3])}"
                 f"{', ...' * (len(missing) > 3)}. Call `train()`, or pass `allow_missing=True` to use the others."
             )
-        results = SupersampleResults.of([finished[key] for key in self._plan if key in finished], self._class_names)
+        results = SupersampleResults.of([finished[key] for key in self._plan if key in finished], self._tags.names)
         results.write_tensorboard(self.folder / "tensorboard")
         return results
 

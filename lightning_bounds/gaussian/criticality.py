@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import torch
 
-from lightning_bounds.arguments import checked_variance
+from lightning_bounds.arguments import checked_number
 from lightning_bounds.gaussian.activations import GaussianActivation, as_activation
 from lightning_bounds.gaussian.products import products
 from lightning_bounds.gaussian.quadrature import expectation, mean_square_of
@@ -49,7 +49,7 @@ def edge_of_chaos(activation: str | Elementwise, bias_variance: float) -> MeanFi
     >>> round(edge_of_chaos("tanh", 0.05).weight_variance, 6)
     1.760955
     """
-    f, bias_variance = as_activation(activation), checked_variance("bias_variance", bias_variance)
+    f, bias_variance = as_activation(activation), checked_number("bias_variance", bias_variance)
     refusal = f"{f.name} has no stable critical point at bias variance {bias_variance:g}"
     if f.slopes is not None and any(f.slopes):
         if bias_variance:
@@ -96,9 +96,9 @@ def mean_field(
     (1.0, 0.5, 1.4427)
     """
     f = as_activation(activation)
-    weight_variance = checked_variance("weight_variance", weight_variance)
-    bias_variance = checked_variance("bias_variance", bias_variance)
-    q = _fixed_point(f, weight_variance, bias_variance, checked_variance("initial_variance", initial_variance))
+    weight_variance = checked_number("weight_variance", weight_variance)
+    bias_variance = checked_number("bias_variance", bias_variance)
+    q = _fixed_point(f, weight_variance, bias_variance, checked_number("initial_variance", initial_variance))
     chi = weight_variance * _gain(f, min(max(q, 1e-30), 1e30))
     if abs(chi - 1) < _ROUNDING:
         return MeanField(weight_variance, bias_variance, q, chi, math.inf)

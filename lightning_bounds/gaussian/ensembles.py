@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from lightning_bounds import torch_access
-from lightning_bounds.arguments import checked_fraction, checked_integer, checked_variance
+from lightning_bounds.arguments import checked_integer, checked_number
 from lightning_bounds.isolation.model import full_precision
 
 
@@ -113,7 +113,7 @@ def block_sparse_(
 
 def masked_normal_(tensor: Tensor, density: float, weight_variance: float, generator: Generator | None) -> Tensor:
     """`block_sparse_`, but returning the mask: a weight may round to 0 without being pruned."""
-    density = checked_fraction("density", density)
+    density = checked_number("density", density, above=0, most=1)
     masks = []
 
     def draw(matrix: Tensor) -> Tensor:
@@ -141,7 +141,7 @@ def _fill(
     tensor: Tensor, weight_variance: float, generator: Generator | None, draw: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """`draw` turns a scratch matrix into one whose entries have variance 1."""
-    weight_variance = checked_variance("weight_variance", weight_variance)
+    weight_variance = checked_number("weight_variance", weight_variance)
     if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
         found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"`tensor` must be a floating-point tensor, such as `layer.weight`, got {found}.")

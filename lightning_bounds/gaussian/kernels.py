@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lightning_bounds.arguments import checked_integer, checked_variance, require_finite_tensor
+from lightning_bounds.arguments import checked_integer, checked_number, plain_values, require_finite_tensor
 from lightning_bounds.gaussian.activations import as_activation
 from lightning_bounds.gaussian.stages import FilterAxis, Stage, input_directions, input_variance
 from lightning_bounds.isolation.model import full_precision
@@ -99,13 +99,14 @@ def _check_inputs(x1: Tensor, x2: Tensor, dimensions: range, layout: str) -> Non
 
 def _axes(dimensions: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> tuple[FilterAxis, ...]:
     def each(name: str, value: Any, least: int) -> list[int]:
-        values = value if isinstance(value, tuple | list) else [value] * dimensions
+        value = plain_values(value)
+        values = value if isinstance(value, list) else [value] * dimensions
         if len(values) != dimensions:
             raise ValueError(f"`{name}` must be one integer, or {dimensions} for these inputs, got {value!r}.")
         return [checked_integer(name, entry, least=least) for entry in values]
 
     sizes, dilations = each("kernel_size", kernel_size, 1), each("dilation", dilation, 1)
-    if padding == "same":
+    if (padding := plain_values(padding)) == "same":
         spans = [gap * (size - 1) for size, gap in zip(sizes, dilations, strict=True)]
         paddings = [(span // 2, span - span // 2) for span in spans]
     else:
@@ -117,7 +118,7 @@ def _stages(
     depth: int, activation: str | Elementwise, weight_variance: float, bias_variance: float, *axes: FilterAxis
 ) -> list[Stage]:
     depth = checked_integer("depth", depth, least=0)
-    variances = checked_variance("weight_variance", weight_variance), checked_variance("bias_variance", bias_variance)
+    variances = checked_number("weight_variance", weight_variance), checked_number("bias_variance", bias_variance)
     activations = [as_activation("identity"), *[as_activation(activation)] * depth]
     return [Stage(f, *variances, axes if layer < depth else ()) for layer, f in enumerate(activations)]
 

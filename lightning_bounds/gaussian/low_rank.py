@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.arguments import checked_integer
+from lightning_bounds.arguments import checked_integer, plain_values
 
 
 class LowRank(nn.Module):
@@ -23,7 +23,7 @@ class LowRank(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], rank: int) -> None:
         super().__init__()
-        self.shape = tuple(shape)
+        self.shape = tuple(plain_values(shape))
         self.rank = checked_integer("rank", rank)
 
     def forward(self, left: Tensor, right: Tensor) -> Tensor:

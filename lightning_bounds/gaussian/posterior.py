@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_bounds.arguments import checked_variance, require_finite_tensor
+from lightning_bounds.arguments import checked_number, require_finite_tensor
 
 _TEST_BLOCK = 2048
 _DIAGONAL_BLOCK = 64
@@ -40,7 +40,7 @@ def gp_posterior(
     >>> posterior.mean.tolist(), posterior.variance.tolist()
     ([2.0], [3.0])
     """
-    noise = checked_variance("noise", noise)
+    noise = checked_number("noise", noise)
     for name, value in (("x_train", x_train), ("y_train", y_train), ("x_test", x_test)):
         require_finite_tensor(name, value)
     if not x_train.ndim or not len(x_train) or x_test.ndim != x_train.ndim or x_test.shape[1:] != x_train.shape[1:]:

@@ -10,7 +10,7 @@ from torch import Generator, nn
 from torch.nn.utils import parametrize, prune
 
 from lightning_bounds import torch_access
-from lightning_bounds.arguments import checked_fraction
+from lightning_bounds.arguments import checked_number
 from lightning_bounds.gaussian import ensembles
 from lightning_bounds.gaussian.activations import as_activation
 from lightning_bounds.gaussian.criticality import MeanField, edge_of_chaos, mean_field
@@ -72,8 +72,8 @@ def edge_of_chaos_(
         raise ValueError(f"`ensemble` must be one of {get_args(Ensemble)}, got {ensemble!r}.")
     if keep_structure and ensemble == "orthogonal":
         warnings.warn("`keep_structure` keeps zeros or a rank. Training will not keep orthogonality.", stacklevel=2)
-    density = checked_fraction("density", 0.25 if density is None else density)
-    rank_fraction = checked_fraction("rank_fraction", 0.25 if rank_fraction is None else rank_fraction)
+    density = checked_number("density", 0.25 if density is None else density, above=0, most=1)
+    rank_fraction = checked_number("rank_fraction", 0.25 if rank_fraction is None else rank_fraction, above=0, most=1)
     f = as_activation(activation)
     if bias_variance is None:
         bias_variance = 0.05 if f.slopes is None else 0.0

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+from lightning_bounds.arguments import checked_number, plain
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
 from lightning_bounds.graph.inputs import tensors_in
 from lightning_bounds.sampling import loaders
@@ -35,11 +36,12 @@ def split_for_prior(
     if isinstance(dataset, data.DataLoader | data.IterableDataset) or not hasattr(dataset, "__len__"):
         raise ConfigurationError(f"`dataset` must be a data set with a length, got {type(dataset).__name__}.")
     count = len(dataset)
-    if not 0 < prior_share < 1 or not 0 < round(prior_share * count) < count:
+    prior_share = checked_number("prior_share", prior_share, above=0, below=1)
+    if not 0 < round(prior_share * count) < count:
         raise ConfigurationError(
             f"`prior_share={prior_share}` of {count:,} examples leaves one part empty. Give a share between 0 and 1."
         )
-    order = np.random.default_rng(seed).permutation(count).tolist()
+    order = np.random.default_rng(plain(seed)).permutation(count).tolist()
     size = round(prior_share * count)
     return data.Subset(dataset, order[:size]), data.Subset(dataset, order[size:])
 

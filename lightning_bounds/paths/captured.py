@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_bounds.arguments import require_positive
+from lightning_bounds.arguments import checked_number, plain
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError, UnsupportedOperation
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.fidelity import discrepancies
@@ -116,19 +116,20 @@ class CapturedPaths:
 
     def log_output_sums(self, q: float, magnitudes: Reader | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """For each output entry, the logarithm of its own path-norm to the power q. Call within `computing()`."""
-        require_positive("q", q)
+        q = checked_number("q", q, above=0)
         self.require(PathSums)
         with self.naming_bad_weights():
-            return log_path_sums(self._shortened, float(q), self.device, dtype or self.dtype, magnitudes)
+            return log_path_sums(self._shortened, q, self.device, dtype or self.dtype, magnitudes)
 
     def log10_norm(self, q: float, *, r: float | None = None) -> float:
-        r = q if r is None else r
+        q = checked_number("q", q, above=0)
+        r = q if r is None else plain(r)
         with self.computing():
             log_norms = self.log_output_sums(q) / q
             if r == math.inf:
                 self.per_example(log_norms)  # Refuses what is not finite.
                 return log_norms.max().item() / LN_10
-            require_positive("r", r)
+            r = checked_number("r", r, above=0)
             return self.per_example(r * log_norms).item() / (r * LN_10)
 
     def log10_bound_on_norm(self) -> float:
@@ -141,7 +142,7 @@ class CapturedPaths:
     ) -> list[Tensor]:
         """The logarithm of S at the outputs of `program`, a part of the model's, or of the whole model."""
         if input_bound is not None:
-            require_positive("input_bound", input_bound, zero_allowed=True)
+            input_bound = checked_number("input_bound", input_bound)
         on_box = input_bound is not None and self.needs_box
         self.require(BoxSensitivities if on_box else Sensitivities)
         self.require_finite_weights()
@@ -149,7 +150,7 @@ class CapturedPaths:
         with self.computing():
             if input_bound is None or not on_box:
                 return program.run(Sensitivities(self.device), on_step)
-            outputs = program.run(BoxSensitivities(self.device, float(input_bound)), on_step)
+            outputs = program.run(BoxSensitivities(self.device, input_bound), on_step)
             return [output.sensitivity for output in outputs]
 
     def log10_lipschitz_bound(self, input_bound: float | None, on_step: StepCallback | None = None) -> float:

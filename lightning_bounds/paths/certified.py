@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.arguments import require_positive
+from lightning_bounds.arguments import checked_number, plain
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.layers import as_layer
 from lightning_bounds.graph.operators import CASTS, RESHAPES
@@ -40,7 +40,7 @@ class Certifier:
 
     def __init__(self, network: Network, paths: CapturedPaths, input_bound: float | None) -> None:
         self._network, self._paths = network, paths
-        self._box = input_bound if paths.needs_box else None
+        self._box: float | None = plain(input_bound) if paths.needs_box else None
         final = _final_linear_step(paths)
         program = paths.program if final is None else Program(paths.program.steps, final.operands)
         logs = paths.log_sensitivities(input_bound, program)[0].reshape(paths.examples, -1)[0]
@@ -156,7 +156,7 @@ def certified_accuracy(
     >>> certified_accuracy(layer, data, 0.5).per_class.tolist()
     [1.0, 0.5]
     """
-    require_positive("radius", radius, zero_allowed=True)
+    radius = checked_number("radius", radius)
     example_input, batches = first_and_all(data)
     certifier = _certifier(model, example_input, input_bound)
     counts = (certifier.counts(part, radius) for batch in batches for part in certifier.evaluate(*batch))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_bounds.arguments import require_positive
+from lightning_bounds.arguments import checked_number
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.layers import as_layer
 from lightning_bounds.graph.nodes import Node
@@ -111,7 +111,9 @@ def generalization_bounds(
     Both are diagnostics, since the path-norm was chosen by training.
     """
     if margin is not None:
-        require_positive("margin", margin)
+        margin = checked_number("margin", margin, above=0)
+    if input_bound is not None:
+        input_bound = checked_number("input_bound", input_bound)
     example_input, batches = first_and_all(data)
     network = Network(model)
     paths = CapturedPaths(network, network.capture(example_input), to_logits=True)

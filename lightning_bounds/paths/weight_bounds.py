@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.arguments import require_positive
+from lightning_bounds.arguments import checked_number, is_integer, plain
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.adjacency import find_layers, read_outside_layers
 from lightning_bounds.graph.capture import Graph
@@ -40,7 +40,7 @@ def log10_distance_to(paths: CapturedPaths, replaced: Mapping[Node, Tensor]) -> 
 
 def log10_input_factor(graph: Graph, input_bound: float) -> float:
     """log10 of max(1, ||x||_inf), which turns U into a bound on the outputs' change. x includes any embeddings."""
-    require_positive("input_bound", input_bound, zero_allowed=True)
+    input_bound = checked_number("input_bound", input_bound)
     return math.log10(max(1.0, input_bound, *(table.abs().max().item() for table in _embedding_tables(graph))))
 
 
@@ -123,7 +123,8 @@ def log10_quantization_bound(
     >>> round(log10_quantization_bound(layer, torch.zeros(1, 2), quantize=2), 5)
     -1.0
     """
-    if not callable(quantize) and (not isinstance(quantize, int) or not 2 <= quantize <= 32):
+    quantize = plain(quantize)
+    if not callable(quantize) and (not is_integer(quantize) or not 2 <= quantize <= 32):
         raise ValueError(f"`quantize` must be a number of bits from 2 to 32, or a function; got {quantize!r}.")
     paths = PathGraph(model, example_input).current()
     weights = {layer.stored_weight() for layer in find_layers(paths.graph)}
@@ -167,9 +168,8 @@ def log10_sharpness_bound(
     >>> round(log10_sharpness_bound(layer, torch.zeros(1, 10), rho=0.01), 6)
     -1.0
     """
-    if not 0 < rho < 1:
-        raise ValueError(f"`rho` must lie between 0 and 1, got {rho!r}.")
-    require_positive("loss_lipschitz", loss_lipschitz)
+    rho = checked_number("rho", rho, above=0, below=1)
+    loss_lipschitz = checked_number("loss_lipschitz", loss_lipschitz, above=0)
 
     def is_weight(node: Node | None, value: Any) -> bool:
         is_stored = node is not None and any(isinstance(found.function, ModuleTensor) for found in ancestors([node]))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_bounds import torch_access
+from lightning_bounds.arguments import plain
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.nodes import Kind, Node
 from lightning_bounds.graph.operators import Operator, named_arguments, producer
@@ -146,6 +147,7 @@ class Operation:
 
         This does not say what f is, so only path bounds accept it, even in an exact rule.
         """
+        lipschitz, at_zero, largest = map(plain, (lipschitz, at_zero, largest))
         _require_finite_limits(lipschitz, at_zero, largest)
         step = self.step(steps.LipschitzMap, [x], lipschitz=lipschitz, at_zero=at_zero, largest=largest)
         step.is_exact = False

@@ -1,17 +1,18 @@
 """Certified accuracy on the held-out data during training."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import checked_number
 from lightning_bounds.engine.held_out import HeldOutBatch
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.engine.ranks import RankCounts, pooled
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.paths.certified import CertifiedAccuracy, Certifier
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
@@ -38,12 +39,8 @@ class Certification(Quantity):
     uses_held_out = True
     uses_training_data = True
 
-    def __init__(self, radius: float, class_names: Sequence[str] | None) -> None:
-        if isinstance(radius, bool) or not isinstance(radius, int | float) or not 0 <= radius < torch.inf:
-            raise ConfigurationError(
-                f"`certified_radius` must be a number of at least 0, such as 2 / 255; got {radius!r}."
-            )
-        self._radius = radius
+    def __init__(self, radius: float, class_names: Iterable[str] | None) -> None:
+        self._radius = checked_number("certified_radius", radius, example="2 / 255")
         self._tags = ClassTags(class_names)
         self.state = FollowedClasses("least_certified_classes")
 

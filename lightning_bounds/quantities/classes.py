@@ -1,11 +1,12 @@
 """What the per-class quantities share: the classes' sizes, and which classes are logged under which names."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import checked_names
 from lightning_bounds.dashboard.keys import distinct_tags, for_loader, loader_of, without_loader
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import QuantityState, StoredState
@@ -54,11 +55,9 @@ class FollowedClasses(QuantityState):
 class ClassTags:
     """The name under which each class is logged."""
 
-    def __init__(self, class_names: Sequence[str] | None) -> None:
-        if isinstance(class_names, str | dict | set):
-            raise ConfigurationError(f"`class_names` must list one name per class, in order; got {class_names!r}.")
-        self._names = list(class_names if class_names is not None else [])
-        self._tags = None if class_names is None else distinct_tags(list(class_names))
+    def __init__(self, class_names: Iterable[str] | None) -> None:
+        self.names = checked_names("class_names", class_names)
+        self._tags = None if self.names is None else distinct_tags(self.names)
 
     def check(self, measurement: Measurement) -> None:
         """Classify the batch that the call was found on, and count its classes."""
@@ -76,9 +75,9 @@ class ClassTags:
         """The label of a class that is given by its label or its name."""
         if isinstance(name, int):
             return name
-        if name not in self._names:
+        if self.names is None or name not in self.names:
             raise ConfigurationError(f"{name!r} is not among the `class_names`. Give those, or the class's label.")
-        return self._names.index(name)
+        return self.names.index(name)
 
     def __getitem__(self, index: int) -> str:
         return str(index) if self._tags is None else self._tags[index]

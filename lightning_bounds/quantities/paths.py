@@ -1,6 +1,6 @@
 """Path-norms, the Lipschitz bound, and the slope that is measured beside it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from lightning_bounds.dashboard.keys import MAX_LOGGED_LAYERS
 from lightning_bounds.engine.measurement import Measurement
@@ -109,7 +109,7 @@ class MeasuredSlope(Quantity):
 
 
 def path_quantities(
-    track_weights: bool, certified_radius: float | None, class_names: Sequence[str] | None
+    track_weights: bool, certified_radius: float | None, class_names: Iterable[str] | None
 ) -> list[Quantity]:
     quantities = [LipschitzBound(), PathNorm(), MeasuredSlope()]
     if track_weights:

@@ -48,7 +48,7 @@ class Attack:
 
     def __post_init__(self) -> None:
         for name, least in (("steps", 1), ("restarts", 1), ("seed", 0)):
-            checked_integer(name, getattr(self, name), least=least)
+            object.__setattr__(self, name, checked_integer(name, getattr(self, name), least=least))
 
     def run(self, victim: Victim, targets: Tensor, radii: Tensor, threat: Threat) -> AttackResult:
         """Attack each example of `victim` within its radius. Call this within `differentiating`."""
@@ -61,7 +61,7 @@ class Attack:
         rivals = others.topk(min(self.restarts, classes - 1)).indices
         radii = radii.to(source.device, torch.promote_types(source.dtype, torch.float32)).expand(len(source))
         result = AttackResult(source.clone(), is_correct, is_correct.clone(), is_correct & (radii > 0), classes)
-        generator = torch.Generator().manual_seed(int(self.seed))
+        generator = torch.Generator().manual_seed(self.seed)
         for restart in range(self.restarts):
             rows = everything[result.is_robust & (radii > 0)]
             if len(rows) == 0:

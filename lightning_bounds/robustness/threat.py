@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import plain, plain_values
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 
 Norm = Literal["linf", "l2"]
@@ -15,8 +16,9 @@ PerChannel = float | Sequence[float] | Tensor
 
 def _numbers(name: str, value: Any, expected: str) -> Tensor:
     try:
-        if not isinstance(value, bool):
-            return torch.as_tensor(value.cpu() if isinstance(value, Tensor) else value, dtype=torch.float64).detach()
+        if not isinstance(plain(value), bool):
+            values = value.cpu() if isinstance(value, Tensor) else plain_values(value)
+            return torch.as_tensor(values, dtype=torch.float64).detach()
     except (TypeError, ValueError, RuntimeError):
         pass
     raise ConfigurationError(f"`{name}` must be {expected}, got {value!r}.")
@@ -37,7 +39,7 @@ class Threat:
     ) -> None:
         if norm not in ("linf", "l2"):
             raise ConfigurationError(f'`norm` must be "linf" or "l2", got {norm!r}.')
-        self.norm = norm
+        self.norm: Norm = plain(norm)
         expected = "(lowest, highest), such as (0, 1), or None"
         ends = _numbers("input_range", (-math.inf, math.inf) if input_range is None else input_range, expected)
         if ends.shape != (2,) or not ends[0] < ends[1]:

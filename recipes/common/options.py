@@ -75,7 +75,7 @@ class Run:
         """Save the rows. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
         with (self.output / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
             columns = list(dict.fromkeys(key for row in rows for key in row))
-            lines = [columns, *([row.get(column) for column in columns] for row in rows)]
+            lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
             csv.writer(file).writerows(map(_spreadsheet_cell, line) for line in lines)
 
     def report(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -1,8 +1,9 @@
 """Reads each example's group from a batch, and names the groups."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from lightning_bounds.arguments import checked_names, plain
 from lightning_bounds.classwise.tally import Group, groups_in
 from lightning_bounds.dashboard.keys import distinct_tags
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
@@ -14,16 +15,17 @@ GroupBy = int | str | Callable[[Any], Any]
 class Grouping:
     """The monitor's `group_by` and `group_names`."""
 
-    def __init__(self, group_by: GroupBy | None, group_names: Sequence[str] | None) -> None:
+    def __init__(self, group_by: GroupBy | None, group_names: Iterable[str] | None) -> None:
+        group_by = plain(group_by)
         if not (isinstance(group_by, int | str | None) or callable(group_by)):
             raise ConfigurationError(
                 f"`group_by` must be a position or key in the batch, or a function of the batch; got {group_by!r}."
             )
-        if group_names is not None and (group_by is None or isinstance(group_names, str | dict | set)):
+        if group_names is not None and group_by is None:
             raise ConfigurationError("`group_names` must list the names of the values 0, 1, ... that `group_by` reads.")
         self.is_wanted = group_by is not None
         self._group_by = group_by
-        self._names = None if group_names is None else list(group_names)
+        self._names = checked_names("group_names", group_names)
 
     def of(self, batch: Any) -> list[Group]:
         place = self._group_by

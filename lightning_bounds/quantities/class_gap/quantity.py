@@ -1,7 +1,7 @@
 """Each class's held-out error and loss minus its training error and loss."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import plain_values
 from lightning_bounds.classwise.gaps import ClassGaps, class_gaps, normalised_weights
 from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.dashboard.keys import for_loader
@@ -53,10 +54,10 @@ class ClassGap(Quantity):
     uses_every_loader = True
     uses_training_data = True
 
-    def __init__(self, class_names: Sequence[str] | None, grouping: Grouping, subtask: SubtaskWeights | None) -> None:
+    def __init__(self, class_names: Iterable[str] | None, grouping: Grouping, subtask: SubtaskWeights | None) -> None:
         self._tags = ClassTags(class_names)
         self._grouping = grouping
-        self._subtask = subtask
+        self._subtask = plain_values(subtask)
         self.state = FollowedClasses("followed_classes")
         self.latest: ClassGaps | None = None
         self.keys = tuple(f"class_gap/{name}" for name in ("worst", "mean", "overall", "reweighted", "outliers"))

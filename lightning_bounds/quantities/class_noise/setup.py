@@ -1,7 +1,5 @@
 """What `ClassGradientNoise` needs to know about its arguments, the Trainer and the hardware."""
 
-import numbers
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,21 +7,18 @@ from lightning.pytorch import Trainer
 from torch.optim import LBFGS, Optimizer
 
 from lightning_bounds import torch_access
+from lightning_bounds.arguments import is_integer, one_or_several
 from lightning_bounds.engine.ranks import unsupported_strategy
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.quantities.classes import ClassTags
 
 
 def class_indices(classes: Any, tags: ClassTags) -> list[int]:
-    listed = classes.tolist() if hasattr(classes, "tolist") else classes
-    listed = list(listed) if isinstance(listed, Sequence | set) and not isinstance(listed, str) else [listed]
     try:
-        listed = [tags.index_of(c) if isinstance(c, str) else c for c in listed]
+        listed = [tags.index_of(c) if isinstance(c, str) else c for c in one_or_several(classes)]
     except ConfigurationError as error:
         raise ConfigurationError(f"In `classes`, {error}") from None
-    if not listed or not all(
-        isinstance(c, numbers.Integral) and not isinstance(c, bool) and int(c) >= 0 for c in listed
-    ):
+    if not listed or not all(is_integer(c) and c >= 0 for c in listed):
         raise ConfigurationError(f"`classes` must be a label, a name or a list, such as [3, 5]; got {classes!r}.")
     return sorted(set(map(int, listed)))
 

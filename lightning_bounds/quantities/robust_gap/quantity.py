@@ -1,6 +1,6 @@
 """The error with and without attack on both splits, and the gaps between the splits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -68,7 +68,7 @@ class RobustGap(Quantity):
     uses_training_data = True
 
     def __init__(
-        self, epsilon: float, threats: Sequence[Threat], search: Attack, size: int, class_names: Sequence[str] | None
+        self, epsilon: float, threats: Sequence[Threat], search: Attack, size: int, class_names: Iterable[str] | None
     ) -> None:
         """Of several `threats`, the first whose range holds the training sample is taken."""
         self._radius = checked_radii(epsilon)
