@@ -4,16 +4,19 @@ Every entry of every activation is labelled with the layer and the unit that it 
 sort by depth and then by time, so where branches meet, the largest label is the deepest layer that ran last.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
 import torch
 from torch import Tensor
 
+from lightning_bounds import torch_access
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.capture import Graph
+from lightning_bounds.graph.indices import ALONG_A_DIMENSION
 from lightning_bounds.graph.layers import Layer, as_layer
-from lightning_bounds.graph.nodes import Kind, Node, ancestors, evaluate
+from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import (
     CASTS,
     Operator,
@@ -28,6 +31,7 @@ from lightning_bounds.graph.operators import (
 _UNITS = 1 << 24
 _NORMS = aten_names("batch_norm instance_norm layer_norm group_norm rms_norm")
 _ENTRYWISE = CASTS | aten_names("_prelu_kernel hardswish log_sigmoid_forward rrelu masked_fill copy leaky_relu gelu")
+_PRODUCTS = aten_names("mm bmm addmm _sparse_addmm _sparse_mm")
 _REDUCTIONS = aten_names("mean sum amax amin max min")
 
 
@@ -66,7 +70,7 @@ def find_pairs(graph: Graph) -> list[Pair]:
     last_reader = {operand: node for node in varying for operand in producer(node).operands}
     depth: dict[Node, int] = {}
     labels: dict[Node, Tensor] = {}
-    pairs = []
+    pairs, learned = [], _depending_on_parameters(graph)
     for node in varying:
         depth[node] = max((depth.get(operand, 0) for operand in node.operands), default=0) + (node in position)
         if node in position:
@@ -75,12 +79,24 @@ def find_pairs(graph: Graph) -> list[Pair]:
                 pairs.append(Pair(layers[feed[0] % len(layers)], layer, feed[1]))
             own = (depth[node] * len(layers) + position[node]) * _UNITS + torch.arange(node.shape[layer.unit_axis])
             labels[node] = own.view(-1, *[1] * (len(node.shape) - 2) * layer.is_convolution).expand(node.shape)
-        elif (passed := _pass_labels(node, labels)) is not None:
+        elif (passed := _pass_labels(node, labels, learned)) is not None:
             labels[node] = passed
         for operand in producer(node).operands:
             if last_reader[operand] is node:
                 labels.pop(operand, None)
     return pairs
+
+
+def _depending_on_parameters(graph: Graph) -> set[Node]:
+    found: set[Node] = set()
+    for node in graph.nodes:
+        reader = node.function
+        is_parameter = isinstance(reader, ModuleTensor) and reader.attribute in torch_access.parameter_table(
+            reader.owner
+        )
+        if is_parameter or not found.isdisjoint(node.operands):
+            found.add(node)
+    return found
 
 
 def _compact(labels: Tensor) -> Tensor:
@@ -105,7 +121,7 @@ def _feeding_units(labels: Tensor, axis: int) -> tuple[int, Tensor] | None:
     return (rank, torch.where(per_unit // _UNITS == rank, per_unit % _UNITS, -1)) if rank else None
 
 
-def _pass_labels(node: Node, labels: dict[Node, Tensor]) -> Tensor | None:
+def _pass_labels(node: Node, labels: dict[Node, Tensor], learned: set[Node]) -> Tensor | None:
     source = producer(node)
     if not node.is_float or labels.keys().isdisjoint(source.operands):
         return None
@@ -122,11 +138,23 @@ def _pass_labels(node: Node, labels: dict[Node, Tensor]) -> Tensor | None:
     if "pool" in source.name or "upsample" in source.name:
         spatial = next((int(letter) for letter in source.name if letter.isdigit()), 1)
         return _common(first, list(range(-spatial, 0))).expand(node.shape)
+    if source.name in _PRODUCTS:
+        # A matrix without parameters, such as a graph's adjacency, mixes along one dimension and keeps the other.
+        left, right = [operand for operand in source.args if isinstance(operand, Node)][-2:]
+        if left in learned and right in learned:
+            return None
+        return _across_rows(node, [right], -2, label) if right in learned else _across_rows(node, [left], -1, label)
+    if source.name in ALONG_A_DIMENSION and not (is_move(node) and arguments["index"].kind is Kind.CONSTANT):
+        return _across_rows(node, [n for n in source.operands if n.is_float], arguments["dim"], label)
+    if source.name == "aten.index_put" and arguments["accumulate"] and len(arguments["indices"]) == 1:
+        return _across_rows(node, [arguments["self"], arguments["values"]], 0, label)
     if is_move(node):
         values, indices = data_operands(node)
         if all(index.kind is Kind.CONSTANT for index in indices):
             chosen = [index.cpu() for index in evaluate(indices)]
             return as_function_of(node, values + indices)(*map(label, values), *chosen)
+        if source.name == "aten.index" and len(arguments["indices"]) == 1 and len(node.shape) == first.ndim:
+            return _across_rows(node, values, 0, label)
         if first.shape[-1:] != node.shape[-1:]:
             return None
         # Whichever rows the data picks, such as a sequence's last token, they keep their features.
@@ -139,6 +167,17 @@ def _pass_labels(node: Node, labels: dict[Node, Tensor]) -> Tensor | None:
     if is_pointwise or source.name in _ENTRYWISE:
         return reduce(torch.maximum, (_compact(label(operand)) for operand in source.operands)).expand(node.shape)
     return None
+
+
+def _across_rows(node: Node, operands: list[Node], dim: int, label: Callable[[Node], Tensor]) -> Tensor | None:
+    """The labels after the operands' entries are picked, moved or added up along `dim`, in any way."""
+    rows = [
+        _common(label(operand), [dim])
+        for operand in operands
+        if len(operand.shape) == len(node.shape) and operand.shape.numel()
+    ]
+    fits = all(size in (1, wanted) for row in rows for size, wanted in zip(row.shape, node.shape, strict=True))
+    return reduce(torch.maximum, rows).expand(node.shape) if rows and fits and node.shape else None
 
 
 def _is_pointwise(operator: Operator) -> bool:

@@ -12,9 +12,12 @@ from torch.overrides import BaseTorchFunctionMode
 
 from lightning_bounds.errors import CannotMeasureError, UnsupportedOperation, UserCodeError, users_code
 from lightning_bounds.graph.closeness import agree
+from lightning_bounds.graph.indices import IndexOutOfRangeError
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, take_examples, tensors_in
+from lightning_bounds.graph.masked_means import MaskedMean, find_masked_means
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import CASTS, RESHAPES, is_move
+from lightning_bounds.graph.stand_ins import StandIns
 from lightning_bounds.graph.tracer import Tracer
 from lightning_bounds.isolation.model import full_precision, untouched
 
@@ -26,7 +29,8 @@ class Graph:
     """The operations that lead from a model's inputs to its floating-point outputs, for one input shape.
 
     `branches` and `escapes` list where Python read values that depend on the input, and `assumptions` what it read of
-    the weights. `batch_size` counts the examples that the caller gave, of which `example` may hold only the first.
+    the weights. `batch` is what the caller gave, of which `example` may hold only the first example.
+    `needs_whole_batch` says why it holds them all, if a single one was asked for.
     """
 
     inputs: tuple[Node, ...]
@@ -36,7 +40,8 @@ class Graph:
     branches: tuple[UnsupportedOperation, ...]
     escapes: tuple[UnsupportedOperation, ...]
     assumptions: tuple[tuple[Node, Any], ...]
-    batch_size: int
+    batch: Arguments
+    needs_whole_batch: str | None = None
     dropped_activation: str | None = None
 
     @cached_property
@@ -48,12 +53,28 @@ class Graph:
     def sources(self) -> list[Node]:
         """Where floating-point values enter: float inputs, then embeddings, then casts of integer inputs.
 
-        The first is the input that Lipschitz bounds and slopes refer to.
+        The first is the input that Lipschitz bounds and slopes refer to. For a model on tokens, that is the embedding
+        even if its padding mask comes as floats.
         """
         floats = [node for node in self.nodes if node.name == "input" and node.is_float]
         embeddings = [n for n in self.nodes if n.name == "aten.embedding" and _reads_discrete_input(n)]
         casts = [n for n in self.nodes if n.name in CASTS and _reads_discrete_input(n) and _only_moves_input(n.args[0])]
+        if floats and embeddings and self.masks.issuperset(floats) and self.are_binary(self.masks):
+            return embeddings + floats + casts
         return floats + embeddings + casts
+
+    @cached_property
+    def masked_means(self) -> dict[Node, MaskedMean]:
+        return find_masked_means(self.nodes)
+
+    @cached_property
+    def masks(self) -> frozenset[Node]:
+        """The integer and floating-point inputs that a mean uses as padding masks."""
+        return frozenset().union(*(mean.masks for mean in self.masked_means.values()))
+
+    def are_binary(self, inputs: frozenset[Node]) -> bool:
+        """Whether these inputs hold only 0 and 1, in all of `batch`."""
+        return all(bool(((x == 0) | (x == 1)).all()) for node, x in self.given(self.batch).items() if node in inputs)
 
     @cached_property
     def stored(self) -> dict[str, Node]:
@@ -105,6 +126,10 @@ def _only_moves_input(node: Node) -> bool:
     return node.dtype == torch.bool or all(n.name == "input" or is_move(n) for n in ancestors([node]))
 
 
+def _outline(graph: Graph) -> list[tuple[str, torch.Size]]:
+    return [(node.name, node.shape) for node in graph.nodes]
+
+
 def _floats_in(result: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(result) if tensor.is_floating_point()]
 
@@ -141,35 +166,66 @@ class Network:
             raise CannotMeasureError("The model has uninitialised lazy parameters. Run one batch through it first.")
         try:
             with untouched(self.root), full_precision():
-                example, scratch, tracer = cloned(inputs), cloned(inputs), Tracer(self.root)
-                placeholders = tuple(map(tracer.add_input, tensors_in(scratch)))
-                with tracer.recording():
-                    result = self._call(scratch)
-                outputs = tuple(map(tracer.node_of, _floats_in(result)))
+                return self._record(inputs)
+        except IndexOutOfRangeError:
+            raise
         except UserCodeError as error:
             self.outputs(inputs)  # Raises if the model also fails without the tracer.
             raise RuntimeError("The model runs, but recording its operations failed.") from error.__cause__
+
+    def _record(self, inputs: Arguments, stand_ins: StandIns | None = None) -> Graph:
+        example, scratch, tracer = cloned(inputs), cloned(inputs), Tracer(self.root, stand_ins)
+        placeholders = tuple(map(tracer.add_input, tensors_in(scratch)))
+        with tracer.recording():
+            result = self._call(scratch)
+        outputs = tuple(map(tracer.node_of, _floats_in(result)))
         if not outputs:
             raise CannotMeasureError(
                 f"The model returned no floating-point tensor, but {type(result).__name__}. Measure the part of it "
                 "that gives the logits."
             )
         notes = tuple(tracer.branches), tuple(tracer.escapes), tuple(tracer.assumptions)
-        return Graph(placeholders, outputs, example, tracer.order, *notes, example_count(inputs))
+        return Graph(placeholders, outputs, example, tracer.order, *notes, example)
 
     def capture(self, example_input: Any) -> Graph:
-        """The graph for one example shaped like those in the batch `example_input`."""
+        """The graph for one example of the batch `example_input`, or for all of it if the model cannot take one."""
         batch = self.arguments(example_input)
         if example_count(batch) == 0:
             raise ValueError(
                 "`example_input` must be a batch of at least one example: a tensor, or a tuple or dict of tensors. "
                 f"Got {type(example_input).__name__} without any."
             )
+        graph = replace(self._smallest_trace(batch), batch=map_leaves(Tensor.detach, batch))
+        if (graph.branches or graph.escapes) and self._only_stores_what_it_reads(graph):
+            return replace(graph, branches=(), escapes=())
+        return graph
+
+    def _smallest_trace(self, batch: Arguments) -> Graph:
+        failures = []
         # `squeeze()` drops the batch dimension of a single example, so many models need the example twice.
         for rows in ([0], [0, 0]):
             try:
-                return replace(self.trace(take_examples(batch, rows)), batch_size=example_count(batch))
+                return self.trace(take_examples(batch, rows))
             except UserCodeError as error:
-                failure = error
-        advice = "The first dimension must count examples, and dtype and device must be those that the model takes."
-        raise UserCodeError(f"{failure}. It also failed on a single example. {advice}") from failure.__cause__
+                failures.append(str(error))
+        try:
+            return replace(self.trace(batch), needs_whole_batch=failures[0])
+        except UserCodeError as error:
+            advice = "Shape, dtype and device must be those that the model takes."
+            raise UserCodeError(f"{error}. {advice}") from error.__cause__
+
+    def _only_stores_what_it_reads(self, graph: Graph) -> bool:
+        """Whether the model runs alike without looking at what it takes out of torch, then or in its next call."""
+        stand_ins = StandIns()
+
+        def runs_alike() -> bool:
+            trial = self._record(graph.example, stand_ins)
+            return not (stand_ins.were_read or trial.branches or trial.escapes) and _outline(trial) == _outline(graph)
+
+        try:
+            with untouched(self.root), full_precision():
+                return runs_alike() and runs_alike()
+        except UserCodeError:  # Code outside Python does not accept a stand-in.
+            return False
+        finally:
+            stand_ins.withdraw()

@@ -26,6 +26,11 @@ def discrepancies(network: Network, graph: Graph) -> list[UnsupportedOperation]:
 
 
 def _failed_check(network: Network, graph: Graph) -> str | None:
+    if graph.needs_whole_batch:
+        return (
+            "it does not run on a single example, and bounds and slopes are per example: the first dimension must "
+            f"count examples that are independent of each other. {graph.needs_whole_batch}"
+        )
     generator = torch.Generator().manual_seed(0)
     try:
         if not graph.branches and not _reproduces(network, graph, _fresh(graph.example, generator)):
@@ -46,8 +51,10 @@ def _fresh(inputs: Arguments, generator: torch.Generator) -> Arguments:
         if tensor is tokens:
             # Any vocabulary has the tokens 0 and 1. The last example differs from the others at every position.
             return torch.cat([torch.zeros_like(tensor[1:]), torch.ones_like(tensor[:1])]) if tensor.ndim else tensor
+        if not tensor.is_floating_point() or tensor.layout != torch.strided:
+            return tensor
         noise = 3 * torch.randn(tensor.shape, generator=generator, device="cpu")
-        return noise.to(tensor) if tensor.is_floating_point() else tensor
+        return noise.to(tensor)
 
     return map_leaves(redrawn, inputs)  # type: ignore[no-any-return]
 
@@ -62,7 +69,7 @@ def _reproduces(network: Network, graph: Graph, inputs: Arguments) -> bool:
 def _takes_batches(network: Network, graph: Graph) -> bool:
     """False only if the model was given one example, and fails on two copies of it."""
     try:
-        return graph.batch_size > 1 or bool(network.outputs(take_examples(graph.example, [0, 0])))
+        return example_count(graph.batch) > 1 or bool(network.outputs(take_examples(graph.example, [0, 0])))
     except UserCodeError:
         return False
 

@@ -45,6 +45,14 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [tensor for _, tensor in placed_tensors(tree)]
 
 
+def placed_leaves(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """As `placed_tensors`, but also with everything that is not a tensor."""
+    if not (children := _children(tree)):
+        yield place, tree
+    for key, child in children.items():
+        yield from placed_leaves(child, (*place, key))
+
+
 def settings_in(tree: Any) -> list[Any]:
     """The numbers, strings and arrays beside the tensors."""
     if children := _children(tree):
@@ -98,9 +106,14 @@ def example_count(batch: Any) -> int:
 
 
 def take_examples(batch: Any, rows: slice | list[int]) -> Any:
-    """The chosen rows of every tensor that is as long as the batch."""
+    """The chosen rows of every dense tensor that is as long as the batch."""
     count = example_count(batch)
-    return map_leaves(lambda tensor: tensor[rows] if tensor.ndim and len(tensor) == count else tensor, batch)
+    return map_leaves(lambda tensor: tensor[rows] if holds_examples(tensor, count) else tensor, batch)
+
+
+def holds_examples(tensor: Tensor, count: int) -> bool:
+    """Whether the tensor has a row for each of a batch's `count` examples. Otherwise they all share it."""
+    return tensor.shape[:1] == (count,) and tensor.layout == torch.strided
 
 
 def by_example(values: Tensor, single_shape: Sequence[int], count: int) -> Tensor:

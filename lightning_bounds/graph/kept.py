@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.graph.inputs import Arguments, map_leaves, tensors_in
+from lightning_bounds.graph.inputs import Arguments, map_leaves
+from lightning_bounds.graph.staleness import call_signature
 
 T = TypeVar("T")
 
@@ -17,7 +18,7 @@ class _Captures:
     """A model's cached captures, stored on it so that they are freed with it. Copies and pickles get None instead."""
 
     def __init__(self) -> None:
-        self.by_kind: dict[object, tuple[list[torch.Size], Any]] = {}
+        self.by_kind: dict[object, tuple[list[Any], Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -41,15 +42,15 @@ def kept_capture(
     *,
     is_stale: Callable[[T], bool] = lambda _: False,
 ) -> T:
-    """`capture(model, example_input)`, made again only if it `is_stale` or the shape of an example has changed."""
+    """`capture(model, example_input)`, made again only if it `is_stale` or the call's signature has changed."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, got {type(model).__name__}.")
     captures = vars(model)[_ATTRIBUTE] = vars(model).get(_ATTRIBUTE) or _Captures()
     inputs = Arguments.of(example_input)
-    shapes = [tensor.shape[1:] for tensor in tensors_in(inputs)]
+    signature = call_signature(inputs)
     kept = captures.by_kind.get(capture)
-    if kept is None or kept[0] != shapes or is_stale(kept[1]):
-        kept = captures.by_kind[capture] = shapes, capture(model, _in_weights_precision(model, inputs))
+    if kept is None or kept[0] != signature or is_stale(kept[1]):
+        kept = captures.by_kind[capture] = signature, capture(model, _in_weights_precision(model, inputs))
     return kept[1]
 
 

@@ -1,4 +1,4 @@
-"""Notices when a model's structure has changed since its capture."""
+"""Notices when a capture no longer applies, because the model's structure or the kind of input has changed."""
 
 from itertools import islice
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from lightning_bounds import torch_access
+from lightning_bounds.graph.inputs import Arguments, example_count, holds_examples, placed_leaves
 from lightning_bounds.isolation.state import ATOMS, SEARCH_WIDTH, is_foreign
 
 _DEPTH = 4
@@ -40,6 +41,20 @@ class _Same:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Same) and other.value is self.value
+
+
+def call_signature(inputs: Arguments) -> list[Any]:
+    """All that a capture depends on in a batch: its layout, an example's shapes and types, and non-tensor values."""
+    count = example_count(inputs)
+
+    def described(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.dtype, leaf.ndim, leaf.shape[holds_examples(leaf, count) :]
+        if isinstance(leaf, slice):
+            return _described((leaf.start, leaf.stop, leaf.step))
+        return type(leaf), _described(leaf)
+
+    return [(place, described(leaf)) for place, leaf in placed_leaves(inputs)]
 
 
 class Structure:

@@ -20,9 +20,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_bounds import torch_access
 from lightning_bounds.errors import UnsupportedOperation
+from lightning_bounds.graph.indices import INDEXING, require_in_range
 from lightning_bounds.graph.inputs import cloned, map_leaves, tensors_in
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, module_paths, root_label, stored_tensors, unbound
 from lightning_bounds.graph.operators import Operator, aten_names
+from lightning_bounds.graph.stand_ins import StandIns
 from lightning_bounds.isolation.model import storage_address, written_tensors
 
 aten = torch.ops.aten
@@ -39,6 +41,7 @@ _SHAPE_ONLY = _EMPTY | aten_names("zeros_like ones_like full_like new_zeros new_
 _PROMOTING = aten_names("add sub rsub mul div cat")
 _READS_METADATA = ("prim.", "aten.sym_", "aten.is_same_size", "aten.is_contiguous", "aten.is_pinned")
 _READS_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
+_CONCEALABLE = {"numpy", "tolist", "item"}
 _LEAVES_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
 
 
@@ -67,10 +70,14 @@ class _Entry:
 
 
 class Tracer(torch_access.TorchDispatchMode):
-    """Builds a node for each operator that runs within `recording()`. `node_of` gives any tensor's node."""
+    """Builds a node for each operator that runs within `recording()`. `node_of` gives any tensor's node.
 
-    def __init__(self, root: nn.Module) -> None:
+    With `stand_ins`, the model gets those in place of the input-dependent arrays and numbers that it asks for.
+    """
+
+    def __init__(self, root: nn.Module, stand_ins: StandIns | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.stand_ins = stand_ins
         self.order: dict[Node, int] = {}
         self.branches: list[UnsupportedOperation] = []
         self.escapes: list[UnsupportedOperation] = []
@@ -113,7 +120,11 @@ class Tracer(torch_access.TorchDispatchMode):
         if is_read and node.kind is Kind.CONSTANT:
             self.assumptions.append((node, tensor.detach().clone()))
         else:
-            self.escapes.append(UnsupportedOperation(name, self._module_path(), "the value is handled outside torch"))
+            self.escapes.append(
+                UnsupportedOperation(
+                    name, self._module_path(), "the value is used outside torch, and may affect the output"
+                )
+            )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -131,6 +142,8 @@ class Tracer(torch_access.TorchDispatchMode):
             self._entries[result] = _Entry(self._describe(Node(partial(Tensor.detach, value), name="literal"), result))
             return result
         recorded_args, recorded_kwargs = map_leaves(self.node_of, (tuple(args), kwargs))
+        if name in INDEXING and any(self.node_of(index).kind is not Kind.CONSTANT for index in tensors_in(args[1:])):
+            require_in_range(name, args)
         result = func(*args, **kwargs)
         if name in _PROMOTING and result.is_floating_point():
             recorded_args = map_leaves(partial(self._promoted, result.dtype), recorded_args, Node)
@@ -188,6 +201,8 @@ class Tracer(torch_access.TorchDispatchMode):
             writes = [] if base is None else self._entries[base].writes
             self._entries[tensor] = _Entry(output_node, writes, len(writes))
         for target in written:
+            if node.kind is not Kind.CONSTANT and _is_shared_outside_torch(target):
+                self.escapes.append(UnsupportedOperation(node.name, node.module, "it writes to a NumPy array's memory"))
             if not any(tensor is target for _, tensor in outputs):
                 # The operator returns nothing for what it wrote, so the graph cannot know the new value.
                 unknown = Node(unbound, name=node.name, module=node.module, kind=Kind.VARIABLE)
@@ -244,6 +259,11 @@ class Tracer(torch_access.TorchDispatchMode):
         return (self._paths[module] if module is not None else "") or self._root_name
 
 
+def _is_shared_outside_torch(tensor: Tensor) -> bool:
+    # Torch fixes the size of memory that it has lent to NumPy or borrowed from it.
+    return tensor.is_cpu and bool(storage_address(tensor)) and not tensor.untyped_storage().resizable()
+
+
 class _UndispatchedCalls(TorchFunctionMode):
     """Reports the tensor methods that bypass the dispatcher. Any such mode also turns off fused transformer layers."""
 
@@ -253,6 +273,10 @@ class _UndispatchedCalls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name in _CONCEALABLE and (stand_ins := self._tracer.stand_ins) is not None:
+            with torch_access.without_dispatch_modes():
+                if self._tracer.node_of(args[0]).kind is not Kind.CONSTANT:
+                    return stand_ins.conceal(func(args[0].clone(), *args[1:], **(kwargs or {})))
         replaces_data = name == "__set__" and func.__self__.__name__ == "data"
         escaping = list(args[:1]) if name in _LEAVES_TORCH or replaces_data else []
         if name in _READS_LISTS:

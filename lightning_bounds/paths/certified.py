@@ -1,6 +1,6 @@
 """Radii within which no change of the input can change a correct prediction."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from lightning_bounds.arguments import checked_number, plain
 from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.layers import as_layer
 from lightning_bounds.graph.operators import CASTS, RESHAPES
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.margins import Evaluated, evaluate_examples, first_and_all
+from lightning_bounds.paths.shapes import PerShape
 from lightning_bounds.program.interpreter import Program
 from lightning_bounds.program.steps import Affine, Linear, Pointwise, Step
 
@@ -35,11 +37,11 @@ def _final_linear_step(paths: CapturedPaths) -> Step | None:
     return step if layer is not None and not layer.is_convolution and is_per_example else None
 
 
-class Certifier:
-    """Computes the radii of `certified_radii` for many batches, with the weights as they are when it is made."""
+class _Rates:
+    """How fast the differences between logits can change with the input, for one shape of example."""
 
-    def __init__(self, network: Network, paths: CapturedPaths, input_bound: float | None) -> None:
-        self._network, self._paths = network, paths
+    def __init__(self, paths: CapturedPaths, input_bound: float | None) -> None:
+        self.graph = paths.graph
         self._box: float | None = plain(input_bound) if paths.needs_box else None
         final = _final_linear_step(paths)
         program = paths.program if final is None else Program(paths.program.steps, final.operands)
@@ -61,7 +63,7 @@ class Certifier:
             classes, positions = labels.unique(return_inverse=True)
             rates = torch.cdist(self._rows[classes], self._rows, p=1)[positions] + 1e-14 * rates
         # The model runs in its own precision, so a lead within its rounding certifies nothing.
-        rounding = 16 * torch.finfo(self._paths.graph.outputs[0].dtype or torch.float32).eps
+        rounding = 16 * torch.finfo(self.graph.outputs[0].dtype or torch.float32).eps
         size = evaluated.logits.nan_to_num(neginf=0.0).abs().amax(1, keepdim=True)
         leads = (evaluated.leads - rounding * size).to(rates)
         log_radii = torch.where(leads > 0, leads.log() - rates.log() - self._log_scale, -torch.inf)
@@ -71,13 +73,37 @@ class Certifier:
         room = (self._box - evaluated.source_sizes).to(radii)
         return torch.minimum(radii, room[:, 0].clamp(min=0)) * (room >= 0).all(1)
 
-    def evaluate(self, inputs: Any, targets: Tensor) -> Iterable[Evaluated]:
-        return evaluate_examples(self._network, self._paths, inputs, targets)
 
-    def counts(self, evaluated: Evaluated, radius: float) -> Tensor:
+@dataclass(frozen=True)
+class Certified(Evaluated):
+    """Evaluated examples with the radius that is certified for each."""
+
+    radii: Tensor
+
+
+class Certifier:
+    """Computes the radii of `certified_radii` for many batches, between which the weights must not change.
+
+    Each shape of example, and each value of the non-tensor arguments, gets a bound of its own, beginning with that of
+    `paths`. More than `MAX_SHAPES` of them are refused.
+    """
+
+    def __init__(self, network: Network, paths: CapturedPaths, input_bound: float | None) -> None:
+        self._network = network
+        self._rates = PerShape(network, paths, lambda captured: _Rates(captured, input_bound))
+
+    def evaluate(self, inputs: Any, targets: Tensor) -> Iterator[Certified]:
+        """The batch's logits and radii, in chunks."""
+        if not example_count(inputs) and not len(targets):
+            return
+        rates = self._rates[inputs]
+        for part in evaluate_examples(self._network, rates.graph, inputs, targets):
+            yield Certified(part.logits, part.labels, part.source_sizes, rates.radii(part))
+
+    def counts(self, evaluated: Certified, radius: float) -> Tensor:
         """Per class: the examples, those classified correctly, and those certified at `radius`."""
         is_correct = evaluated.logits.argmax(1) == evaluated.labels
-        flags = (torch.ones_like(is_correct), is_correct, self.radii(evaluated) > radius)
+        flags = (torch.ones_like(is_correct), is_correct, evaluated.radii > radius)
         counts = torch.zeros(3, evaluated.logits.shape[1], dtype=torch.float64)
         return counts.index_add_(1, evaluated.labels.cpu(), torch.stack([flag.cpu() for flag in flags]).double())
 
@@ -99,8 +125,9 @@ def certified_radii(model: nn.Module, inputs: Any, targets: Tensor, *, input_bou
     `L_yc = sum_j abs(W_yj - W_cj) S_j` for the sensitivities S of its inputs; otherwise `S_y + S_c`. A model that
     needs `input_bound` is certified only as far as that box reaches.
 
-    Only the first floating-point input may move; others stay fixed. The class is the argmax of the logits, before any
-    final softmax or sigmoid and in exact arithmetic: a lead within the model's rounding at the example counts as none.
+    Only the first floating-point input may move; its shape and the other inputs stay fixed. The class is the argmax of
+    the logits, before any final softmax or sigmoid and in exact arithmetic: a lead within the model's rounding at the
+    example counts as none.
 
     Args:
         model: A classifier made of supported operators.
@@ -116,10 +143,8 @@ def certified_radii(model: nn.Module, inputs: Any, targets: Tensor, *, input_bou
     >>> certified_radii(layer, torch.tensor([[2.0, 0.0]] * 2), torch.tensor([1, 0])).round(decimals=4).tolist()
     [0.5, 0.0]
     """
-    certifier = _certifier(model, inputs, input_bound)
-    return torch.cat([certifier.radii(part) for part in certifier.evaluate(inputs, targets)]).to(
-        torch.as_tensor(targets).device
-    )
+    parts = _certifier(model, inputs, input_bound).evaluate(inputs, targets)
+    return torch.cat([part.radii for part in parts]).to(torch.as_tensor(targets).device)
 
 
 @dataclass(frozen=True)
@@ -140,6 +165,9 @@ def certified_accuracy(
     model: nn.Module, data: Iterable[Any], radius: float, *, input_bound: float | None = None
 ) -> CertifiedAccuracy:
     """The share of the examples whose `certified_radii` exceed `radius`. A lower bound on the accuracy under attack.
+
+    Each shape of example, and each value of the non-tensor arguments, is bounded separately. Data with more than 100
+    such kinds of batch are refused.
 
     Args:
         model: A classifier made of supported operators.

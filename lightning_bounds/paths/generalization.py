@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from lightning_bounds.graph.nodes import Node
 from lightning_bounds.paths.captured import LN_10, CapturedPaths
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.margins import evaluate_examples, first_and_all
+from lightning_bounds.paths.shapes import PerShape
 from lightning_bounds.program.steps import Choice, Linear, Step
 
 
@@ -86,6 +87,11 @@ class GeneralizationBounds:
         return "\n".join([*lines, "Both are diagnostics, since the path-norm was chosen by training."])
 
 
+def _with_path_norm(paths: CapturedPaths) -> CapturedPaths:
+    paths.require(PathSums)
+    return paths
+
+
 def generalization_bounds(
     model: nn.Module, data: Iterable[Any], *, margin: float | None = None, input_bound: float | None = None
 ) -> GeneralizationBounds:
@@ -93,6 +99,8 @@ def generalization_bounds(
 
     With `F = 4 max(1, B) C / sqrt(n)` from `Architecture.prefactor`, the cross-entropy gap is at most
     `F sqrt(2) ||Phi||_1`, and the top-1 error at most the share of margins up to gamma plus `2 F ||Phi||_1 / gamma`.
+    If batches differ in an example's shape or in non-tensor arguments, in up to 100 ways, the path-norm and each
+    constant are the largest among them.
 
     Args:
         model: A classifier that has a path-norm.
@@ -116,17 +124,19 @@ def generalization_bounds(
         input_bound = checked_number("input_bound", input_bound)
     example_input, batches = first_and_all(data)
     network = Network(model)
-    paths = CapturedPaths(network, network.capture(example_input), to_logits=True)
-    paths.require(PathSums)
-    parts = (part for batch in batches for part in evaluate_examples(network, paths, *batch))
+    captures = PerShape(
+        network, CapturedPaths(network, network.capture(example_input), to_logits=True), _with_path_norm
+    )
+    parts = (part for x, targets in batches for part in evaluate_examples(network, captures[x].graph, x, targets))
     margins, sizes = map(
         torch.cat, zip(*((p.leads.amin(1).cpu(), p.source_sizes.amax(1).cpu()) for p in parts), strict=True)
     )
     if input_bound is not None and not input_bound >= sizes.max():
         raise ValueError(f"`input_bound` is {input_bound!r}, but the data reach {sizes.max():.6g}.")
-    architecture = Architecture.of(paths)
+    constants = (astuple(Architecture.of(paths)) for paths in captures.results)
+    architecture = Architecture(*map(max, zip(*constants, strict=True)))
     prefactor = architecture.prefactor(len(margins), float(sizes.max()) if input_bound is None else input_bound)
-    log10_scale = math.log10(prefactor) + paths.log10_norm(1.0)
+    log10_scale = math.log10(prefactor) + max(paths.log10_norm(1.0) for paths in captures.results)
     gamma = float(margins.quantile(0.1)) if margin is None else margin
     margin_error = float((margins <= gamma).double().mean())
     top1 = over_margin = None
@@ -136,5 +146,5 @@ def generalization_bounds(
             [complexity * LN_10, math.log(margin_error) if margin_error else -math.inf], dtype=torch.float64
         )
         top1 = float(terms.logsumexp(0)) / LN_10
-        over_margin = paths.log10_norm(2.0) - math.log10(gamma)
+        over_margin = max(paths.log10_norm(2.0) for paths in captures.results) - math.log10(gamma)
     return GeneralizationBounds(log10_scale + math.log10(2) / 2, top1, over_margin, gamma, margin_error, architecture)

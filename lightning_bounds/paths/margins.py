@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.inputs import by_example, example_count, map_leaves, take_examples
-from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.targets.labels import classification
 
 _CHUNK = 256
@@ -32,28 +31,32 @@ class Evaluated:
         return (own - self.logits).scatter(1, self.labels[:, None], torch.inf)
 
 
-def evaluate_examples(network: Network, paths: CapturedPaths, inputs: Any, targets: Tensor) -> Iterator[Evaluated]:
+def evaluate_examples(network: Network, single: Graph, inputs: Any, targets: Tensor) -> Iterator[Evaluated]:
+    """The logits of a batch, in chunks. `single` is the captured graph, up to the logits, of one such example."""
+    copies = example_count(single.example)
     inputs = network.arguments(inputs)
     count, targets = example_count(inputs), torch.as_tensor(targets)
     if len(targets) != count:
         raise CannotMeasureError(f"Got {len(targets)} targets for {count} examples; each needs exactly one.")
-    if len(paths.graph.outputs) != 1:
+    if len(single.outputs) != 1:
         raise CannotMeasureError("The model returns several tensors. Wrap it so that it returns only the logits.")
-    if sum(size > 1 for size in paths.graph.outputs[0].shape) > 1 + (paths.examples > 1):
+    if sum(size > 1 for size in single.outputs[0].shape) > 1 + (copies > 1):
         raise CannotMeasureError("The logits must be one vector per example, with any final softmax over all of it.")
-    device = next(iter(paths.graph.given().values())).device
+    device = next(iter(single.given().values())).device
     for start in range(0, count, _CHUNK):
         rows = list(range(start, min(count, start + _CHUNK)))
         # A model that cannot take one example gets it twice.
-        chunk = map_leaves(
-            lambda x: x.to(device), take_examples(inputs, rows * (paths.examples if len(rows) == 1 else 1))
-        )
+        chunk = map_leaves(lambda x: x.to(device), take_examples(inputs, rows * (copies if len(rows) == 1 else 1)))
         graph = network.trace(chunk).without_final_activation()
+        if not graph.are_binary(graph.masks):
+            raise CannotMeasureError(
+                "A padding mask holds other values than 0 and 1, for which the bound does not hold."
+            )
         with torch.no_grad():
             logits, *sources = graph.run_as(torch.float64, graph.given(), [*graph.outputs, *graph.sources])
         batch = example_count(chunk)
         sizes = [
-            by_example(v, node.shape, batch).abs().amax(1) for v, node in zip(sources, paths.graph.sources, strict=True)
+            by_example(v, node.shape, batch).abs().amax(1) for v, node in zip(sources, single.sources, strict=True)
         ]
         logits = logits[: len(rows)] if batch > 1 else logits.reshape(1, -1)
         yield Evaluated(*classification(logits, targets[rows]), torch.stack(sizes, 1)[: len(rows)])

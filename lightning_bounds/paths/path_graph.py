@@ -19,7 +19,8 @@ class PathGraph:
 
     Args:
         model: Any module.
-        example_input: A batch (a tensor, or a tuple or dict of arguments). Only its shape and type matter.
+        example_input: A batch (a tensor, or a tuple or dict of arguments). Results hold for examples of its shape
+            and type, with its non-tensor arguments.
         to_logits: Leave out a final softmax, log-softmax or sigmoid.
 
     >>> import torch
@@ -47,7 +48,7 @@ class PathGraph:
         return self._captured
 
     def _example_for_current_weights(self) -> Arguments:
-        example = self._captured.graph.example
+        example = self._captured.graph.batch
         weight = next((p for p in self._network.root.parameters() if p.is_floating_point()), None)
         if weight is None:
             return example
@@ -74,7 +75,7 @@ def log10_path_norm(model: nn.Module, example_input: Any, *, q: float = 1.0, r: 
 
     Args:
         model: A module made of supported operators.
-        example_input: A batch, of which only the shape and type of an example matter.
+        example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
         q: The order of the norm, above 0.
         r: For the mixed norm: the l_r norm over the outputs of each one's l_q path-norm. It may be infinite.
 
@@ -101,7 +102,7 @@ def log10_lipschitz_bound(model: nn.Module, example_input: Any, *, input_bound: 
 
     Args:
         model: A module made of supported operators.
-        example_input: A batch, of which only the shape and type of an example matter.
+        example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
         input_bound: The largest absolute entry of any input that the bound covers, for models that need one.
 
     Returns:
@@ -129,7 +130,7 @@ def path_magnitude_scores(model: nn.Module, example_input: Any) -> dict[str, Ten
 
     Args:
         model: A module that has a path-norm.
-        example_input: A batch, of which only the shape and type of an example matter.
+        example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
 
     Returns:
         Scores in the shape of each weight, keyed `<module>.weight`, also after pruning.

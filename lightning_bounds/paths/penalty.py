@@ -14,11 +14,11 @@ def path_norm_penalty(model: nn.Module, example_input: Any) -> Tensor:
     """`ln(1 + l1 path-norm)` up to the logits, differentiable in the weights. A diagnostic to add to a loss.
 
     The logarithm keeps it in range at any depth, and makes one coefficient suit networks of different size. The
-    capture is made at the first call, and renewed when the model or the shape of an example changes.
+    capture is made at the first call, and renewed when the model, an example's shape or a non-tensor argument changes.
 
     Args:
         model: A module that has a path-norm.
-        example_input: A batch, of which only the shape and type of an example matter.
+        example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
 
     Returns:
         A scalar tensor. Its gradient also reaches the weights before a `detach` or in a `no_grad` block.

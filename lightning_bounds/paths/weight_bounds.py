@@ -71,7 +71,7 @@ def log10_path_metric_bound(model: nn.Module, other: nn.Module, example_input: A
     Args:
         model: A module that has a path-norm.
         other: The same architecture with other weights.
-        example_input: A batch, of which only the shape and type of an example matter.
+        example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
 
     Returns:
         log10 U, which is -inf for equal weights.
@@ -111,7 +111,7 @@ def log10_quantization_bound(
 
     Args:
         model: A module that has a path-norm.
-        example_input: A batch, of which only the shape and type of an example matter.
+        example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
         quantize: Maps a weight to its rounded values; or a number of bits, for symmetric rounding per tensor.
         input_bound: The largest absolute entry of any input that the bound covers.
 
@@ -155,7 +155,7 @@ def log10_sharpness_bound(
 
     Args:
         model: A module that has a path-norm.
-        example_input: A batch, of which only the shape and type of an example matter.
+        example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
         rho: The share of its magnitude by which each weight may move, between 0 and 1.
         input_bound: The largest absolute entry of any input that the bound covers.
         loss_lipschitz: The loss's Lipschitz constant in the l1 norm of the outputs; 1 for cross-entropy.

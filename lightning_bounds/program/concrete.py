@@ -61,6 +61,9 @@ class Concrete(Domain[Tensor]):
     def select(self, step: steps.Select, pair: Tensor, mask: Tensor) -> Tensor:
         return torch.where(mask != 0, pair[0], pair[1])
 
+    def average(self, step: steps.Average, x: Tensor, weights: Tensor) -> Tensor:
+        return step.total(x * weights)
+
     def pointwise(self, step: steps.Pointwise, x: Tensor) -> Tensor:
         return step.activation.function(x)
 

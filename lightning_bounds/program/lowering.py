@@ -10,7 +10,7 @@ from torch import Tensor
 from lightning_bounds import torch_access
 from lightning_bounds.arguments import plain
 from lightning_bounds.graph.capture import Graph
-from lightning_bounds.graph.nodes import Kind, Node
+from lightning_bounds.graph.nodes import Kind, Node, ancestors
 from lightning_bounds.graph.operators import Operator, named_arguments, producer
 from lightning_bounds.graph.tracer import KEPT_WHOLE, operator_name
 from lightning_bounds.program import steps
@@ -130,6 +130,10 @@ class Operation:
         if condition.dtype == torch.bool:
             return self.value(condition)
         node = Node(Tensor.bool, (condition,), module=condition.module, shape=condition.shape, dtype=torch.bool)
+        return self.fixed_source(node)
+
+    def fixed_source(self, node: Node) -> Step:
+        """The step that gives a tensor within [-1, 1] that depends only on inputs which the bounds hold fixed."""
         operation = Operation(node, self._lowered, self._made)
         return operation.step(steps.Source, constants=[1.0], shape=node.shape, is_primary=False)
 
@@ -220,6 +224,21 @@ def lower(graph: Graph) -> Program:
     return Program(made, outputs)
 
 
+def _masked_mean(operation: Operation, graph: Graph) -> Step:
+    mean, shape = graph.masked_means[operation.node], operation.node.shape
+    if not graph.are_binary(mean.masks):
+        raise NoBoundError("it divides by the sum of an input, which is bounded only for a mask of 0 and 1")
+    if graph.sources[0] in ancestors([mean.weights]):
+        raise NoBoundError("its mask is the first floating-point input, which the bound moves; pass the mask later")
+    return operation.step(
+        steps.Average,
+        [operation.move(lambda x: x.expand(mean.shape), mean.values), operation.fixed_source(mean.weights)],
+        largest=lambda x: x.amax(mean.dims).reshape(shape),
+        total=lambda x: x.sum(mean.dims).reshape(shape),
+        size=mean.shape.numel() // shape.numel(),
+    )
+
+
 def _lower_node(operation: Operation, graph: Graph, lowered: dict[Node, Step]) -> Step:
     node, source = operation.node, producer(operation.node)
     if node in graph.sources or (node.kind is Kind.DISCRETE and node.dtype == torch.bool):
@@ -232,6 +251,8 @@ def _lower_node(operation: Operation, graph: Graph, lowered: dict[Node, Step]) -
     try:
         if not node.is_float:
             raise NoBoundError(f"its result has type {node.dtype}, not a real floating-point type")
+        if node in graph.masked_means:
+            return _masked_mean(operation, graph)
         if source.name not in RULES:
             raise NoBoundError("it has no rule (see `register_rule`)")
         return RULES[source.name](operation)

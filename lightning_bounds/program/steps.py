@@ -150,6 +150,13 @@ class Select(Choice):
     """(pair, mask): `pair[0]` where the mask is 1 and `pair[1]` where it is 0. The mask depends on discrete inputs."""
 
 
+class Average(Choice):
+    """(x, weights): `total(x * weights)`, a mean over a padding mask. The weights are a source that stays fixed.
+
+    They are not negative, and those of one result add up to at most 1.
+    """
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
 class Pointwise(Step):
     """(x): the activation of each entry."""

@@ -30,6 +30,8 @@ class SignalPropagation(Quantity):
     in_other_modes = "unaffected"
 
     def check(self, measurement: Measurement) -> tuple[str, ...]:
+        if failure := measurement.graph.needs_whole_batch:
+            raise CannotMeasureError(f"The model does not run on a part of its batch. {failure}")
         require_layers(measurement.graph)
         return self.keys if max(layers_deep(measurement.graph).values()) > 1 else self.keys[:-1]
 

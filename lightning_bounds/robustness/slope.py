@@ -55,7 +55,8 @@ def steepest_slope(points: Graph, single: Graph) -> float:
 def log10_measured_slope(model: nn.Module, inputs: Any) -> float:
     """The steepest slope of the model that a gradient search finds at some examples, from l-infinity to l1.
 
-    A measurement that underestimates the Lipschitz constant, so `log10_lipschitz_bound` is never below it.
+    A measurement that underestimates the Lipschitz constant, so `log10_lipschitz_bound` for the same shape of example
+    is never below it. A bound for another shape can be.
 
     Args:
         model: The network to measure.

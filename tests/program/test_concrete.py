@@ -77,8 +77,8 @@ def test_every_rule_and_every_primitive_has_a_case():
     assert built_in - {step.operator for step in used} == {"aten._to_copy"}
     kinds = {kind for kind in vars(steps).values() if isinstance(kind, type) and issubclass(kind, steps.Step)}
     missing = {kind for kind in kinds if not kind.__subclasses__()} - set(map(type, used))
-    # Select needs a second input, and has its own test below. The others have no exact value.
-    assert missing == {steps.Select, steps.LipschitzMap, steps.Unsupported}
+    # Select and Average need a second input, and have their own tests. The others have no exact value.
+    assert missing == {steps.Select, steps.Average, steps.LipschitzMap, steps.Unsupported}
 
 
 @pytest.mark.parametrize("seed", range(60))

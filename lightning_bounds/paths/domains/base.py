@@ -33,6 +33,9 @@ class PathDomain(Domain[Value]):
     def select(self, step: steps.Select, pair: Value, mask: Value) -> Value:
         return self.extreme(step, pair)  # The bound holds whichever entry is taken.
 
+    def average(self, step: steps.Average, x: Value, weights: Value) -> Value:
+        return self.extreme(step, x)  # A mean is no larger, and moves no faster, than the most extreme of its entries.
+
     def linear(self, step: steps.Linear, x: Value, weight: Any) -> Value:
         if (axis := step.axis) is None or weight.shape.numel() <= _BLOCK_ENTRIES:
             return self.linear_block(x, weight, step.function)
