@@ -1,7 +1,7 @@
 """The table of activations: each one's function, and bounds on its values and slopes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -28,7 +28,8 @@ class Activation:
 
     All its slopes lie within `slopes`, and no value is larger in magnitude than `largest`. Between two `knots` it
     is smooth, monotone, and either convex or concave; with a `period`, the knots repeat. The bounds on an interval
-    follow from that alone. They take finite `low <= high` of one shape, and hold up to the rounding of their type.
+    follow from that alone. They take `low <= high` of one shape, with a finite sum and difference, and hold up to the
+    rounding of their type.
     """
 
     function: Elementwise
@@ -54,12 +55,12 @@ class Activation:
         if self.slopes[0] >= 0:
             return self.function(low), self.function(high)
         values = self.function(self._points(low, high))
-        return values.amin(0), values.amax(0)
+        return self._unless_knots_miss(low, high, (values.amin(0), values.amax(0)), (-self.largest, self.largest))
 
     def slopes_on(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The least and the greatest slope between `low` and `high`. A kink at either end may count as inside."""
         slopes = self.derivative(self._points(low, high))
-        return slopes.amin(0), slopes.amax(0)
+        return self._unless_knots_miss(low, high, (slopes.amin(0), slopes.amax(0)), self.slopes)
 
     def relaxation(self, low: Tensor, high: Tensor) -> tuple[Line, Line]:
         """A line below the function and one above it, between `low` and `high`. For a ReLU they are CROWN's.
@@ -87,10 +88,19 @@ class Activation:
         above = torch.cat([values, torch.minimum(*tangents)]).amax(0)
         if self.period is None:
             return below, above
-        # The knots cover one period, so on a longer interval only the range is known.
-        is_long, ends = high - low > self.period, (slope * low, slope * high)
-        below = torch.where(is_long, -self.largest - torch.maximum(*ends), below)
-        return below, torch.where(is_long, self.largest - torch.minimum(*ends), above)
+        ends = slope * low, slope * high
+        from_range = -self.largest - torch.maximum(*ends), self.largest - torch.minimum(*ends)
+        return self._unless_knots_miss(low, high, (below, above), from_range)
+
+    def _unless_knots_miss(
+        self, low: Tensor, high: Tensor, limits: tuple[Tensor, Tensor], otherwise: Sequence[Tensor | float]
+    ) -> tuple[Tensor, Tensor]:
+        """`limits`, or `otherwise` on intervals longer than a period, or so far out that rounding moves the knots."""
+        if self.period is None:
+            return limits
+        # A knot near x is off by about eps * x, and the value at an extremum by the square of that.
+        miss = (high - low > self.period) | (torch.maximum(-low, high) > torch.finfo(low.dtype).eps ** -0.5)
+        return torch.where(miss, otherwise[0], limits[0]), torch.where(miss, otherwise[1], limits[1])
 
     def _points(self, low: Tensor, high: Tensor, cells: int = 1) -> Tensor:
         """Stacked: the ends of even cells, and each knot with a neighbour on both sides, where a kink's slopes are."""
@@ -134,7 +144,8 @@ ACTIVATIONS = {
     "erf": Activation(torch.erf, (0.0, 2 / math.sqrt(math.pi)), largest=1.0),
     "gelu": Activation(functional.gelu, (-0.12891, 1.12891), (-math.sqrt(2), -0.7517915246935645, math.sqrt(2))),
     "gelu_tanh": Activation(
-        partial(functional.gelu, approximate="tanh"),
+        # torch's own derivative is NaN once x squared overflows.
+        lambda x: torch.where(x > 30, x, functional.gelu(x.clamp(-30, 30), approximate="tanh")),
         (-0.129, 1.129),
         (-1.4185040087908283, -0.7524614220710163, 1.4185040087908283),
     ),

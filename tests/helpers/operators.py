@@ -85,6 +85,15 @@ OPERATIONS = {
     "log-softmax": nn.LogSoftmax(1),
     "attention": attend,
     "causal attention": lambda x: attend(x, is_causal=True, scale=3.0),
+    "causal attention of unequal lengths": lambda x: (
+        functional.scaled_dot_product_attention(x.mT, x[..., :2], x, is_causal=True).sum(1)
+        + functional.scaled_dot_product_attention(x[..., :2], x.mT, x.mT, is_causal=True).flatten(1)
+    ),
+    "pools that overhang": lambda x: (
+        functional.avg_pool2d(x, (2, 3), 2, 1, ceil_mode=True)
+        + functional.avg_pool2d(x, (2, 3), 2, 1, ceil_mode=True, divisor_override=-3)
+        + functional.max_pool2d(x, (2, 3), 2, 1, ceil_mode=True)
+    ),
     "attention with a negative scale": lambda x: attend(x, scale=-3.0),
     "masked attention": lambda x: attend(x, attn_mask=torch.tensor([[0, -math.inf], [-100, 5.0]], dtype=x.dtype)),
     "attention that hides every key from a query": lambda x: attend(x, attn_mask=torch.tensor([[0, 0], [0, 1]]).bool()),
@@ -102,6 +111,8 @@ OPERATIONS = {
     "instance norm": nn.InstanceNorm1d(2, eps=0.1, affine=True),
     "running statistics": nn.Sequential(nn.InstanceNorm1d(2, track_running_stats=True), nn.BatchNorm1d(2)),
     "normalize": lambda x: functional.normalize(x, dim=2, eps=0.3),
+    "normalize and repeat": lambda x: (y := x[:, None]) / y.norm(2, 3, True).clamp_min(3).expand(-1, 50, 2, 4),
+    "channels last": lambda x: x.view(-1, 2, 2, 2).contiguous(memory_format=torch.channels_last),
     "extremes": lambda x: (
         x.amax(1) + x.amin(1) + x.max(1).values - x.min(1).values + x.maximum(-x).minimum(2 * x).sum(1)
     ),

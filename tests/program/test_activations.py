@@ -92,6 +92,19 @@ def test_offsets_hold_for_any_slope(f):
     assert ((below - 1e-12 <= rest) & (rest <= above + 1e-12)).all()
 
 
+@each_record
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_bounds_hold_on_intervals_that_are_huge_or_far_from_zero(f, dtype):
+    ends = [(-3e24, 7e24), (-1e25, 0), (-3e9, 7e9), *((1e7 + 2 * k, 1e7 + 2 * k + 2) for k in range(4))]
+    low, high = torch.tensor(ends, dtype=dtype).T
+    near_zero = torch.linspace(-8, 8, 161).double()[:, None].clamp(low.double(), high.double())
+    x = torch.cat([near_zero, low.double().lerp(high.double(), torch.linspace(0, 1, 101).double()[:, None])])
+    for exact, (least, greatest) in ((f.function(x), f.range_on(low, high)), (f.derivative(x), f.slopes_on(low, high))):
+        rounding = 1e-6 * (1 + exact.abs())
+        assert ((least <= exact + rounding) & (exact - rounding <= greatest)).all()
+    assert all(part.isfinite().all() for line in f.relaxation(low, high) for part in line)
+
+
 def test_a_relu_gets_the_lines_of_crown():
     low, high = torch.tensor([[-1.0, -3.0, 1.0, -2.0], [3.0, 1.0, 2.0, -1.0]])
     below, above = RECORDS["relu"].relaxation(low, high)

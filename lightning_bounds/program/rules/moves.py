@@ -19,7 +19,8 @@ def move(operation: Operation) -> Step:
     values, indices = data_operands(operation.node)
     if not all(map(is_constant, indices)):
         raise NoBoundError("its indices depend on the input")
-    if operation.node.name == "aten.detach":  # It changes no value, and the gradients of bounds have to pass it.
+    # These change no value. The gradients of bounds have to pass a `detach`, and `torch.vmap` refuses memory formats.
+    if operation.node.name in ("aten.detach", "aten.clone"):
         return operation.move(lambda x: x, *values)
     return operation.move(as_function_of(out_of_place(operation.node), values + indices), *values, indices=indices)
 

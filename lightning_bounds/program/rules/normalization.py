@@ -79,5 +79,7 @@ def unit_vector(operation: Operation) -> Step:
         limits, norm = named_arguments(clamp), named_arguments(clamp.operands[0])
         is_floor = isinstance(limits["min"], int | float) and limits.get("max") is None
         if is_floor and norm["self"] is x and norm["ord"] == 2 and norm["keepdim"] and norm["dim"]:
-            return operation.step(UnitVector, [x], dims=tuple(norm["dim"]), eps=_checked_eps(limits["min"]))
+            unit = operation.step(UnitVector, [x], dims=tuple(norm["dim"]), eps=_checked_eps(limits["min"]))
+            shape = operation.node.shape  # A divisor that was expanded beyond `x` repeats the result.
+            return unit if shape == x.shape else operation.move(lambda values: values.expand(shape), unit)
     raise NoBoundError("it divides by something that depends on the input")
