@@ -47,7 +47,7 @@ class SupersampleExperiment:
         batch_size: For training.
         seed: Decides the pairs, the masks and each run's seed.
         class_names: One name per class, in label order.
-        every_n_epochs: RunRecord predictions after every nth epoch, and after the last.
+        every_n_epochs: Record predictions after every nth epoch, and after the last.
         clean_dataset: The same examples in the same order without augmentation, to predict on.
         clean_collate_fn: Collates for predicting and validation, if the training loader's `collate_fn` mixes examples.
         val_dataset: Other examples, for a module or callback that steers by validation. By default validation gets
