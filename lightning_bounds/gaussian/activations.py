@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.errors import UserCodeError, users_code
+from lightning_bounds.errors import CannotMeasureError, UserCodeError, users_code
 from lightning_bounds.isolation.state import preserved
 from lightning_bounds.program.activations import ACTIVATIONS, Elementwise
 
@@ -42,14 +42,13 @@ class GaussianActivation:
     def derivative(self, x: Tensor) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad():
             leaf = x.flatten().clone().requires_grad_()
-            refusal = ValueError(f"The activation {self.name} has no derivative. Write it with torch operations.")
             try:
-                y = self.function(leaf.clone())
-            except RuntimeError as error:  # NumPy's functions take only tensors that need no gradient.
-                raise refusal from error
-            if not y.requires_grad:
-                raise refusal
-            return torch.autograd.grad(y.sum(), leaf)[0].view(x.shape)
+                with users_code(f"The activation {self.name}"):
+                    return torch.autograd.grad(self.function(leaf.clone()).sum(), leaf)[0].view(x.shape)
+            except UserCodeError as error:
+                raise CannotMeasureError(
+                    f"The activation {self.name} has no derivative. Write it with torch operations."
+                ) from error
 
 
 def as_activation(activation: str | Elementwise | GaussianActivation) -> GaussianActivation:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.gaussian.activations import GaussianActivation
 from lightning_bounds.gaussian.quadrature import LATTICE_STEP, REACH, nodes_around, stencil
 
@@ -125,7 +126,7 @@ def _series(activation: GaussianActivation, deviation: Tensor, gain: Tensor) -> 
     """Sums the table's Chebyshev series in the correlation by Clenshaw's recurrence."""
     nodes = nodes_around(deviation)
     if len(nodes) > MAX_NODES:
-        raise ValueError(
+        raise CannotMeasureError(
             f"The inputs' sizes spread over more than {int(MAX_NODES * LATTICE_STEP / math.log(10))} powers of ten, "
             f"which is too wide to tabulate {activation.name}. Normalise the inputs, or add a bias variance."
         )

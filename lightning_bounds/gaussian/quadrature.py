@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.gaussian.activations import GaussianActivation
 from lightning_bounds.program.activations import Elementwise
 
@@ -15,6 +16,7 @@ REACH = 12.0  # In standard deviations.
 LATTICE_STEP = 0.1  # In the logarithm of the standard deviation.
 ZERO_NODE = -(10**6)  # So far down the lattice that its standard deviation is exactly 0.
 _STENCIL = range(-3, 5)
+_LARGEST_DEVIATION = 1e153  # The variances at the nodes around it still fit into float64.
 
 
 @cache
@@ -83,6 +85,8 @@ def _position(deviation: Tensor) -> Tensor:
 
 def nodes_around(deviation: Tensor) -> Tensor:
     """The lattice's nodes, in order, that interpolation at these standard deviations reads."""
+    if not bool((deviation < _LARGEST_DEVIATION).all()):
+        raise CannotMeasureError("The variance overflows float64. Use smaller weights or inputs.")
     below = _position(deviation).floor().long().unique()
     nodes: Tensor = (below[:, None] + below.new_tensor(_STENCIL)).unique()
     return nodes

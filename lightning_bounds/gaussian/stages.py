@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.gaussian.activations import GaussianActivation
 from lightning_bounds.gaussian.products import Products, products, tabulated_mean_square
 from lightning_bounds.gaussian.quadrature import mean_square
@@ -83,7 +84,7 @@ class Stage:
         error = (self.bias_variance + self.weight_variance * tabulated - after).abs()
         negligible = 1e-12 * self.weight_variance * self.mixed(variance).clamp(max=1)
         if bool((error > _TABLE_TOLERANCE * after + negligible).any()):
-            raise ValueError(
+            raise CannotMeasureError(
                 f"{self.activation.name} changes too abruptly to tabulate within {_TABLE_TOLERANCE:.1%} for variances "
                 f"from {float(variance.min()):.3g} to {float(variance.max()):.3g}. Rescale the inputs or "
                 "`weight_variance`, or use a smoother activation."

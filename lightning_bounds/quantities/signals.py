@@ -119,10 +119,14 @@ def _add_prediction(reading: Reading, graph: Graph, stored: dict[Node, Tensor], 
         return
     try:
         stack = plain_stack(graph, stored)
-        predicted, phase = predicted_signals(stack), phase_of(stack)
     except CannotMeasureError as obstacle:
         text = f"No prediction: the theory covers plain stacks of random layers, and {obstacle}."
         reading.note("start", text, NoteKind.SIGNAL, "Read `signal/chi`: near 1, gradients keep their size.")
+        return
+    try:
+        predicted, phase = predicted_signals(stack), phase_of(stack)
+    except CannotMeasureError as error:
+        reading.note("start", f"No prediction: the theory could not be evaluated. {error}", NoteKind.SIGNAL)
         return
     reading.values.update(_by_key(graph, predicted, "_predicted"))
     if phase is not None:

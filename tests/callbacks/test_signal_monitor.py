@@ -32,6 +32,7 @@ from tests.helpers.harness import (
     seed_all,
     training_state,
 )
+from tests.helpers.models import Function
 from tests.helpers.ranks import TWO_RANKS, Sharded, whole_state
 from tests.helpers.setups import SETUPS, Manual, plain_copy, train
 from tests.oracles import gaussian as oracle
@@ -151,6 +152,25 @@ def test_other_models_are_measured_and_told_why_nothing_is_predicted():
     assert "signal_correlation/net.0" in monitor.history[0]
     assert "batch_norm in `net.1`" in said(monitor)
     assert "gradient is exactly 0" in said(monitor)
+
+
+@pytest.mark.parametrize(
+    ("activation", "gain", "reason"),
+    [
+        (lambda x: torch.sin(300 * x), 1, "too abruptly"),
+        (lambda x: (x > 0).float(), 1, "no derivative"),
+        (torch.exp, 8, "overflows"),
+    ],
+)
+def test_signals_are_measured_where_the_theory_cannot_be_evaluated(activation, gain, reason):
+    seed_all()
+    first, second, last = nn.Linear(FEATURES, 8), nn.Linear(8, 8), nn.Linear(8, CLASSES)
+    first.weight.data *= gain
+    monitor, net = SignalPropagationMonitor(), nn.Sequential(first, Function(activation), second, nn.Tanh(), last)
+    fit(Classifier(net), monitor, max_steps=1)
+    assert "signal_log10_variance/net.0" in monitor.history[0]
+    assert not any("predicted" in key for key in monitor.history[0])
+    assert reason in said(monitor)
 
 
 def test_validate_measures_without_predicting(points):
