@@ -42,7 +42,10 @@ class PathGraph:
         self._structure = Structure(self._network.root)
 
     def current(self) -> CapturedPaths:
-        """The capture, renewed if the model has changed."""
+        """Capture the model again if it has changed.
+
+        Returns: The up-to-date capture.
+        """
         if self._structure.has_changed() or not self._captured.graph.assumptions_hold():
             self._capture(self._example_for_current_weights())
         return self._captured
@@ -55,15 +58,28 @@ class PathGraph:
         return map_leaves(lambda x: x.to(weight if x.is_floating_point() else weight.device), example)  # type: ignore[no-any-return]
 
     def log10_norm(self, q: float = 1.0, *, r: float | None = None) -> float:
-        """The result of `log10_path_norm`, with the same `q` and `r`, for the current weights."""
+        """The path-norm of the current weights.
+
+        Args:
+            q, r: As for `log10_path_norm`.
+        Returns: log10 of the norm.
+        """
         return self.current().log10_norm(q, r=r)
 
     def log10_lipschitz_bound(self, *, input_bound: float | None = None) -> float:
-        """The result of `log10_lipschitz_bound`, with the same `input_bound`, for the current weights."""
+        """The Lipschitz bound of the current weights.
+
+        Args:
+            input_bound: As for the function `log10_lipschitz_bound`.
+        Returns: log10 of the bound.
+        """
         return self.current().log10_lipschitz_bound(input_bound)
 
     def magnitude_scores(self) -> dict[str, Tensor]:
-        """The result of `path_magnitude_scores` for the current weights."""
+        """The pruning scores of the current weights.
+
+        Returns: Scores by weight, as `path_magnitude_scores` gives them.
+        """
         return magnitude_scores(self.current())
 
 
