@@ -12,6 +12,7 @@ import tracemalloc
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from common import data, models
 from common.options import Count, Run, main
-from common.timing import now
+from common.timing import now, seconds
 from lightning_bounds import BoundsMonitor
 
 BATCH_SIZE = 256
@@ -102,6 +103,28 @@ def time_overhead(run: Run, model: models.ModelName, splits: data.Splits, epochs
     }
 
 
+def share_under_budget(run: Run, budget: float | None, epochs: int) -> dict[str, Any]:
+    """The share of a run on the digits that passes inside the monitor's hooks, timed from outside the monitor."""
+    monitor, spent = BoundsMonitor(time_budget=budget, summary=False), []
+
+    def timed(hook: Any, *args: Any, **kwargs: Any) -> None:
+        spent.append(seconds(lambda: hook(*args, **kwargs)))
+
+    for name in (name for name in vars(Callback) if name.startswith("on_")):
+        setattr(monitor, name, partial(timed, getattr(monitor, name)))
+    splits = data.load("digits")
+    module = models.Classifier(models.build("cnn", splits.shape, len(splits.class_names)))
+    trainer = replace(run, progress=False).trainer(max_epochs=epochs, callbacks=[monitor], logger=False)
+    total = seconds(lambda: trainer.fit(module, *splits.loaders(BATCH_SIZE)))
+    return {
+        "time_budget": budget or "none",
+        "run (s)": total,
+        "monitor's share (%)": 100 * sum(spent) / total,
+        "measurements": len(monitor.history),
+        "epochs": epochs,
+    }
+
+
 def memory_growth(run: Run, epochs: int) -> list[dict[str, Any]]:
     """Python's heap and the live tensors, at a tenth, half and the end of a long monitored run on the digits."""
     rows = []
@@ -133,6 +156,8 @@ def benchmark(
     epochs: Count = 2,
     memory_epochs: Count = 200,
     data_dir: Path = Path("data"),
+    budgets: tuple[float | None, ...] = (None, 0.05, 0.01),
+    budget_epochs: Count = 400,
 ) -> None:
     """What to time.
 
@@ -142,8 +167,12 @@ def benchmark(
         epochs: Timed epochs after the first.
         memory_epochs: The length of the run in which memory is watched.
         data_dir: Where data sets are kept.
+        budgets: The values of `time_budget` to try on the digits; null is the default schedule.
+        budget_epochs: The length of each of those runs.
     """
     run.report("memory", memory_growth(run, memory_epochs))
+    if budgets:
+        run.report("budget", [share_under_budget(run, budget, budget_epochs) for budget in budgets])
     splits = data.load(dataset, data_dir)
     run.report("overhead", [time_overhead(run, model, splits, 1 + epochs) for model in run.track(networks, "Timing")])
 

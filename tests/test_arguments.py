@@ -139,6 +139,7 @@ LOADER = DataLoader(torch.utils.data.TensorDataset(X, Y), 12)
 IMAGES = X.view(2, 3, 4, 4)
 
 SHARED = {"submodule": "net", "every_n_epochs": 2, "prefix": "a/", "on_unsupported": "raise", "summary": False}
+SHARED |= {"time_budget": 0.5}
 BY_STEPS = {"every_n_train_steps": 3}
 LABELS = {"class_names": NAMES, "ignore_index": -1}
 CLASS_GAP = {**LABELS, "probe_size": 30, "group_by": 2, "group_names": ["day", "night"], "subtask_weights": [1, 0, 3]}

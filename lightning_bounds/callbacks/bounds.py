@@ -25,8 +25,8 @@ class BoundsMonitor(MeasuringCallback):
         class_names, train_loader, probe_size, group_by, group_names, subtask_weights, ignore_index:
             As for `ClassGapMonitor`.
         track_weights, certified_radius: As for `PathNormMonitor`.
-        submodule, batch_fn, output_fn, every_n_epochs, every_n_train_steps, prefix, on_unsupported, summary:
-            As for `ClassGapMonitor`.
+        submodule, batch_fn, output_fn, prefix, on_unsupported, summary: As for `ClassGapMonitor`.
+        every_n_epochs, every_n_train_steps, time_budget: Likewise.
     """
 
     def __init__(
@@ -49,6 +49,7 @@ class BoundsMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "warn",
         summary: bool = True,
+        time_budget: float | None = None,
     ) -> None:
         class_names = checked_names("class_names", class_names)
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)

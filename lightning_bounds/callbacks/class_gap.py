@@ -38,6 +38,8 @@ class ClassGapMonitor(MeasuringCallback):
         prefix: Put before every key, as it is.
         on_unsupported: Whether what cannot be measured ends the run before training, or is explained once.
         summary: End training with a short table in the terminal.
+        time_budget: The share of the run's time that the monitor may take, such as 0.01. It then passes over some of
+            the scheduled measurements, but never the first or the last.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class ClassGapMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
+        time_budget: float | None = None,
     ) -> None:
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)
         super().__init__(Options.among(locals()), [self._class_gap])

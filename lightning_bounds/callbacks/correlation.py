@@ -18,8 +18,8 @@ class CrossLayerCorrelationMonitor(MeasuringCallback):
     paired by the data flow.
 
     Args:
-        submodule, batch_fn, output_fn, every_n_epochs, every_n_train_steps, prefix, on_unsupported, summary:
-            As for `ClassGapMonitor`.
+        submodule, batch_fn, output_fn, prefix, on_unsupported, summary: As for `ClassGapMonitor`.
+        every_n_epochs, every_n_train_steps, time_budget: Likewise.
     """
 
     def __init__(
@@ -33,5 +33,6 @@ class CrossLayerCorrelationMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
+        time_budget: float | None = None,
     ) -> None:
         super().__init__(Options.among(locals()), [Correlation()])

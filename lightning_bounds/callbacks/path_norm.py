@@ -22,8 +22,8 @@ class PathNormMonitor(MeasuringCallback):
         certified_radius: Also log the validation accuracy, overall and per class, that no change of the input up to
             this l-infinity radius can undo.
         class_names: One name per class, in label order, for that accuracy.
-        submodule, batch_fn, output_fn, every_n_epochs, every_n_train_steps, prefix, on_unsupported, summary:
-            As for `ClassGapMonitor`.
+        submodule, batch_fn, output_fn, prefix, on_unsupported, summary: As for `ClassGapMonitor`.
+        every_n_epochs, every_n_train_steps, time_budget: Likewise.
     """
 
     def __init__(
@@ -40,5 +40,6 @@ class PathNormMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
+        time_budget: float | None = None,
     ) -> None:
         super().__init__(Options.among(locals()), path_quantities(track_weights, certified_radius, class_names))

@@ -35,8 +35,8 @@ class RobustGapMonitor(MeasuringCallback):
         restarts: How many searches, each against another wrong class.
         probe_size: How many examples of each split are attacked. Both samples are fixed.
         class_names, train_loader, ignore_index: As for `ClassGapMonitor`.
-        submodule, batch_fn, output_fn, every_n_epochs, every_n_train_steps, prefix, on_unsupported, summary:
-            Likewise.
+        submodule, batch_fn, output_fn, prefix, on_unsupported, summary: Likewise.
+        every_n_epochs, every_n_train_steps, time_budget: Likewise.
     """
 
     def __init__(
@@ -61,6 +61,7 @@ class RobustGapMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
+        time_budget: float | None = None,
     ) -> None:
         is_inferred = isinstance(input_range, str) and input_range == "auto"
         ranges: list[Any] = [(0, 1), None] if is_inferred else [input_range]

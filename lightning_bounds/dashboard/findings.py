@@ -115,5 +115,5 @@ def findings(history: Records, notes: Iterable[Note] = ()) -> list[Finding]:
     """What the last record shows, then those of the `notes` that bear on what to do or to trust."""
     readers = (_class_gaps, _lipschitz, _certificate, _robustness)
     found = [finding for record in history[-1:] for read in readers for finding in read(record)]
-    repeated = (note for note in notes if note.kind not in (NoteKind.SCOPE, NoteKind.OMISSION))
+    repeated = (note for note in notes if note.kind not in (NoteKind.SCOPE, NoteKind.OMISSION, NoteKind.COST))
     return list(dict.fromkeys([*found, *(Finding(note.kind.value, note.text, note.advice) for note in repeated)]))

@@ -11,6 +11,7 @@ class NoteKind(Enum):
 
     SCOPE = "Scope"  # what was measured, on which data, and what a number assumes
     OMISSION = "Left out"  # single values that are missing from a measurement
+    COST = "Cost"
     SIGNAL = "Signal propagation"  # what the theory says about the initial weights
     PRECISION = "Precision"  # the bounds are for another arithmetic than the run's
     RESERVATION = "Reservation"  # a logged number may mislead
@@ -21,7 +22,7 @@ class NoteKind(Enum):
 
     @property
     def is_warning(self) -> bool:
-        return self not in (NoteKind.SCOPE, NoteKind.OMISSION, NoteKind.SIGNAL, NoteKind.PRECISION)
+        return self not in (NoteKind.SCOPE, NoteKind.OMISSION, NoteKind.COST, NoteKind.SIGNAL, NoteKind.PRECISION)
 
 
 @dataclass(frozen=True)

@@ -97,14 +97,14 @@ class MeasuringCallback(Callback):
 
     def _pass_on(self, hook: Callable[..., None], *args: Any) -> None:
         if self._run is not None:
-            with self._run.guarded():
+            with self._run.budget.spending(), self._run.guarded():
                 hook(self._run, *args)
 
     def _begin(self, trainer: Trainer) -> None:
         reporter = Reporter(trainer, type(self).__name__, self._options.prefix, self._history)
         trained_on = self._trained_on.get(trainer.lightning_module, []) if self._trained_on else []
         run = MonitorRun(trainer, self._options, self._quantities, reporter, Splits(trainer, self._options, trained_on))
-        run.checkpoint_labels = {} if self._checkpoint is None else self._checkpoint.labels
+        run.labels = {} if self._checkpoint is None else self._checkpoint.labels
         self._run = run if run.begin() else None
 
     def _end(self) -> None:
@@ -153,7 +153,7 @@ class MeasuringCallback(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trained_on = WeakKeyDictionary({pl_module: trainer_access.training_loaders(trainer)})
-        self._pass_on(MonitorRun.draw_figures)
+        self._pass_on(MonitorRun.end_training)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._options.summary:

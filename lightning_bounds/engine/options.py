@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from lightning_bounds.arguments import checked_integer, checked_optional_integer, plain
+from lightning_bounds.arguments import checked_integer, checked_number, checked_optional_integer, plain
 from lightning_bounds.engine.schedule import Periodic, Schedule
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.nodes import module_paths
@@ -28,15 +28,19 @@ class Options:
     train_loader: Any = None
     probe_size: int = PROBE_SIZE
     ignore_index: int | None = None
+    time_budget: float | None = None
+    suggests_budget: bool = False  # Whether the callback takes `time_budget` at all.
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], **overrides: Any) -> "Options":
         """The shared ones among a constructor's `locals()`. Each signature repeats them for LightningCLI to see."""
         given = {field.name: plain(arguments[field.name]) for field in fields(cls) if field.name in arguments}
         schedule = Periodic(arguments.get("every_n_epochs"), arguments.get("every_n_train_steps"))
-        return cls(**{"schedule": schedule, **given, **overrides})
+        return cls(**{"schedule": schedule, "suggests_budget": "time_budget" in arguments, **given, **overrides})
 
     def __post_init__(self) -> None:
+        if self.time_budget is not None:
+            checked_number("time_budget", self.time_budget, above=0, most=1, example="0.01 for 1% of the run")
         checked_integer("probe_size", self.probe_size)
         checked_optional_integer("ignore_index", self.ignore_index, example=255)
         if self.on_unsupported not in ("raise", "warn"):

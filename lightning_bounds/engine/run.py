@@ -10,6 +10,7 @@ from torch import nn
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.budget import COSTLY_SHARE, TimeBudget, is_last_chance
 from lightning_bounds.engine.discovery import Discovery
 from lightning_bounds.engine.failures import Phase, attempt, ends_run, explained, is_verdict, kept
 from lightning_bounds.engine.held_out import HeldOutPass
@@ -18,6 +19,7 @@ from lightning_bounds.engine.measurement import InitialWeights, Measurement, Sub
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.engine.ranks import Ranks, unsupported_strategy
+from lightning_bounds.engine.schedule import Periodic
 from lightning_bounds.engine.splits import Splits
 from lightning_bounds.engine.steps import without_logging
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
@@ -33,7 +35,7 @@ class MonitorRun:
     ) -> None:
         self.reporter = reporter
         self.phase = Phase.CHECKING
-        self.checkpoint_labels: dict[str, int] = {}  # The epoch and step of a checkpoint that is being evaluated.
+        self.labels: dict[str, int] = {}  # The epoch or step to record, where the Trainer's is not the weights'.
         self._trainer, self._options, self._schedule, self._splits = trainer, options, options.schedule, splits
         self._is_fit = trainer.state.fn == "fit"
         self._quantities = [quantity for quantity in quantities if self._is_fit or not quantity.in_training_only]
@@ -41,7 +43,10 @@ class MonitorRun:
         self._ranks = Ranks(trainer)
         self._discovery = Discovery(trainer, options)
         self._held_out = HeldOutPass(trainer, self._discovery)
+        self.budget = TimeBudget(options.time_budget)
         self._validates = True
+        self._is_pass_measured = False
+        self._batches_done = 0
         self._step_before_batch = 0
         self._initial_weights: InitialWeights | None = None
         self._measurement: Measurement | None = None  # That of the running held-out pass.
@@ -98,7 +103,7 @@ class MonitorRun:
             self._check(has_initial_weights=trainer.global_step == 0)
 
     def before_training_batch(self, batch: Any, batch_idx: int) -> None:
-        self._step_before_batch = self._trainer.global_step
+        self._step_before_batch, self._batches_done = self._trainer.global_step, batch_idx + 1
         if self.phase is Phase.WAITING or (self._discovery.may_be_outdated() and self._may_measure_after(batch_idx)):
             self._discovery.observe("training_step", batch)
         if any(quantity.uses_training_data for quantity in self._quantities):
@@ -137,7 +142,7 @@ class MonitorRun:
             if self._trainer.global_step > self._step_before_batch:
                 self.phase = Phase.TRAINING  # Too late to stop: the check can only warn.
             self._check(has_initial_weights=self._initial_weights is not None)
-        if self._schedule.at_step(self._step_before_batch, self._trainer.global_step):
+        if self._schedule.at_step(self._step_before_batch, self._trainer.global_step) and self._takes_chance():
             self.measure_now()
 
     def end_training_epoch(self) -> None:
@@ -146,16 +151,45 @@ class MonitorRun:
             return
         epoch, last = self._trainer.current_epoch, self.reporter.history.records[-1:]
         was_measured = any((r["stage"], r["epoch"]) == ("fit", epoch) and r["step"] > 0 for r in last)
-        if self._schedule.at_epoch_end(epoch, validates=self._validates, was_measured=was_measured):
+        was_measured |= self.budget.missed_epoch == epoch
+        if (
+            self._schedule.at_epoch_end(epoch, validates=self._validates, was_measured=was_measured)
+            and self._takes_chance()
+        ):
             self.measure_now(ends_epoch=True)
 
     def start_held_out_pass(self) -> None:
         self._held_out, self._measurement = HeldOutPass(self._trainer, self._discovery), None
-
-    @property
-    def _is_pass_measured(self) -> bool:
         is_scheduled = self._validates and self._schedule.at_validation(self._trainer.current_epoch)
-        return not self._trainer.sanity_checking and (is_scheduled or not self._is_fit)
+        self._is_pass_measured = not self._is_fit or (
+            is_scheduled and not self._trainer.sanity_checking and self._takes_chance()
+        )
+
+    def _takes_chance(self) -> bool:
+        """Whether to measure where the schedule says so. Under a time budget, the first rank's clock decides."""
+        if not isinstance(schedule := self._schedule, Periodic):
+            return True
+        self._mention_cost()
+        is_taken = self.budget.has_room()
+        if self.budget.share is not None:
+            is_last = is_last_chance(self._trainer, schedule, self._batches_done, validates=self._validates)
+            is_taken = self._ranks.gather(is_taken or is_last)[0]
+        self.budget.missed_epoch = None if is_taken else self._trainer.current_epoch
+        return is_taken
+
+    def _mention_cost(self) -> None:
+        is_news = self._options.suggests_budget and (NoteKind.COST, "time") not in self.reporter.history.notes
+        if is_news and self.budget.share is None and (share := self.budget.recurring_share) > COSTLY_SHARE:
+            text = f"Measuring takes {share:.0%} of the run's time. Pass `time_budget=0.01` to keep it to 1%."
+            self.reporter.tell(Note(NoteKind.COST, "time", text))
+
+    def end_training(self) -> None:
+        """A run that ends unforeseen, as by early stopping, makes up for a last chance that it passed over."""
+        if self.budget.missed_epoch is not None:
+            self.labels = {"epoch": self.budget.missed_epoch}
+            self.measure_now(ends_epoch=True)
+        self._mention_cost()
+        self.draw_figures()
 
     def _follows(self, loader: int) -> bool:
         return loader == 0 or any(quantity.uses_every_loader for quantity in self._quantities)
@@ -201,7 +235,7 @@ class MonitorRun:
     def flush(self, ends_epoch: bool = False) -> None:
         """Write to the loggers. This comes after the user's own epoch-end logging, which may choose the x-axis."""
         step = trainer_access.logger_step(self._trainer, at_train_epoch_end=ends_epoch)
-        self.reporter.flush(step, self.checkpoint_labels.get("epoch", self._trainer.current_epoch))
+        self.reporter.flush(step, self.labels.get("epoch", self._trainer.current_epoch))
         self.draw_figures(is_last=False)
 
     def draw_figures(self, is_last: bool = True) -> None:
@@ -292,6 +326,6 @@ class MonitorRun:
                 unlogged |= reading.unlogged
                 self.reporter.tell(*reading.notes)
         if values:
-            labels = self.checkpoint_labels or {"epoch": self._trainer.current_epoch, "step": measurement.step}
+            labels = {"epoch": self._trainer.current_epoch, "step": measurement.step} | self.labels
             self.reporter.record(labels, values, unlogged)
             offer(self._trainer, self.reporter.headlines(values))

@@ -1,3 +1,4 @@
+import csv
 import pickle
 import re
 import subprocess
@@ -87,9 +88,12 @@ def test_prune(run):
     assert changed["path magnitude, rescaled"] == 0 < changed["magnitude, rescaled"]
 
 
-def test_the_benchmarks_run(run):
+def test_the_benchmarks_run(run, tmp_path):
     arguments = "--dataset", "digits", "--networks", "[mlp]", "--epochs", 1, "--memory_epochs", 2
-    assert [row["model"] for row in run(benchmark_overhead.benchmark, "overhead", *arguments)] == ["mlp"]
+    budgets = "--budgets", "[0.0001]", "--budget_epochs", 3
+    assert [row["model"] for row in run(benchmark_overhead.benchmark, "overhead", *arguments, *budgets)] == ["mlp"]
+    with (tmp_path / "out" / "budget.csv").open() as file:
+        assert [row["measurements"] for row in csv.DictReader(file)] == ["2"]
     (row,) = run(
         benchmark_paths.benchmark, "speed", "--networks", "[squeezenet1_1]", "--depths", [2, 4], "--repeats", 1
     )
