@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
-from weakref import WeakValueDictionary
 
 
 class NoteKind(Enum):
@@ -19,6 +18,7 @@ class NoteKind(Enum):
     OUT_OF_MEMORY = "Out of memory"
     INTERNAL_ERROR = "Internal error"
     LOGGER_FAILED = "Not logged"
+    UNKNOWN = "Note"
 
     @property
     def is_warning(self) -> bool:
@@ -37,8 +37,8 @@ class Note:
 
 Notes = dict[tuple[NoteKind, str], Note]
 
-# Users get their notes as plain strings, and hand those back to `summary_table`.
-_HANDED_OUT: WeakValueDictionary[str, Note] = WeakValueDictionary()
+# `monitor.notes` are plain strings, which any serialiser takes. This finds their kinds again for `summary_table`.
+_HANDED_OUT: dict[str, Note] = {}
 
 
 def as_texts(notes: Iterable[Note]) -> list[str]:
@@ -48,5 +48,5 @@ def as_texts(notes: Iterable[Note]) -> list[str]:
 
 
 def from_texts(texts: Iterable[str]) -> list[Note]:
-    """The notes that `as_texts` gave these strings for. Any other string counts as a reservation."""
-    return [_HANDED_OUT.get(text) or Note(NoteKind.RESERVATION, text, text) for text in texts]
+    """The notes that `as_texts` gave these strings for. Others, such as saved ones, have an unknown kind."""
+    return [_HANDED_OUT.get(text) or Note(NoteKind.UNKNOWN, text, text) for text in texts]

@@ -75,11 +75,15 @@ def first_error(outcomes: Iterable[Any]) -> Exception | None:
     return next((outcome for outcome in outcomes if isinstance(outcome, Exception)), None)
 
 
+def _cause(error: Exception) -> tuple[Any, ...]:
+    return type(error), *error.args[:1]
+
+
 def explained(errors: Mapping[str, Exception]) -> list[Note]:
     """A note for each title of what was skipped. Those with one cause share one text, so that it is shown once."""
     notes = []
     for title, error in errors.items():
-        alike = {name: other for name, other in errors.items() if other.args[:1] == error.args[:1]}
+        alike = {name: other for name, other in errors.items() if _cause(other) == _cause(error)}
         *others, last = alike
         skipped = f"Skipped the {', the '.join(others)}{' and the ' * bool(others)}{last}."
         if isinstance(error, InternalError):

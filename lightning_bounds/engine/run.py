@@ -179,8 +179,8 @@ class MonitorRun:
 
     def _mention_cost(self) -> None:
         is_news = self._options.suggests_budget and (NoteKind.COST, "time") not in self.reporter.history.notes
-        if is_news and self.budget.share is None and (share := self.budget.recurring_share) > COSTLY_SHARE:
-            text = f"Measuring takes {share:.0%} of the run's time. Pass `time_budget=0.01` to keep it to 1%."
+        if is_news and self.budget.share is None and self.budget.recurring_share > COSTLY_SHARE:
+            text = f"Measuring takes over {COSTLY_SHARE:.0%} of the run's time. Pass `time_budget=0.01` for at most 1%."
             self.reporter.tell(Note(NoteKind.COST, "time", text))
 
     def end_training(self) -> None:

@@ -205,7 +205,7 @@ class SupersampleExperiment:
     @cached_property
     def _settings(self) -> dict[str, Any]:
         with preserved(seed=0):
-            module, other = (trainers.uncompiled(self._build_module()) for _ in range(2))
+            module, other = (trainers.original_module(self._build_module()) for _ in range(2))
         if not is_a(module, "LightningModule"):
             raise ConfigurationError(f"`build_module` must return a LightningModule, got {type(module).__name__}.")
         if shared := identity.shared_learned_tensors(module, other):

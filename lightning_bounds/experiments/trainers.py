@@ -18,12 +18,12 @@ from lightning_bounds.isolation.state import preserved, reachable
 from lightning_bounds.reporting.loggers import is_a
 
 
-def uncompiled(module: Any) -> Any:
+def original_module(module: Any) -> Any:
     return getattr(module, torch_access.COMPILED_MODULE, module)
 
 
 def defines_validation(module: Any) -> bool:
-    return bool(type(uncompiled(module)).validation_step.__qualname__ != "LightningModule.validation_step")
+    return bool(type(original_module(module)).validation_step.__qualname__ != "LightningModule.validation_step")
 
 
 def listed(value: Any) -> list[Any]:
@@ -31,7 +31,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def new_trainer(module: Any, recorder: Any, options: Mapping[str, Any], *, root: Path, shows_bar: bool) -> Any:
-    is_standalone = isinstance(uncompiled(module), pytorch_lightning.LightningModule)
+    is_standalone = isinstance(original_module(module), pytorch_lightning.LightningModule)
     namespace: Any = pytorch_lightning if is_standalone else lightning.pytorch
     options = copy.deepcopy(dict(options))  # A callback such as EarlyStopping must not remember the last run.
     callbacks, plugins = listed(options.pop("callbacks", None)), listed(options.pop("plugins", None))

@@ -21,7 +21,7 @@ _CRITICAL_BAND = 0.02
 
 
 @dataclass(frozen=True)
-class Phase:
+class SignalPhase:
     """Ordered, critical or chaotic: a diagnostic. The stack is critical if its `chi` is within `tolerance` of 1."""
 
     name: Literal["ordered", "critical", "chaotic"]
@@ -63,7 +63,7 @@ def _gradients(stack: PlainStack, variances: list[Tensor]) -> list[float]:
     return found[::-1]
 
 
-def phase_of(stack: PlainStack) -> Phase | None:
+def phase_of(stack: PlainStack) -> SignalPhase | None:
     """The phase of an infinitely deep network with the hidden layers' mean variances, or None for a single layer.
 
     The tolerance is 2% plus about two standard errors of chi, which is estimated from finitely many weights and biases.
@@ -72,7 +72,7 @@ def phase_of(stack: PlainStack) -> Phase | None:
     if len(stack.stages) < 2:
         return None
     if not all(stack.stages[index].weight_variance for index in hidden):
-        return Phase("ordered", 0.0, _CRITICAL_BAND, variance_explodes=False)
+        return SignalPhase("ordered", 0.0, _CRITICAL_BAND, variance_explodes=False)
     groups: defaultdict[GaussianActivation, list[int]] = defaultdict(list)
     for index in hidden:
         groups[stack.stages[index].activation].append(index)
@@ -91,5 +91,5 @@ def phase_of(stack: PlainStack) -> Phase | None:
     tolerance = _CRITICAL_BAND + 2 * math.sqrt(2 / weights) + (0.2 * math.sqrt(2 / biases) if biases else 0)
     explodes = len(limits) == 1 and any(limit.fixed_point == math.inf for limit in limits.values())
     if abs(chi - 1) <= tolerance:
-        return Phase("critical", chi, tolerance, explodes)
-    return Phase("ordered" if chi < 1 else "chaotic", chi, tolerance, explodes)
+        return SignalPhase("critical", chi, tolerance, explodes)
+    return SignalPhase("ordered" if chi < 1 else "chaotic", chi, tolerance, explodes)

@@ -10,7 +10,7 @@ from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.gaussian.plain_stack import plain_stack
-from lightning_bounds.gaussian.prediction import Phase, phase_of, predicted_signals
+from lightning_bounds.gaussian.prediction import SignalPhase, phase_of, predicted_signals
 from lightning_bounds.gaussian.signals import Signals, layers_deep, measure_signals
 from lightning_bounds.graph.adjacency import require_layers
 from lightning_bounds.graph.capture import Graph
@@ -134,7 +134,7 @@ def _add_prediction(reading: Reading, graph: Graph, stored: dict[Node, Tensor], 
         reading.note("start", _described(phase, reading.values["signal_predicted/chi"]), NoteKind.SIGNAL, advice)
 
 
-def _described(phase: Phase, own_chi: float) -> str:
+def _described(phase: SignalPhase, own_chi: float) -> str:
     """A stack may end long before its variance reaches the fixed point, so `own_chi` can be far from the phase's."""
     if phase.name == "critical":
         effect = f"within {phase.tolerance:.2g} of 1, so gradients keep their size there"

@@ -15,7 +15,7 @@ import lightning_bounds.figures as figures
 from lightning_bounds.dashboard.findings import findings
 from lightning_bounds.dashboard.keys import KINDS, entry_of, without_loader
 from lightning_bounds.dashboard.layout import charted_tag, is_charted, layout
-from lightning_bounds.dashboard.notes import Note, as_texts
+from lightning_bounds.dashboard.notes import Note
 from lightning_bounds.dashboard.records import Records
 from lightning_bounds.dashboard.wording import as_markdown_text
 from lightning_bounds.errors import CannotMeasureError
@@ -46,7 +46,7 @@ class TensorBoardAdapter(LoggerAdapter):
             self._log({tag: value for tag, value in update.scalars.items() if tag not in written}, update)
         notes = update.history.notes.values()
         if update.has_new_notes:
-            self._write_notes(as_texts(notes), update.step)
+            self._write_notes(dict.fromkeys(note.text for note in notes), update.step)
         self._write_findings(update.history.records if update.keys else [], notes, update.step)
 
     def recover(self) -> None:

@@ -86,10 +86,7 @@ def test_a_costly_schedule_stays_and_is_mentioned_once(clock, cost, mentions, ep
     clock.cost = cost
     fit(Classifier(), clock.callback, monitor := CrossLayerCorrelationMonitor(), max_epochs=epochs)
     assert len(monitor.history) == epochs
-    assert (
-        capsys.readouterr().err.count(f"takes {cost / (6 + cost):.0%} of the run's time. Pass `time_budget=")
-        == mentions
-    )
+    assert capsys.readouterr().err.count("takes over 10% of the run's time. Pass `time_budget=") == mentions
 
 
 @pytest.mark.parametrize("name", [name for name in lightning_bounds.__all__ if name.endswith("Monitor")])
