@@ -1,5 +1,7 @@
 """Every private member of torch that the package reads, in one place for when a new release moves one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -14,9 +16,29 @@ __all__ = ["TorchDispatchMode", "without_dispatch_modes"]
 COMPILED_MODULE = "_orig_mod"
 # The attributes that every module has: its tables of parameters, children and hooks, and its mode.
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
+TENSOR_TABLES = ("_parameters", "_buffers")
+# A recurrent layer's list of its own parameters.
+RNN_WEIGHTS = "_flat_weights"
 Convolution = nn.modules.conv._ConvNd
 below_autograd = torch._C._AutoDispatchBelowAutograd
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide tensor operations from all function and dispatch modes, such as a tracer's."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def is_uninitialised(module: nn.Module) -> bool:
+    """Whether it is a lazy module that has not run yet."""
+    return "_initialize_hook" in vars(module)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether FSDP2 manages the module."""
+    return hasattr(type(module), "_get_fsdp_state")
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch import nn
 
+from lightning_bounds import progress
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.engine import trainer_access
@@ -24,6 +25,7 @@ from lightning_bounds.engine.splits import Splits
 from lightning_bounds.engine.steps import without_logging
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import host_copy
+from lightning_bounds.isolation.data import noting_fallbacks
 from lightning_bounds.reporting.reporter import Reporter
 
 
@@ -249,12 +251,27 @@ class MonitorRun:
     @contextmanager
     def _own_passes(self) -> Iterator[None]:
         """Every rank enters this before any runs the model."""
-        with without_logging(self._trainer), self._ranks.working_alone():
+        bar = self._trainer.progress_bar_callback
+        with (
+            without_logging(self._trainer),
+            self._ranks.working_alone(),
+            progress.shown(self._trainer.is_global_zero and bar is not None and getattr(bar, "is_enabled", True)),
+            noting_fallbacks() as obstacles,
+        ):
             yield
+        if obstacles:
+            text = (
+                f"The data were read in the training process, because {' and '.join(sorted(obstacles))}. Generators "
+                "and Python objects were restored, but not open files, connections, a library's own state or arrays "
+                "of hundreds of megabytes. If reading changes those, give the loader `num_workers=1`."
+            )
+            self.reporter.tell(Note(NoteKind.SCOPE, "isolation", text))
 
     def _started(self, error: Exception | None = None, *, only_check: bool = False, **occasion: Any) -> Measurement:
         call = error or self._discovery.known()
         modes = self._held_out.in_training_mode
+        if any(quantity.uses_training_data for quantity in self._quantities):
+            self._splits.find_loaders()
         measurement = Measurement(
             self._quantities, self._trainer, call, self._splits, self._ranks, self._validates, modes, **occasion
         )

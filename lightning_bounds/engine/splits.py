@@ -18,8 +18,10 @@ from lightning_bounds.engine.training_data import TrainingData
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import host_copy, map_leaves, settings_in, take_examples, tensors_in
-from lightning_bounds.isolation.state import preserved, reachable
+from lightning_bounds.isolation.journal import unchanged
+from lightning_bounds.isolation.state import preserved
 from lightning_bounds.sampling import loaders, samples
+from lightning_bounds.sampling.labels import LabelFinder
 from lightning_bounds.sampling.points import MAX_SHAPES, ProbePoints, shape_of
 from lightning_bounds.sampling.samples import CopiedSample, LoaderSample, Visitor
 from lightning_bounds.targets.outcomes import Form
@@ -42,7 +44,7 @@ class Probe:
 
     def visit(self, visitor: Visitor) -> None:
         # Seeded, so that a resumed run sees what an unbroken one does, also through a hook that draws numbers.
-        with preserved(reachable([self.hook_owner]), seed=0):
+        with preserved(seed=0) if self.hook_owner is None else unchanged([self.hook_owner], seed=0):
             for part in self.parts:
                 part.visit(lambda batch: visitor(self.prepare(batch)))
 
@@ -52,7 +54,7 @@ def is_augmented(trainer: Trainer, sample: LoaderSample, call: ModelCall) -> boo
 
     def read(seed: int) -> list[Tensor]:
         batches: list[Any] = []
-        with preserved(reachable([trainer_access.datamodule(trainer)]), seed=seed):
+        with unchanged([trainer_access.datamodule(trainer)], seed=seed):
             sample.read(lambda batch: batches.append(trainer_access.transferred(trainer, batch)), seed=seed)
             return tensors_in(batches if call.inputs is None else list(map(call.inputs_of, batches)))
 
@@ -71,8 +73,14 @@ class Splits:
         self._seen_in_training = CopiedSample(options.probe_size)
         self._seen_in_validation = defaultdict[int, CopiedSample](partial(CopiedSample, options.probe_size))
         self._probes: dict[str, Probe] = {}
+        self._labels = LabelFinder()
         self._loaded: object = None
         self.held_out_shapes: dict[str, Any] = {}
+
+    def find_loaders(self) -> None:
+        """Call the user's `*_dataloader` methods now, rather than during a pass. An error recurs where it matters."""
+        with suppress(CannotMeasureError, ConfigurationError):
+            _ = self._data.given() or self._data.own()
 
     def offer_training_batch(self, batch: Any) -> None:
         self._forget_if_reloaded()
@@ -147,13 +155,15 @@ class Splits:
         total, has_classes = sum(len(keys) for keys, _ in populations), call.require_task().form is Form.CLASSES
         for loader, (keys, is_shared) in zip(found, populations, strict=True):
             size = len(keys) if is_given else self._options.probe_size * len(keys) // max(total, 1)
-            chosen, class_sizes = samples.stratified_keys(
-                loader,
-                keys,
-                size,
-                (lambda batch: call.labels_of(self._transfer(batch))) if has_classes else None,
-                call.require_task().ignore_index,
-            )
+            with unchanged([trainer_access.datamodule(self._trainer)]):
+                chosen, class_sizes = samples.stratified_keys(
+                    loader,
+                    keys,
+                    size,
+                    (lambda batch: call.labels_of(self._transfer(batch))) if has_classes else None,
+                    call.require_task().ignore_index,
+                    self._labels,
+                )
             parts.append(LoaderSample(loader, chosen, share=self._share if is_shared else slice(None)))
             sizes.update(
                 {
@@ -172,8 +182,7 @@ class Splits:
 
     def _given_stream(self, stream: Any) -> Probe:
         def build() -> Probe:
-            with preserved(reachable([stream]), seed=0):
-                sample = samples.copied_from(stream, self._options.probe_size)
+            sample = samples.copied_from(stream, self._options.probe_size)
             return self._transferring([sample], "the start of the given `train_loader`")
 
         return self._cached("given stream", build)

@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.ranks import is_spread_over_ranks
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UserCodeError, users_code
-from lightning_bounds.isolation.state import preserved
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
+from lightning_bounds.isolation.journal import unchanged
 from lightning_bounds.sampling import loaders
 
 
@@ -21,7 +21,7 @@ def resolved(trainer: Trainer, given: Any, argument: str) -> Any:
     method = next((getattr(owner, given) for owner in owners if hasattr(owner, given)), None)
     if not callable(method):
         raise ConfigurationError(f"`{argument}={given!r}` names no method of the DataModule or the module.")
-    with preserved(), users_code(f"`{given}`"):
+    with unchanged([trainer.lightning_module], locks_large_arrays=False), users_code(f"`{given}`"):
         return method()
 
 
@@ -63,10 +63,11 @@ class TrainingData:
         if self._trainer.train_dataloader is not None:
             return trainer_access.training_loaders(self._trainer)
         if self._before_training is None:
+            owners = [self._trainer.lightning_module, trainer_access.datamodule(self._trainer)]
             try:
-                with preserved():
+                with unchanged(owners, locks_large_arrays=False):
                     self._before_training = trainer_access.training_loaders(self._trainer)
-            except UserCodeError:
+            except CannotMeasureError:
                 self._before_training = []  # Most DataModules load their training data only for `fit`.
         return self._before_training or self._trained_on
 

@@ -15,9 +15,11 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
 from lightning_bounds.experiments.trainers import listed
 from lightning_bounds.graph.inputs import settings_in, tensors_in
+from lightning_bounds.isolation.data import isolated
 from lightning_bounds.isolation.model import storage_address
 from lightning_bounds.isolation.state import preserved, reachable
 from lightning_bounds.reporting.loggers import is_a
+from lightning_bounds.sampling.loaders import is_plain
 
 DIGEST_BATCH = 64
 _LEARNING_OPTIONS = (
@@ -58,7 +60,7 @@ class _BatchDigests(Dataset[str]):
 def examples_digest(loader: DataLoader[Any], keys: Sequence[int]) -> str:
     """A hash of the tensors, numbers and strings in these examples, as `loader` collates them."""
     batches = [keys[start : start + DIGEST_BATCH] for start in range(0, len(keys), DIGEST_BATCH)]
-    again, *digests = DataLoader(
+    digesting = DataLoader(
         _BatchDigests(loader, [batches[0], *batches]),
         batch_size=None,
         num_workers=loader.num_workers,
@@ -66,6 +68,11 @@ def examples_digest(loader: DataLoader[Any], keys: Sequence[int]) -> str:
         multiprocessing_context=loader.multiprocessing_context,
         generator=torch.Generator(),
     )
+    if loader.num_workers or is_plain(loader):
+        again, *digests = digesting
+    else:
+        with isolated(digesting.__iter__, [loader.dataset, loader.collate_fn], seed=0, what="The data set") as found:
+            again, *digests = found
     if again != digests[0]:
         raise ConfigurationError(
             "Reading the same examples twice from one seed gives different values, so runs on them cannot be matched. "

@@ -1,77 +1,89 @@
-"""The generators and containers that a user's objects can reach, and how to put them back as they were."""
+"""Random generators: finding those that the user's objects hold, seeding them, and restoring their state."""
 
 import functools
-import operator
 import random
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_CONTAINERS = (list, dict, set, deque)
+from lightning_bounds.isolation.members import attributes_of, cell_values, names_in, slot_values
+from lightning_bounds.isolation.origins import is_foreign, is_library
+
+__all__ = ["ATOMS", "SEARCH_WIDTH", "is_foreign", "preserved", "reachable"]
+
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
-_SEARCH_LIMIT = 20_000
 SEARCH_WIDTH = 256
-# What these own is not the user's state, and may be in use by another thread.
-_FOREIGN = frozenset(
-    {"builtins", "typing", "abc", "logging", "threading", "queue", "multiprocessing", "asyncio", "concurrent", "numpy"}
-    | {"lightning", "pytorch_lightning", "lightning_bounds", "tensorboard", "wandb", "mlflow", "tqdm", "rich", "torch"}
-    | {"torchmetrics", "lightning_utilities", "matplotlib"}
-)
+GLOBAL_GENERATORS = (torch.default_generator, np.random, random)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_SEARCH_LIMIT = 200_000
+_devices_in_use = ContextVar[frozenset[torch.device]]("devices_in_use", default=frozenset())
 
 
-def is_foreign(definition: Any) -> bool:
-    """Whether a class or function belongs to a library whose insides are left alone."""
-    module = getattr(definition, "__module__", None) or ""
-    return module.partition(".")[0] in _FOREIGN and not module.startswith("torch.utils.data")
+def is_generator(candidate: Any) -> bool:
+    """Whether it is a random generator of torch, NumPy or Python with a state."""
+    return issubclass(type(candidate), _GENERATORS) and not isinstance(candidate, random.SystemRandom)
 
 
 def _referents(owner: Any) -> Iterable[Any]:
-    if isinstance(owner, (*_CONTAINERS, tuple)):
-        return islice(owner.values() if isinstance(owner, dict) else owner, SEARCH_WIDTH)
-    if isinstance(owner, types.MethodType):
-        return owner.__self__, owner.__func__
-    if isinstance(owner, functools.partial):
+    kind = type(owner)
+    if issubclass(kind, list | tuple | dict | set | deque):
+        values = dict.values(owner) if issubclass(kind, dict) else owner
+        first = next(iter(values), None)
+        return values if is_generator(first) or issubclass(type(first), Dataset) else islice(values, SEARCH_WIDTH)
+    if kind in (types.MethodType, types.BuiltinMethodType):
+        return owner.__self__, getattr(owner, "__func__", None)
+    if kind is functools.partial:
         return owner.func, owner.args, owner.keywords
-    if isinstance(owner, types.FunctionType):
+    if kind is types.FunctionType:
         if is_foreign(owner):
-            return ()
-        cells = [cell.cell_contents for cell in owner.__closure__ or () if "empty" not in repr(cell)]
-        return *cells, owner.__defaults__, *map(owner.__globals__.get, owner.__code__.co_names)
-    if isinstance(owner, type):
+            return [getattr(owner, "__wrapped__", None)]
+        named = map(owner.__globals__.get, names_in(owner.__code__))
+        named_by_it = filter(is_generator, named) if is_library(owner.__module__) else named
+        return *cell_values(owner).values(), owner.__defaults__, *named_by_it
+    if issubclass(kind, type):
         return () if is_foreign(owner) else (*vars(owner).values(), *owner.__bases__)
-    is_open = not is_foreign(type(owner)) or isinstance(owner, torch.nn.Module)
-    return (vars(owner), type(owner)) if is_open and hasattr(owner, "__dict__") else ()
+    if is_foreign(kind) and not issubclass(kind, torch.nn.Module):
+        return ()
+    return attributes_of(owner), kind, *slot_values(owner).values()
 
 
-def reachable(owners: Iterable[Any], *, besides: Iterable[Any] = ()) -> Iterator[Any]:
-    """The objects that `owners` refer to through attributes, containers, closures and globals, breadth first."""
-    seen, queue = set(map(id, besides)), deque(owners)
-    limit = len(seen) + _SEARCH_LIMIT
-    while queue and len(seen) < limit:
+def reachable(owners: Iterable[Any]) -> Iterator[Any]:
+    """The objects that `owners` refer to through attributes, containers, closures and globals, breadth first.
+
+    Of a long container only the start is searched, unless it holds data sets or generators. So this serves to seed
+    generators and to look for a kind of object, but not to save state.
+    """
+    seen: dict[int, Any] = {}
+    queue = deque(owners)
+    while queue and len(seen) < _SEARCH_LIMIT:
         owner = queue.popleft()
         if type(owner) not in ATOMS and id(owner) not in seen:
-            seen.add(id(owner))
+            seen[id(owner)] = owner
             yield owner
             queue.extend(_referents(owner))
 
 
-def _save_generator(generator: Any) -> Callable[[], object]:
+def save_generator(generator: Any) -> Callable[[], object]:
+    """A function that puts the generator back into its present state."""
     if isinstance(generator, np.random.Generator):
         return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
     if generator is random or isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())
-    return partial(generator.set_state, generator.get_state())
+    if isinstance(generator, torch.Generator):
+        return partial(generator.set_state, generator.get_state())
+    return partial(generator.set_state, generator.get_state(legacy=False))
 
 
-def _seed_generator(generator: Any, seed: int) -> None:
+def seed_generator(generator: Any, seed: int) -> None:
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
@@ -80,43 +92,39 @@ def _seed_generator(generator: Any, seed: int) -> None:
         generator.seed(seed)
 
 
-def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def seed_generators(objects: Iterable[Any], seed: int) -> None:
+    """Seed the host's global generators and those among `objects`, each differently."""
+    for offset, generator in enumerate([*GLOBAL_GENERATORS, *filter(is_generator, objects)]):
+        seed_generator(generator, seed + offset)
 
 
-def _refill(container: Any, items: list[Any]) -> None:
-    now = _items(container)
-    if len(now) == len(items) and all(map(operator.is_, now, items)):
+def _seed_device(backend: Any, device: torch.device, seed: int) -> None:
+    if not hasattr(backend, "manual_seed"):  # All that torch asks of a backend from outside.
+        backend.manual_seed_all(seed)
         return
-    container.clear()
-    if isinstance(container, dict):
-        for key, value in zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True):
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(items)
+    with backend.device(device) if hasattr(backend, "device") else nullcontext():
+        backend.manual_seed(seed)
 
 
 @contextmanager
 def preserved(
     objects: Iterable[Any] = (), *, devices: Iterable[torch.device] = (), seed: int | None = None
 ) -> Iterator[None]:
-    """On exit, put back the global generators, those of `devices`, and the generators and containers among `objects`.
+    """Restore random generators on exit: the global ones, those among `objects`, and those of `devices`.
 
-    With `seed`, the generators are seeded first.
+    The devices of any enclosing `preserved` or `untouched` count too. With `seed`, all are seeded on entry.
     """
-    generators: list[Any] = [torch.default_generator, np.random, random]
+    generators = list(filter(is_generator, objects))
+    accelerators = _devices_in_use.get().union(device for device in devices if device.type not in ("cpu", "meta"))
     with ExitStack() as stack:
-        for found in objects:
-            if issubclass(type(found), _CONTAINERS):
-                stack.callback(_refill, found, _items(found))
-            elif issubclass(type(found), _GENERATORS) and not isinstance(found, random.SystemRandom):
-                generators.append(found)
-        for offset, generator in enumerate(generators):
-            stack.callback(_save_generator(generator))
+        stack.callback(_devices_in_use.reset, _devices_in_use.set(accelerators))
+        for generator in (*GLOBAL_GENERATORS, *generators):
+            stack.callback(save_generator(generator))
+        for device in accelerators:
+            backend = torch.get_device_module(device)
+            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
             if seed is not None:
-                _seed_generator(generator, seed + offset)
-        for device in devices:
-            if device.type not in ("cpu", "meta"):
-                backend = torch.get_device_module(device)
-                stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+                _seed_device(backend, device, seed)
+        if seed is not None:
+            seed_generators(generators, seed)
         yield

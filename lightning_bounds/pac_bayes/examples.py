@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils import data
 
 from lightning_bounds.arguments import checked_number, plain
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import tensors_in
+from lightning_bounds.isolation.data import isolated
 from lightning_bounds.sampling import loaders
 
 _CHUNK = 256
@@ -86,9 +87,12 @@ def _fingerprints(loader: data.DataLoader[Any], keys: Sequence[int], seed: int) 
     chunks = [list(keys[start : start + _CHUNK]) for start in range(0, len(keys), _CHUNK)]
     with loaders.reading(hashing, chunks, seed=seed) as batches:
         found = [value for batch in batches for value in batch]
-        if len(found) != len(keys):  # `__getitems__` gives a collated batch, and not a list of examples.
-            read = users_code("The data set")(loader.dataset.__getitem__)
-            found = [_fingerprint(read(key)) for key in keys]
+    if len(found) != len(keys):  # `__getitems__` gives a collated batch, and not a list of examples.
+        dataset = loader.dataset
+        with isolated(
+            lambda: (_fingerprint(dataset[k]) for k in keys), [dataset], seed=seed, what="The data set"
+        ) as each:
+            found = list(each)
     return torch.tensor(found, dtype=torch.int64, device="cpu")
 
 
@@ -108,7 +112,8 @@ class Fingerprints:
         while isinstance(source, data.Subset):
             positions, source = torch.as_tensor(source.indices, dtype=torch.int64).cpu()[positions], source.dataset
         contents = _fingerprints(loader, keys, 0)
-        is_random = not torch.equal(contents[:_CHUNK], _fingerprints(loader, keys[:_CHUNK], 1))
+        # Twice in a row, since every reading starts from the same state of any counter in the data set.
+        is_random = not torch.equal(contents[:_CHUNK].repeat(2), _fingerprints(loader, [*keys[:_CHUNK]] * 2, 1))
         return cls(contents, positions % max(1, len(source)), len(source), is_random)
 
     @property

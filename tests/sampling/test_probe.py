@@ -8,6 +8,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, SubsetRandomSam
 
 from lightning_bounds import BoundsMonitor, ClassGapMonitor, MonitorWarning
 from lightning_bounds.errors import UserCodeError
+from lightning_bounds.sampling import labels as label_scan
 from lightning_bounds.sampling import samples
 from tests.helpers.harness import (
     TRAIN,
@@ -21,6 +22,7 @@ from tests.helpers.harness import (
     fit,
     gaps_of,
     loaders,
+    make_trainer,
     mlp,
     said,
 )
@@ -44,22 +46,32 @@ def test_the_sample_is_stratified_and_the_overall_gap_reweighted():
     assert_has(monitor.history[-1], gaps_of(module.net, train))
 
 
-def test_the_scan_for_labels_is_bounded(monkeypatch):
+def test_the_scan_for_labels_is_bounded_and_not_repeated_at_a_reload(monkeypatch, tmp_path):
     class Counted(Dataset):
-        reads = 0
-
         def __len__(self):
             return 10**6
 
         def __getitem__(self, index):
-            self.reads += 1
+            reads.write(b".")  # A worker process can write here too.
             return TRAIN[index % len(TRAIN)]
 
-    monkeypatch.setattr(samples, "SCAN_EXAMPLES", 200)
-    train = Counted()
-    fit(Classifier(), monitor := ClassGapMonitor(probe_size=30), data=loaders(train), max_steps=1, val_check_interval=1)
+    class Reloading(Classifier):
+        def train_dataloader(self):
+            return DataLoader(Counted(), 16)
+
+        def val_dataloader(self):
+            return VAL_LOADER
+
+        def on_train_batch_start(self, batch, batch_idx):
+            return -1 if batch_idx else None
+
+    monkeypatch.setattr(label_scan, "SCAN_EXAMPLES", 5000)
+    with (tmp_path / "reads").open("wb", buffering=0) as reads:
+        monitor = ClassGapMonitor(probe_size=30)
+        make_trainer(monitor, val_check_interval=1, reload_dataloaders_every_n_epochs=1).fit(Reloading())
+        assert 1000 < reads.tell() < 1400
+    assert [record["epoch"] for record in monitor.history] == [0, 1]
     assert monitor.class_gaps.train.examples.tolist() == [10, 10, 10]
-    assert train.reads < 400
 
 
 def test_a_sample_too_large_for_the_cache_is_read_again(monkeypatch):

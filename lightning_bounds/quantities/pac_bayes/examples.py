@@ -22,7 +22,7 @@ from lightning_bounds.graph.inputs import (
     take_examples,
     tensor_at,
 )
-from lightning_bounds.isolation.state import preserved, reachable
+from lightning_bounds.isolation.journal import unchanged
 from lightning_bounds.pac_bayes.bound import ErrorCounts
 from lightning_bounds.pac_bayes.examples import Fingerprints, find_repeats
 from lightning_bounds.pac_bayes.prior import Prior
@@ -109,7 +109,7 @@ class CertifyingExamples:
         trainer, results = measurement.trainer, []
         with (
             measurement.evaluating(),
-            preserved(reachable([trainer_access.datamodule(trainer)])),
+            unchanged([trainer_access.datamodule(trainer)]),
             substituted(trainer.lightning_module, weights, {} if with_own_attributes else self._attributes),
         ):
             for sample in samples:

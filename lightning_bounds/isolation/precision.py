@@ -1,0 +1,57 @@
+"""Switches off the kernels that round float32 more coarsely."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+_KERNELS = {"cuda": ("matmul",), "cudnn": ("conv", "rnn"), "mkldnn": ("matmul", "conv", "rnn")}
+
+
+def _kernel_flags() -> list[Any]:
+    """The objects with an `fp32_precision` flag. Before torch 2.9 there are none."""
+    if not hasattr(torch.backends, "fp32_precision"):
+        return []
+    return [getattr(getattr(torch.backends, backend), name) for backend, names in _KERNELS.items() for name in names]
+
+
+def _restore(kernels: Any, precision: str) -> None:
+    if kernels.fp32_precision != precision:
+        kernels.fp32_precision = "none"  # A flag that followed its backend's goes on following it.
+        if kernels.fp32_precision != precision:
+            kernels.fp32_precision = precision
+
+
+def _older_flag(read: Callable[[], Any]) -> Any:
+    """None if torch refuses to read it, as it does once the user has set the newer flags to something else."""
+    try:
+        return read()
+    except RuntimeError:
+        return None
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Switch off autocast and the reduced-precision float32 kernels (TF32, bfloat16).
+
+    Torch has an older and a newer set of flags, and raises when code reads an older one that disagrees with the
+    newer. So both are set, and the model can read whichever it could read before.
+    """
+    cudnn, flags = torch.backends.cudnn, _kernel_flags()
+    with ExitStack() as stack:
+        for kernels in flags:
+            stack.callback(_restore, kernels, kernels.fp32_precision)
+        if (precision := _older_flag(torch.get_float32_matmul_precision)) not in (None, "highest"):
+            stack.callback(torch.set_float32_matmul_precision, precision)
+            torch.set_float32_matmul_precision("highest")
+        if _older_flag(lambda: cudnn.allow_tf32):
+            stack.callback(setattr, cudnn, "allow_tf32", True)
+            cudnn.allow_tf32 = False
+        for kernels in flags:
+            if kernels.fp32_precision not in ("none", "ieee"):
+                kernels.fp32_precision = "ieee"
+        for device_type in ("cpu", "cuda", "mps"):
+            if torch.is_autocast_enabled(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
