@@ -7,10 +7,9 @@ import torchvision
 from torch import nn
 
 from common.options import Count, RecipeError, Run, main
-from common.timing import peak_bytes, ratio
+from common.timing import DEVICE, peak_bytes, ratio
 from lightning_bounds import layer_correlations
 
-DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 TARGET_STEPS, TARGET_MEGABYTES = 0.5, 200
 
 

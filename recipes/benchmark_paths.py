@@ -7,10 +7,8 @@ import torchvision
 from torch import nn
 
 from common.options import Count, RecipeError, Run, main
-from common.timing import peak_bytes, ratio, seconds
+from common.timing import DEVICE, peak_bytes, ratio, seconds
 from lightning_bounds import PathGraph
-
-DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def measure(name: str, repeats: int) -> dict[str, Any]:

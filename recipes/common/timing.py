@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import torch
 
+DEVICE = (torch.accelerator.is_available() and torch.accelerator.current_accelerator()) or torch.device("cpu")
+
 
 def now() -> float:
     if torch.cuda.is_initialized():

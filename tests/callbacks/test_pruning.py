@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -29,7 +29,7 @@ from tests.helpers.harness import (
     seed_all,
 )
 from tests.helpers.models import Function
-from tests.helpers.setups import SETUPS, train
+from tests.helpers.setups import SETUPS, train, weight_averaging
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 X = TRAIN.tensors[0]
@@ -96,7 +96,8 @@ def test_a_resumed_run_ends_with_the_same_weights(arguments, tmp_path):
         resumed, again = run(tmp_path / "again", tmp_path / f"epoch={epoch}.ckpt", **arguments)
         torch.testing.assert_close(resumed.state_dict(), module.state_dict(), rtol=0, atol=0)
         assert again.history == pruning.history
-    plain = Classifier.load_from_checkpoint(tmp_path / "epoch=4.ckpt", net=mlp(noisy=False), weights_only=True)
+    torch.load(tmp_path / "epoch=4.ckpt", weights_only=True)
+    plain = Classifier.load_from_checkpoint(tmp_path / "epoch=4.ckpt", net=mlp(noisy=False))
     assert torch.equal(zeros(plain.net), zeros(module.net))
 
 
@@ -164,7 +165,7 @@ def test_two_processes_apply_the_same_masks():
         (lambda: PathMagnitudePruning(rewind_to_epoch=1), "`rewind_to_epoch`"),
         (lambda: fit(Classifier(), PathMagnitudePruning(after_epochs=3)), "`max_epochs` is 2"),
         (lambda: fit(Classifier(), PathMagnitudePruning(after_epochs=2, rewind_to_epoch=0)), "after a rewind"),
-        (lambda: fit(Classifier(), PathMagnitudePruning(), WeightAveraging()), "averaging"),
+        (lambda: fit(Classifier(), PathMagnitudePruning(), weight_averaging()), "averaging"),
         (lambda: fit(Classifier(), PathMagnitudePruning(after_epochs=0), num_sanity_val_steps=0), "sanity check"),
     ],
 )

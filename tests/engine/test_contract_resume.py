@@ -54,7 +54,8 @@ def test_checkpoints_pass_between_runs_with_and_without_monitors(monitors, tmp_p
     run(added, EarlyStopping("class_gap/worst"), folder=tmp_path / "with", ckpt_path=tmp_path / "without/epoch=1.ckpt")
     assert [record["epoch"] for record in added[0].history] == [2, 3]
     assert len(run([], folder=tmp_path, ckpt_path=tmp_path / "with/epoch=2.ckpt").series("val_loss")) == 1
-    assert isinstance(Classifier.load_from_checkpoint(tmp_path / "with/epoch=2.ckpt", weights_only=True), Classifier)
+    torch.load(tmp_path / "with/epoch=2.ckpt", weights_only=True)
+    assert isinstance(Classifier.load_from_checkpoint(tmp_path / "with/epoch=2.ckpt"), Classifier)
 
 
 def test_state_stays_under_a_megabyte_and_keeps_every_headline():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
-from lightning.pytorch.callbacks import Callback, EarlyStopping, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import Callback, EarlyStopping, StochasticWeightAveraging
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import Subset, TensorDataset, default_collate
@@ -23,7 +23,7 @@ from lightning_bounds import (
 )
 from tests.helpers.harness import Classifier, Stream, mlp, training_state
 from tests.helpers.losses import binary, mixup, pixels
-from tests.helpers.setups import SETUPS, Standalone
+from tests.helpers.setups import SETUPS, Standalone, weight_averaging
 from tests.helpers.supersample import DATA, INPUTS, LABELS, Watched, again, contents, experiment, keeping, predicted
 
 
@@ -109,7 +109,7 @@ CASES = {
     "last epoch off the schedule": (Classifier, {"max_epochs": 3, "every_n_epochs": 2}),
     "dropped last batch": (Classifier, {"loader_options": {"drop_last": True}}),
     "max_steps": (Classifier, {"max_epochs": 3, "trainer_options": {"max_steps": 4}}),
-    "weight averaging": (lambda: Classifier(mlp(noisy=False)), {"trainer_options": {"callbacks": WeightAveraging()}}),
+    "weight averaging": (lambda: Classifier(mlp(noisy=False)), {}),
     "workers": (Classifier, {"loader_options": {"num_workers": 1, "persistent_workers": True}}),
     **{
         name: (SETUPS[name].module, {"trainer_options": SETUPS[name].options})
@@ -125,6 +125,8 @@ SLOW = (
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in CASES])
 def test_the_last_predictions_are_those_of_the_trained_module(name):
     (build, options), modules = CASES[name], []
+    if name == "weight averaging":
+        options = {"trainer_options": {"callbacks": weight_averaging()}}
     [part] = experiment(build=keeping(modules, build), **options).run().supersamples
     assert part.predictions[-1].tolist() == [predicted(module)[part.indices].tolist() for module in modules[2:]]
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import lightning as L
 import numpy as np
+import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import WeightAveraging
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.data import DataLoader, Dataset
@@ -151,6 +151,12 @@ def plain_copy(module):
     return twin
 
 
+def weight_averaging(**options):
+    if not hasattr(L.pytorch.callbacks, "WeightAveraging"):
+        pytest.skip("This release of Lightning has no WeightAveraging.")
+    return L.pytorch.callbacks.WeightAveraging(**options)
+
+
 @dataclass
 class Setup:
     module: object = Classifier
@@ -184,7 +190,7 @@ SETUPS = {
     "accumulation by steps": Setup(options={"accumulate_grad_batches": 2}, schedule={"every_n_train_steps": 2}),
     "manual optimisation": Setup(Manual, schedule={"every_n_train_steps": 3}),
     "weight averaging": Setup(
-        callbacks=lambda: [WeightAveraging(use_buffers=False)], module=lambda: Classifier(mlp(noisy=False))
+        callbacks=lambda: [weight_averaging(use_buffers=False)], module=lambda: Classifier(mlp(noisy=False))
     ),
     "validation by steps": Setup(options={"val_check_interval": 4, "check_val_every_n_epoch": None}),
     "validation every other epoch": Setup(options={"check_val_every_n_epoch": 2}),

@@ -11,6 +11,7 @@ import torchvision
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import benchmark_fixed_cost
 import benchmark_import
 import benchmark_overhead
 import benchmark_paths
@@ -94,6 +95,8 @@ def test_the_benchmarks_run(run, tmp_path):
     assert [row["model"] for row in run(benchmark_overhead.benchmark, "overhead", *arguments, *budgets)] == ["mlp"]
     with (tmp_path / "out" / "budget.csv").open() as file:
         assert [row["measurements"] for row in csv.DictReader(file)] == ["2"]
+    (row,) = run(benchmark_fixed_cost.benchmark, "fixed_cost", "--networks", "[resnet18]", "--epochs", 1)
+    assert float(row["measurement (ms)"]) > 0
     (row,) = run(
         benchmark_paths.benchmark, "speed", "--networks", "[squeezenet1_1]", "--depths", [2, 4], "--repeats", 1
     )
