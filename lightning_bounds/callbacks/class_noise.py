@@ -15,9 +15,9 @@ from lightning_bounds.engine.callback import Callback
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.ranks import Ranks
 from lightning_bounds.errors import ConfigurationError, require_format
+from lightning_bounds.isolation.devices import hardware_name, new_generator
 from lightning_bounds.quantities.class_noise.setup import (
     class_indices,
-    hardware,
     remaining_loss_scale,
     require_supported,
 )
@@ -95,7 +95,7 @@ class ClassGradientNoise(Callback):
         ranks = Ranks(trainer)
         self._seed = ranks.gather(torch.initial_seed() if self._seed is None else self._seed)[0]
         # One seed gives the same numbers only on the same kind of processor.
-        self._has_mixed_hardware = len(set(ranks.gather(hardware(trainer.strategy.root_device)))) > 1
+        self._has_mixed_hardware = len(set(ranks.gather(hardware_name(trainer.strategy.root_device)))) > 1
         self._fit = NoiseVariance(trainer, self._options, self._classes, self._tags, self._reduction)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -132,7 +132,7 @@ class ClassGradientNoise(Callback):
         # Hashed, so that neither the global generator nor the callback of another class draws the same numbers.
         start = int.from_bytes(hashlib.sha256(f"{self._seed} {self._classes}".encode()).digest()[:7], "big")
         self._draws += 1
-        return torch.Generator(device).manual_seed(start + self._draws)
+        return new_generator(device).manual_seed(start + self._draws)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._fit is not None:

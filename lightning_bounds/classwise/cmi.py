@@ -16,6 +16,7 @@ from lightning_bounds.arguments import plain
 from lightning_bounds.classwise.cmi_inputs import checked_count, checked_indices, checked_supersample
 from lightning_bounds.classwise.cmi_results import CmiBounds, PermutedBounds
 from lightning_bounds.classwise.information import Array, count_tables, mutual_information, renumbered
+from lightning_bounds.isolation.devices import float64_device
 
 Metric = Literal["error", "recall", "specificity"]
 
@@ -75,7 +76,7 @@ def _loss_terms(tables: Array, first: Array, second: Array) -> Array:
 
 def _result(sums: Array, examples: Array, like: Any) -> CmiBounds:
     """`sums` is (real or permuted, the four loss terms and the f-CMI term, group)."""
-    device = like.device if isinstance(like, Tensor) and like.device.type != "mps" else "cpu"
+    device = float64_device(like.device) if isinstance(like, Tensor) else "cpu"
     size = torch.from_numpy(examples / 2).to(device)
     real, permuted = (torch.from_numpy(sums).to(device) / size).masked_fill(size == 0, torch.nan)
     held_out, train, delta, e, f = real

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_bounds.arguments import checked_integer, checked_optional_integer, plain
+from lightning_bounds.isolation.devices import float64_device, moved
 from lightning_bounds.targets.labels import MAX_CLASSES, classification
 
 
@@ -43,7 +44,7 @@ class ClassTotals:
     def pooled(self, sizes: Tensor) -> "ClassTotals":
         """All classes together, as if they had these sizes."""
         rows = torch.stack([self.examples, self.errors, self.loss, self.squared_loss])
-        weights = sizes.to(rows) / self.examples.clamp(min=1)
+        weights = moved(sizes, rows.device, rows.dtype) / self.examples.clamp(min=1)
         parts = (torch.where(weights > 0, rows * factor, 0.0) for factor in (weights, weights.square()))
         weighted, squared = (part.sum(-1) for part in parts)
         return self.effective(weighted, squared, (weights * (self.examples > 0)).amax(-1))
@@ -98,12 +99,15 @@ class ClassCounts(Metric):
             raise ValueError(f"Expected scores for {self.num_classes} classes, got {logits.shape[1]}.")
         losses = -logits.log_softmax(1).gather(1, labels[:, None]).flatten()
         rows = torch.stack([torch.ones_like(losses), (logits.argmax(1) != labels).to(losses), losses])
-        rows = rows.to(self.sums.device).double()
+        rows = moved(rows, self.sums.device, torch.float64)
         self.sums.index_add_(1, labels.to(self.sums.device), torch.cat([rows, rows[2:].square()]))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> torch.nn.Module:
-        # A parent's `.to(torch.bfloat16)` moves the sums, but must not round them.
-        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), exclude_state)
+        # A parent's `.to(torch.bfloat16)` moves the sums, but must not round them. Without float64 they stay behind.
+        device = fn(torch.zeros(0, device=self.device)).device
+        return super()._apply(
+            lambda t: t.to(float64_device(device) if t.dtype == torch.float64 else device), exclude_state
+        )
 
     def totals(self) -> ClassTotals:
         """This process's counts, as `class_gaps` takes them.

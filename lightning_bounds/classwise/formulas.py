@@ -11,7 +11,7 @@ from lightning_bounds.classwise.cmi_inputs import checked_count, checked_indices
 
 
 def _nats(name: str, given: Any) -> Tensor:
-    values = torch.as_tensor(given, dtype=torch.float64, device="cpu")
+    values = torch.as_tensor(given.cpu() if isinstance(given, Tensor) else given, dtype=torch.float64, device="cpu")
     if not bool((values >= 0).all()):
         raise ValueError(f"`{name}` is in nats and cannot be negative or NaN, got {float(values.min())}.")
     return values

@@ -62,7 +62,7 @@ class ClassGaps:
 def normalised_weights(weights: Sequence[float] | Tensor, classes: int) -> Tensor:
     weights = weights if isinstance(weights, Tensor) else plain_values(weights)
     try:
-        given = torch.as_tensor(weights, dtype=torch.float64)
+        given = torch.as_tensor(weights.cpu() if isinstance(weights, Tensor) else weights, dtype=torch.float64)
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"`subtask_weights` must be numbers, got {weights!r:.80}.") from error
     if given.shape != (classes,) or not bool((given >= 0).all()) or not 0 < given.sum() < math.inf:

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_bounds.arguments import checked_optional_integer
 from lightning_bounds.classwise.counts import ClassTotals
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.isolation.devices import as_float64
 from lightning_bounds.targets.outcomes import Form, Outcomes, outcomes_of
 
 MAX_GROUPS = 100
@@ -92,7 +93,7 @@ class OutcomeCounts:
                     "Pass `batch_fn=` for one row per example, and mark the others with `ignore_index`."
                 )
             codes = codes + self._codes_per_group * codes.new_tensor(self._indices(groups))[outcomes.rows]
-        losses = (outcomes.losses.cpu() if outcomes.losses.is_mps else outcomes.losses).double()
+        losses = as_float64(outcomes.losses)
         self._include(codes.to(losses.device), torch.stack([torch.ones_like(losses), losses, losses.square()]))
 
     @property
@@ -206,4 +207,4 @@ class OutcomeCounts:
     def _weights(self, class_sizes: Tensor | None) -> Tensor:
         """How many real examples each counted one stands for, where the counts are of a stratified sample."""
         counted = self.totals().examples
-        return torch.ones_like(counted) if class_sizes is None else class_sizes.to(counted) / counted.clamp(min=1)
+        return torch.ones_like(counted) if class_sizes is None else class_sizes.cpu().to(counted) / counted.clamp(min=1)

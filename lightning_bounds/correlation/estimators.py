@@ -1,15 +1,19 @@
 """Statistics of weight matrices. All are diagnostics: theory suggests them, and they guarantee nothing.
 
 For h units shared by two layers, `incoming` (h x p) holds each unit's incoming weights and `outgoing` (h x q) its
-outgoing ones. A statistic that is undefined is None, never 0.
+outgoing ones. A statistic that is undefined is NaN, never 0. Each is a tensor on the weights' device, so that all of a
+model's can be read with one wait.
 """
 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
+
+from lightning_bounds.isolation.devices import block_entries, is_host
 
 MAX_UNITS = 2048
 _BLOCK_ENTRIES = 1 << 20
@@ -26,22 +30,35 @@ def sample_units(count: int) -> Tensor | slice:
 
 @dataclass(frozen=True)
 class IndexedRows:
-    """A matrix that is read in blocks and never copied whole. Row i joins the slices `source[index[i]]`."""
+    """A matrix that is read in blocks and never copied whole. Row i joins the slices `source[index[i]]`.
+
+    `index` is on the host.
+    """
 
     source: Tensor
     index: Tensor
 
     def whole(self) -> Tensor:
-        return self.source.index_select(0, self.index.flatten()).reshape(len(self.index), -1)
+        return self.selected(self.source).reshape(len(self.index), -1)
+
+    def selected(self, part: Tensor) -> Tensor:
+        """The chosen slices of some columns of `source`."""
+        return part if self._device_index is None else part.index_select(0, self._device_index)
+
+    @cached_property
+    def _device_index(self) -> Tensor | None:
+        index = self.index.flatten()
+        is_all = torch.equal(index, torch.arange(len(self.source), device=index.device))
+        return None if is_all else index.to(self.source.device)
 
 
 def _column_blocks(matrix: IndexedRows, dtype: torch.dtype = torch.float64) -> Iterator[Tensor]:
     """Blocks of whole columns. They are new tensors, free to be overwritten."""
-    source, index = matrix.source, matrix.index.flatten()
-    is_all = torch.equal(index, torch.arange(len(source), device=index.device))
-    for part in source.split(max(1, _BLOCK_ENTRIES // max(1, len(index) * source.shape[2:].numel())), dim=1):
+    source = matrix.source
+    entries = block_entries(source.numel(), source.device, on_host=_BLOCK_ENTRIES)
+    for part in source.split(max(1, entries // max(1, matrix.index.numel() * source.shape[2:].numel())), dim=1):
         # The copy keeps the source's layout, since transposing is slow and matrix products do not need it.
-        yield (part if is_all else part[index]).to(dtype, copy=True).reshape(len(matrix.index), -1)
+        yield matrix.selected(part).to(dtype, copy=True).reshape(len(matrix.index), -1)
 
 
 def _upper_products(blocks: Iterable[Tensor]) -> list[Tensor]:
@@ -61,12 +78,12 @@ def _upper_products(blocks: Iterable[Tensor]) -> list[Tensor]:
 
 
 def _gram(rows: IndexedRows) -> list[Tensor]:
-    """The rows' inner products. Many rows are multiplied in float32, at half the cost, unless they leave its range."""
+    """The rows' inner products. The host multiplies many rows in float32, at half the cost, if they fit its range."""
 
     def strips(dtype: torch.dtype) -> list[Tensor]:
         return [strip[0].double() for strip in _upper_products(b[None] for b in _column_blocks(rows, dtype))]
 
-    if len(rows.index) > _EXACT_UNITS and rows.source.dtype != torch.float64:
+    if len(rows.index) > _EXACT_UNITS and rows.source.dtype != torch.float64 and is_host(rows.source.device):
         narrow = strips(torch.float32)
         if all(bool((strip.diagonal().log10().abs() < 20).all()) for strip in narrow):
             return narrow
@@ -74,12 +91,12 @@ def _gram(rows: IndexedRows) -> list[Tensor]:
     return strips(torch.float64)
 
 
-def _inner_product(first: list[Tensor], second: list[Tensor]) -> float:
+def _inner_product(first: list[Tensor], second: list[Tensor]) -> Tensor:
     """The Frobenius inner product of two symmetric matrices with a zero diagonal, from their upper strips."""
-    return 2 * float(sum(one.flatten().dot(other.flatten()) for one, other in zip(first, second, strict=True)))
+    return 2 * torch.stack([one.flatten().dot(other.flatten()) for one, other in zip(first, second, strict=True)]).sum()
 
 
-def _centre_cosines(gram: list[Tensor], weights: Tensor, count: int) -> None:
+def _centre_cosines(gram: list[Tensor], weights: Tensor, count: Tensor) -> None:
     """In place, from inner products to the cosines between distinct rows, centred as the unbiased HSIC needs.
 
     `weights` is 1 / length for the `count` rows that take part, and 0 for the others.
@@ -103,7 +120,7 @@ def rounding_noise(dtype: torch.dtype, length: int) -> float:
     return max(1e-6, torch.finfo(dtype).eps / math.sqrt(length))
 
 
-def alignment(incoming: IndexedRows, outgoing: IndexedRows) -> float | None:
+def alignment(incoming: IndexedRows, outgoing: IndexedRows) -> Tensor:
     """Linear CKA, with the unbiased HSIC estimator, between the units' incoming and outgoing directions.
 
     It is near 0 for independent weights (spread about 1.5 / h), 1 when the two are equal, and unchanged by permuting
@@ -111,34 +128,35 @@ def alignment(incoming: IndexedRows, outgoing: IndexedRows) -> float | None:
     when all directions on one side make the same angle with each other, as orthogonal ones do.
 
     >>> weights, units = torch.randn(8, 5, generator=torch.Generator().manual_seed(0)), torch.arange(8)
-    >>> round(alignment(IndexedRows(weights, units), IndexedRows(3 * weights, units)), 6)
+    >>> round(alignment(IndexedRows(weights, units), IndexedRows(3 * weights, units)).item(), 6)
     1.0
     """
     grams = _gram(incoming), _gram(outgoing)
     lengths = torch.stack([torch.cat([strip.diagonal() for strip in gram]) for gram in grams]).sqrt()
     alive = (lengths > 0).all(0)
-    if (count := int(alive.sum())) < 4:
-        return None
-    norms = []
+    count = alive.sum()
+    is_defined, norms = count >= 4, []
     for side, gram, own in zip((incoming, outgoing), grams, lengths, strict=True):
         _centre_cosines(gram, torch.where(alive, 1 / own, 0.0), count)
-        norms.append(math.sqrt(_inner_product(gram, gram)))
-        if norms[-1] <= rounding_noise(side.source.dtype, side.index[0].numel() * side.source[0].numel()) * count:
-            return None
-    return _inner_product(*grams) / math.prod(norms)
+        norms.append(_inner_product(gram, gram).sqrt())
+        noise = rounding_noise(side.source.dtype, side.index[0].numel() * side.source[0].numel())
+        is_defined &= norms[-1] / count > noise
+    return torch.where(is_defined, _inner_product(*grams) / (norms[0] * norms[1]), math.nan)
 
 
-def _mean_standardised_column(matrix: IndexedRows) -> Tensor | None:
-    total, count = None, 0
+def _mean_standardised_column(matrix: IndexedRows) -> Tensor:
+    """NaN if every column is constant."""
+    total = matrix.source.new_zeros(len(matrix.index), dtype=torch.float64)
+    count = total.new_zeros(())
     for block in _column_blocks(matrix):
         centred = block.sub_(block[:1].clone())  # A constant column becomes exactly 0.
         lengths = centred.sub_(centred.mean(0)).square().sum(0).sqrt()
-        part = centred @ torch.where(lengths > 0, 1 / lengths, 0.0)
-        total, count = part if total is None else total + part, count + int(lengths.count_nonzero())
-    return total / count if total is not None and count else None
+        total += centred @ torch.where(lengths > 0, 1 / lengths, 0.0)
+        count += lengths.count_nonzero()
+    return total / count
 
 
-def pearson_and_cosine(incoming: IndexedRows, outgoing: IndexedRows) -> tuple[float | None, float | None]:
+def pearson_and_cosine(incoming: IndexedRows, outgoing: IndexedRows) -> tuple[Tensor, Tensor]:
     """The mean Pearson correlation across the units between an incoming and an outgoing column, and a cosine.
 
     The first is the inner product of the two sides' mean standardised columns, without the constant columns. The second
@@ -146,26 +164,25 @@ def pearson_and_cosine(incoming: IndexedRows, outgoing: IndexedRows) -> tuple[fl
     two opposite outputs do.
     """
     first, second = _mean_standardised_column(incoming), _mean_standardised_column(outgoing)
-    if first is None or second is None:
-        return None, None
-    product, lengths = float(first.dot(second)), (float(first.norm()), float(second.norm()))
-    return product, product / math.prod(lengths) if min(lengths) > 1e-6 else None
+    product, lengths = first.dot(second), torch.stack([first.norm(), second.norm()])
+    return product, torch.where(lengths.min() > 1e-6, product / lengths.prod(), math.nan)
 
 
-def _mean_absolute_cosines(vectors: Tensor) -> Tensor:
-    """The mean absolute cosine within each set of (sets, units, length) that has two nonzero sampled vectors."""
+def _mean_absolute_cosines(vectors: Tensor, entries: int) -> Tensor:
+    """The mean absolute cosine within each set of (sets, units, length); NaN without two nonzero sampled vectors."""
     chosen, units = sample_units(vectors.shape[1]), min(vectors.shape[1], MAX_UNITS)
-    parts = vectors.split(max(1, _BLOCK_ENTRIES // units), dim=2)
+    parts = vectors.split(max(1, entries // units), dim=2)
     lengths = torch.stack([part[:, chosen].double().norm(dim=2, keepdim=True) for part in parts]).norm(dim=0)
     divisor = lengths.masked_fill(lengths == 0, 1)
-    if bool((divisor.log10().abs() < 30).all()):  # Near its ends, float32 would lose a length's digits.
+    # Float32 is faster, but near its ends it would lose a length's digits.
+    if is_host(vectors.device) and bool((divisor.log10().abs() < 30).all()):
         divisor = divisor.to(torch.promote_types(vectors.dtype, torch.float32))
     total: Tensor = lengths.new_zeros(len(vectors))
     for strip in _upper_products((part[:, chosen] / divisor).float().contiguous() for part in parts):
         strip[:, :, :_STRIP_ROWS].triu_(1)
         total += strip.abs_().sum((1, 2))
     alive: Tensor = lengths.count_nonzero((1, 2))
-    return (2 * total / (alive * (alive - 1)))[alive > 1]
+    return 2 * total / (alive * (alive - 1))
 
 
 def compared_vectors(weight: Tensor, groups: int) -> Tensor:
@@ -174,20 +191,20 @@ def compared_vectors(weight: Tensor, groups: int) -> Tensor:
     return grouped.squeeze(3) if weight.shape[2] == 1 else grouped.transpose(1, 2).flatten(0, 1)
 
 
-def within_layer_correlation(weight: Tensor, groups: int = 1) -> float | None:
+def within_layer_correlation(weight: Tensor, groups: int = 1) -> Tensor:
     """The mean absolute cosine between the incoming weights of distinct units.
 
     `weight` is (units, inputs, kernel positions). With more than one position, the filters are compared per input
     channel and the results averaged. Independent weights of length M give about sqrt(2 / (pi M)). Zero vectors are
     left out, only units of one group are compared, and M = 1 has no value.
 
-    >>> round(within_layer_correlation(torch.tensor([[[1.0], [0.0]], [[-1.0], [1.0]]])), 4)
+    >>> round(within_layer_correlation(torch.tensor([[[1.0], [0.0]], [[-1.0], [1.0]]])).item(), 4)
     0.7071
     """
     vectors = compared_vectors(weight, groups)
     _, units, length = vectors.shape
     if units < 2 or length < 2:
-        return None
-    blocks = vectors.split(max(1, 2 * _BLOCK_ENTRIES // (units * max(units, length))))
-    defined = torch.cat(list(map(_mean_absolute_cosines, blocks)))
-    return float(defined.mean()) if len(defined) else None
+        return weight.new_full((), math.nan)
+    entries = block_entries(weight.numel(), weight.device, on_host=_BLOCK_ENTRIES)
+    blocks = vectors.split(max(1, 2 * entries // (units * max(units, length))))
+    return torch.cat([_mean_absolute_cosines(block, entries) for block in blocks]).nanmean()

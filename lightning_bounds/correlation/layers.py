@@ -1,8 +1,9 @@
 """The correlation statistics of every layer and adjacent pair of a model."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,11 @@ from lightning_bounds.correlation.estimators import IndexedRows
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.adjacency import Pair, find_pairs, require_layers
 from lightning_bounds.graph.capture import Graph, Network
+from lightning_bounds.graph.inputs import map_leaves, tensors_in
 from lightning_bounds.graph.layers import Layer, as_layer
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import aten_names
+from lightning_bounds.isolation.devices import float64_device, read_together
 from lightning_bounds.isolation.model import full_precision
 
 _PRODUCTS = aten_names("mm addmm bmm baddbmm _trilinear lstm gru rnn_tanh rnn_relu")
@@ -35,6 +38,21 @@ class LayerCorrelations:
     within_layer_kl: dict[str, float] = field(default_factory=dict)
 
 
+class _LayerStatistics(NamedTuple):
+    """Here and for a pair, each statistic is a tensor until all are read, and then a float."""
+
+    correlation: Any
+    units: int
+    inputs: int
+
+
+class _PairStatistics(NamedTuple):
+    alignment: Any
+    pearson: Any
+    cosine: Any
+    units: int
+
+
 def layer_correlations(model: nn.Module, example_input: Any) -> LayerCorrelations:
     """The correlation of the weights between adjacent layers and within each layer. Diagnostics.
 
@@ -53,46 +71,69 @@ def layer_correlations(model: nn.Module, example_input: Any) -> LayerCorrelation
 
 def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None) -> LayerCorrelations:
     """`layer_correlations` of a captured graph. `stored` replaces parameters that cannot be read in place."""
-    is_finite: set[Node] = set()
+    extremes: dict[Layer, tuple[Tensor, Tensor]] = {}
 
     def weight_of(layer: Layer) -> Tensor:
         weight: Tensor = evaluate([layer.weight], dict(stored or {}))[0].detach()
-        if layer.weight not in is_finite and not (weight.amin().isfinite() and weight.amax().isfinite()):
-            raise CannotMeasureError(f"The weight of `{layer.name}` contains NaN or infinity.")
-        is_finite.add(layer.weight)
-        return layer.by_unit(weight.cpu() if weight.is_mps else weight)
+        if layer not in extremes:
+            extremes[layer] = weight.amin(), weight.amax()
+        return layer.by_unit(weight.to(float64_device(weight.device)))
 
+    def within(layer: Layer) -> _LayerStatistics:
+        weight = weight_of(layer)
+        correlation = estimators.within_layer_correlation(weight, layer.groups)
+        return _LayerStatistics(correlation, len(weight) // layer.groups, layer.groups * weight[0].numel())
+
+    def across(pair: Pair) -> _PairStatistics | str:
+        if pair.first.groups > 1 or pair.second.groups > 1:
+            return "grouped convolution"
+        if (sides := shared_rows(pair, weight_of(pair.first), weight_of(pair.second))) is None:
+            return "some shared units are read more often than others"
+        units = len(pair.units[pair.units >= 0].unique())
+        return _PairStatistics(estimators.alignment(*sides), *estimators.pearson_and_cosine(*sides), units)
+
+    with torch.no_grad(), full_precision():
+        layers, pairs = named_layers_and_pairs(graph)
+        by_layer = {name: within(layer) for name, layer in layers.items()}
+        by_pair = {name: across(pair) for name, pair in pairs.items()}
+    ends, by_layer, by_pair = _as_numbers((list(extremes.values()), by_layer, by_pair))
+    for layer, own in zip(extremes, ends, strict=True):
+        if not all(map(math.isfinite, own)):
+            raise CannotMeasureError(f"The weight of `{layer.name}` contains NaN or infinity.")
+    return _collected(graph, by_layer, by_pair)
+
+
+def _as_numbers(tree: Any) -> Any:
+    """The same structure with each tensor's value, for one wait on the device."""
+    numbers = iter(read_together(tensors_in(tree)))
+    return map_leaves(lambda _: next(numbers), tree)
+
+
+def _collected(
+    graph: Graph, by_layer: Mapping[str, _LayerStatistics], by_pair: Mapping[str, _PairStatistics | str]
+) -> LayerCorrelations:
     result = LayerCorrelations({}, {}, {}, {})
 
     def record(values: dict[str, float], name: str, value: float | None, why_not: str) -> None:
-        if value is None:
+        if value is None or math.isnan(value):
             result.skipped.setdefault(name, why_not)
         else:
             values[name] = value
 
-    with torch.no_grad(), full_precision():
-        layers, pairs = named_layers_and_pairs(graph)
-        for node in filter(_has_weights_outside_layer, graph.nodes):
-            result.skipped[f"{node.name} in {node.module}"] = "weights that are not applied as a linear layer"
-        for name, layer in layers.items():
-            weight = weight_of(layer)
-            within = estimators.within_layer_correlation(weight, layer.groups)
-            record(result.within_layer, name, within, "no two units with more than one shared input")
-            if within is not None:
-                term = kl.within_layer_kl(within, len(weight) // layer.groups, layer.groups * weight[0].numel())
-                record(result.within_layer_kl, name, term, "parallel units, whose KL is infinite")
-        for name, pair in pairs.items():
-            if pair.first.groups > 1 or pair.second.groups > 1:
-                result.skipped[name] = "grouped convolution"
-            elif (sides := shared_rows(pair, weight_of(pair.first), weight_of(pair.second))) is None:
-                result.skipped[name] = "some shared units are read more often than others"
-            else:
-                why_not = "fewer than 4 live units, or all at one angle to each other"
-                record(result.alignment, name, estimators.alignment(*sides), why_not)
-                pearson, cosine = estimators.pearson_and_cosine(*sides)
-                record(result.pearson, name, pearson, "the weights do not vary across the units")
-                term = None if cosine is None else kl.cross_layer_kl(cosine, len(pair.units[pair.units >= 0].unique()))
-                record(result.cross_layer_kl, name, term, "a correlation of 1 or none, which has no KL")
+    for node in filter(_has_weights_outside_layer, graph.nodes):
+        result.skipped[f"{node.name} in {node.module}"] = "weights that are not applied as a linear layer"
+    for name, layer in by_layer.items():
+        record(result.within_layer, name, layer.correlation, "no two units with more than one shared input")
+        if name in result.within_layer:
+            record(result.within_layer_kl, name, kl.within_layer_kl(*layer), "parallel units, whose KL is infinite")
+    for name, pair in by_pair.items():
+        if isinstance(pair, str):
+            result.skipped[name] = pair
+            continue
+        record(result.alignment, name, pair.alignment, "fewer than 4 live units, or all at one angle to each other")
+        record(result.pearson, name, pair.pearson, "the weights do not vary across the units")
+        term = kl.cross_layer_kl(pair.cosine, pair.units)
+        record(result.cross_layer_kl, name, term, "a correlation of 1 or none, which has no KL")
     return result
 
 
@@ -126,6 +167,4 @@ def shared_rows(pair: Pair, first: Tensor, second: Tensor) -> tuple[IndexedRows,
         return None
     columns = columns[sorted_units >= 0].view(len(units), -1)
     chosen = estimators.sample_units(len(units))
-    return IndexedRows(first, units[chosen].to(first.device)), IndexedRows(
-        second.transpose(0, 1), columns[chosen].to(second.device)
-    )
+    return IndexedRows(first, units[chosen]), IndexedRows(second.transpose(0, 1), columns[chosen])

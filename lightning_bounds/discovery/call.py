@@ -14,6 +14,7 @@ from lightning_bounds.errors import CannotMeasureError, users_code
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, settings_in, take_examples, tensors_in
 from lightning_bounds.graph.nodes import Node, ancestors, evaluate
+from lightning_bounds.isolation.devices import HOST, moved_together
 from lightning_bounds.isolation.state import preserved
 from lightning_bounds.targets.labels import class_labels, classification
 from lightning_bounds.targets.outcomes import Form, Outcomes, outcomes_of
@@ -164,6 +165,8 @@ class ModelCall:
         is_one_map = task.form is not Form.CLASSES and examples == 1
         if is_one_map and len(scores) > 1 and scores.shape == targets.squeeze().shape:
             scores, targets = scores[None], targets.reshape(1, *scores.shape)  # `squeeze()` took the batch dimension.
+        if task.form is Form.CLASSES:  # One transfer of a few numbers, where each check on a device would be a wait.
+            scores, targets = moved_together([scores, targets], HOST)
         found = outcomes_of(
             scores, targets, task.form, are_probabilities=task.are_probabilities, ignore_index=task.ignore_index
         )

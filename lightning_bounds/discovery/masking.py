@@ -6,6 +6,7 @@ from torch import Tensor
 from lightning_bounds.discovery.criteria import CriterionCall
 from lightning_bounds.discovery.observer import CONVERSIONS, StepObserver
 from lightning_bounds.graph.nodes import Kind, Node
+from lightning_bounds.isolation.devices import as_float64
 
 IGNORED = -100
 _KEEP_NONZERO = {"mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__", "__getitem__", "masked_select", "where"}
@@ -29,8 +30,8 @@ def _only_use(observer: StepObserver, node: Node | None) -> Node | None:
 def _is_mask(observer: StepObserver, node: Node, targets: Tensor) -> bool:
     if node.kind is not Kind.VARIABLE or node in observer.weighted or node not in observer.values:
         return False
-    values = observer.values[node].flatten().double()
-    picks_a_side = any(torch.equal(side, targets.flatten().double()) for side in (values, 1 - values))
+    values = as_float64(observer.values[node].flatten())
+    picks_a_side = any(torch.equal(side, targets.flatten().to(values.device).double()) for side in (values, 1 - values))
     return not picks_a_side and bool((values == 0).any() | (values == 1).all())
 
 

@@ -19,6 +19,7 @@ from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.steps import WrappedStep, evaluating
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.inputs import settings_in
+from lightning_bounds.isolation.devices import unfused_transformers
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,8 @@ def _call_seen_by(observer: StepObserver, trainer: Trainer, options: Options) ->
     if observer.original_batch is None:
         raise CannotMeasureError("The step takes `dataloader_iter`, so no callback is shown its batch.")
     part, own_pass = options.part_of(trainer.lightning_module), partial(evaluating, trainer)
-    with trainer_access.as_validation(trainer):
+    # Being observed kept the step off the fused kernels, and its replays have to give the same values.
+    with trainer_access.as_validation(trainer), unfused_transformers():
         if options.batch_fn is not None:
             has_forward = trainer_access.defines_forward(trainer)
             call = declared_call(observer, own_pass, part, options.batch_fn, options.output_fn, has_forward)

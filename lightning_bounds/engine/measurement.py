@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lightning_bounds.dashboard.keys import NEVER_BELOW, for_loader
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.discovery.call import ModelCall
+from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.failures import attempt, first_error, result_of
 from lightning_bounds.engine.held_out import HeldOutBatch
 from lightning_bounds.engine.modes import module_that_differs
@@ -25,8 +26,10 @@ from lightning_bounds.engine.splits import Splits
 from lightning_bounds.engine.steps import evaluating
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.capture import Graph
-from lightning_bounds.graph.inputs import Arguments
+from lightning_bounds.graph.chunks import chunk_size, traced_in_chunks
+from lightning_bounds.graph.inputs import Arguments, example_count
 from lightning_bounds.paths.captured import CapturedPaths
+from lightning_bounds.sampling.loaders import batch_size_of, is_indexable
 from lightning_bounds.sampling.points import ProbePoints
 
 # A quantity and the index of a held-out loader. An error under index 0 is that of the whole quantity.
@@ -57,6 +60,7 @@ class Measurement:
     # Stand in for the model's own, by module and name, where the first step ran before they could be measured.
     initial_weights: InitialWeights | None = None
     notes: list[Note] = field(default_factory=list)  # Those that belong to no single quantity.
+    _chunks: dict[int, list[Graph]] = field(default_factory=dict)
     _parts: dict[Quantity, Any] = field(default_factory=dict)
     _errors: dict[int, dict[Quantity, Exception]] = field(default_factory=lambda: {0: {}})
 
@@ -100,12 +104,27 @@ class Measurement:
         with self.evaluating():
             return self.splits.points(self.call)
 
-    @cached_property
+    @property
     def points_graph(self) -> Graph:
         """The graph of the probe points as one batch, up to the logits."""
+        return self._points_in_chunks_of(example_count(self.points.inputs))[0]
+
+    def points_in_chunks(self, *, with_gradients: bool) -> list[Graph]:
+        """Graphs of a few probe points each, for passes in float64 that need no more memory than training."""
+        loaders = trainer_access.loaders_in(self.trainer.train_dataloader)
+        batch_size = min([example_count(self.call.example), *map(batch_size_of, filter(is_indexable, loaders))])
+        single, count = self.shapes.of_points.graph, example_count(self.points.inputs)
+        return self._points_in_chunks_of(chunk_size(single, count, batch_size, with_gradients=with_gradients))
+
+    def _points_in_chunks_of(self, size: int) -> list[Graph]:
+        def trace(inputs: Arguments) -> Graph:
+            with self.trainer.precision_plugin.forward_context():
+                return self.call.network.trace(inputs).without_final_activation()
+
         assert self.points.inputs is not None
-        with self.trainer.precision_plugin.forward_context():
-            return self.call.network.trace(self.points.inputs).without_final_activation()
+        if size not in self._chunks:
+            self._chunks[size] = traced_in_chunks(trace, self.points.inputs, size)
+        return self._chunks[size]
 
     @cached_property
     def input_bound(self) -> float:

@@ -11,6 +11,7 @@ from torch import Tensor
 from lightning_bounds.arguments import checked_integer, checked_number, plain_values, require_finite_tensor
 from lightning_bounds.gaussian.activations import as_activation
 from lightning_bounds.gaussian.stages import FilterAxis, Stage, input_directions, input_variance
+from lightning_bounds.isolation.devices import has_float64
 from lightning_bounds.isolation.model import full_precision
 from lightning_bounds.program.activations import Elementwise
 
@@ -93,8 +94,6 @@ def _check_inputs(x1: Tensor, x2: Tensor, dimensions: range, layout: str) -> Non
         raise ValueError(f"`x1` and `x2` must hold examples of one shape, got {tuple(x1.shape)} and {tuple(x2.shape)}.")
     if x1.device != x2.device:
         raise ValueError(f"`x1` and `x2` must be on one device, got {x1.device} and {x2.device}.")
-    if x1.is_mps:
-        raise ValueError("Kernels need float64, which MPS lacks. Move `x1` and `x2` to the CPU.")
 
 
 def _axes(dimensions: int, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> tuple[FilterAxis, ...]:
@@ -134,6 +133,8 @@ def _first_occurrences(inputs: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
 @torch.no_grad()
 @full_precision()
 def _kernel(x1: Tensor, x2: Tensor, stages: list[Stage]) -> Tensor:
+    if not has_float64(x1.device):
+        return _kernel(x1.cpu(), x2.cpu(), stages).to(x1.device)
     is_double = torch.float64 in (x1.dtype, x2.dtype)
     kernel = x1.new_empty(len(x1), len(x2), dtype=torch.float64 if is_double else torch.float32)
     if not kernel.numel():

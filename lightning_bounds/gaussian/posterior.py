@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.arguments import checked_number, require_finite_tensor
+from lightning_bounds.isolation.devices import as_float64, moved
 
 _TEST_BLOCK = 2048
 _DIAGONAL_BLOCK = 64
@@ -52,15 +53,17 @@ def gp_posterior(
         raise ValueError(f"`y_train` must be shaped ({count},) or ({count}, outputs), got {tuple(y_train.shape)}.")
 
     def covariance(a: Tensor, b: Tensor) -> Tensor:
-        matrix = kernel(a.double(), b.double())
+        matrix = kernel(as_float64(a), as_float64(b))
         require_finite_tensor("kernel(a, b)", matrix)
         if matrix.shape != (len(a), len(b)):
             raise ValueError(f"`kernel(a, b)` must be shaped ({len(a)}, {len(b)}), got {tuple(matrix.shape)}.")
-        return matrix.double()
+        return as_float64(matrix)
 
-    x_train = x_train.double()
+    x_train = as_float64(x_train)
     factor = _cholesky(covariance(x_train, x_train).clone(), noise)
-    targets = torch.linalg.solve_triangular(factor, y_train.to(factor).reshape(len(factor), -1), upper=False)
+    targets = torch.linalg.solve_triangular(
+        factor, moved(y_train, factor.device, factor.dtype).reshape(len(factor), -1), upper=False
+    )
     mean, variance = factor.new_empty(len(x_test), targets.shape[1]), factor.new_empty(len(x_test))
     for start in range(0, len(x_test), _TEST_BLOCK):
         rows = slice(start, start + _TEST_BLOCK)

@@ -14,6 +14,7 @@ from lightning_bounds.graph.adjacency import find_layers, require_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import example_count, take_examples
 from lightning_bounds.graph.nodes import Kind, Node
+from lightning_bounds.isolation.devices import differentiable_kernels
 from lightning_bounds.isolation.model import full_precision
 
 _SAFE_IN_FLOAT32 = 40  # Powers of ten of a square.
@@ -71,11 +72,11 @@ def measure_signals(graph: Graph, stored: Mapping[Node, Tensor] | None = None) -
     These are measurements. `stored` replaces parameters. The pass is repeated in float64 if float32 is too narrow.
     """
     signal_pass = _SignalPass(graph, {**graph.given(), **(stored or {})})
-    with torch.inference_mode(False), torch.enable_grad(), full_precision():
+    with differentiable_kernels(has_recurrence=graph.has_recurrence), full_precision():
         if all(node.dtype != torch.float64 for node in signal_pass.layers):
             signals = signal_pass.measure(torch.float32)
             is_safe = all(abs(size) < _SAFE_IN_FLOAT32 for size in (*signals.log10_variance, *signals.log10_gradient))
-            if is_safe or any(value.is_mps for value in signal_pass.given.values()):
+            if is_safe:
                 return signals
         return signal_pass.measure(torch.float64)
 
@@ -168,7 +169,7 @@ def _backward(sections: list[_Section]) -> dict[Node, float]:
         wanted = [*layers.values(), *section.starts]
         try:
             gradients = torch.autograd.grad(ends, wanted, cotangents, materialize_grads=True)
-        except RuntimeError as error:  # An operator without a derivative, as cuDNN's RNNs in eval mode.
+        except RuntimeError as error:  # An operator without a derivative.
             if is_out_of_memory(error):
                 raise
             break

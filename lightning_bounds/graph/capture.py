@@ -1,7 +1,7 @@
 """A model's captured graph, and how it is made."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,10 +17,13 @@ from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_
 from lightning_bounds.graph.masked_means import MaskedMean, find_masked_means
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import CASTS, RESHAPES, is_move
+from lightning_bounds.graph.replay import Replay
 from lightning_bounds.graph.stand_ins import StandIns
 from lightning_bounds.graph.tracer import Tracer
+from lightning_bounds.isolation.devices import has_float64
 from lightning_bounds.isolation.model import full_precision, untouched
 
+_RECURRENT = ("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu")
 _FINAL_ACTIVATIONS = ("aten.softmax", "aten.log_softmax", "aten.sigmoid", "aten.log_sigmoid_forward")
 
 
@@ -81,6 +84,16 @@ class Graph:
         """The parameters and buffers that the outputs depend on, by dotted name."""
         return {node.function.path: node for node in self.nodes if isinstance(node.function, ModuleTensor)}
 
+    @property
+    def device(self) -> torch.device:
+        """Where the model computes: the device of its largest weight or input."""
+        tensors = [*(node.function() for node in self.stored.values()), *tensors_in(self.example)]
+        return max(tensors, key=Tensor.numel).device
+
+    @property
+    def has_recurrence(self) -> bool:
+        return any(node.name in _RECURRENT for node in self.nodes)
+
     def given(self, inputs: Arguments | None = None) -> dict[Node, Any]:
         return dict(zip(self.inputs, tensors_in(inputs or self.example), strict=True))
 
@@ -100,21 +113,20 @@ class Graph:
         name = node.name.removeprefix("aten.").removesuffix("_forward")
         return replace(self, outputs=(node.args[0],), dropped_activation=name)
 
-    def run_as(self, dtype: torch.dtype, given: dict[Node, Any], outputs: Sequence[Node] | None = None) -> list[Tensor]:
-        """Replay with the weights as they are stored, but all that depends on the input computed in `dtype`."""
+    def run_as(
+        self,
+        dtype: torch.dtype,
+        given: dict[Node, Any],
+        outputs: Sequence[Node] | None = None,
+        replaced: Mapping[Node, Tensor] | None = None,
+    ) -> list[Tensor]:
+        """Replay with the weights as they are stored or `replaced`, but all that depends on the input in `dtype`.
 
-        def cast(tensor: Tensor) -> Tensor:
-            return tensor.to(dtype) if tensor.is_floating_point() else tensor
-
-        def run(node: Node, value_of: Callable[[Node], Any]) -> Any:
-            if node.kind is Kind.CONSTANT:
-                return map_leaves(lambda t: t.clone() if t.is_inference() else t.detach(), node.run(value_of))
-            if node.name == "aten.detach" or (node.name in CASTS and node.is_float and node.args[0].is_float):
-                return value_of(node.args[0])
-            return map_leaves(cast, node.run(lambda operand: map_leaves(cast, value_of(operand))))
-
+        A device without float64 leaves that type to the host, where the results then are.
+        """
+        replay = Replay(dtype, dtype == torch.float64 and not has_float64(self.device), replaced or {})
         with full_precision():
-            return [cast(value) for value in evaluate(outputs or self.outputs, given, run)]
+            return [replay.cast(value) for value in evaluate(outputs or self.outputs, given, replay.run)]
 
 
 def _reads_discrete_input(node: Node) -> bool:

@@ -20,11 +20,13 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_bounds import torch_access
 from lightning_bounds.errors import UnsupportedOperation
+from lightning_bounds.graph.cells import UNFUSED_CELLS
 from lightning_bounds.graph.indices import INDEXING, require_in_range
 from lightning_bounds.graph.inputs import cloned, map_leaves, tensors_in
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, module_paths, root_label, stored_tensors, unbound
 from lightning_bounds.graph.operators import Operator, aten_names
 from lightning_bounds.graph.stand_ins import StandIns
+from lightning_bounds.isolation.devices import is_host
 from lightning_bounds.isolation.model import storage_address, written_tensors
 
 aten = torch.ops.aten
@@ -133,6 +135,9 @@ class Tracer(torch_access.TorchDispatchMode):
         elif func is aten._reshape_alias.default:
             func, args = aten.view.default, args[:2]
         name = operator_name(func)
+        if name in UNFUSED_CELLS and not is_host(args[0].device):
+            with self, torch_access.below_autograd():
+                return UNFUSED_CELLS[name](*args, **kwargs)
         if name not in KEPT_WHOLE and func.namespace == "aten" and torch_access.is_composite(func):
             with self, torch_access.below_autograd():
                 return torch_access.call_as_parts(func, *args, **kwargs)

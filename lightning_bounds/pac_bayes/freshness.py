@@ -126,4 +126,4 @@ def sign_of_skill(prior: Prior, classify: Callable[[Weights], tuple[Tensor, Tens
         weights = {**prior.weights, **{name: shuffled(prior.weights[name]) for name in names}}
         if nn.functional.cross_entropy(*classify(weights)) <= loss:
             return None
-    return f"it already gets {float((logits.argmax(1) == labels).double().mean()):.0%} of the examples right"
+    return f"it already gets {float((logits.argmax(1) == labels).float().mean()):.0%} of the examples right"

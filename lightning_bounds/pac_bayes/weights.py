@@ -77,7 +77,7 @@ def require_same_layout(model: nn.Module, weights: Mapping[str, Tensor], owner: 
 def substituted(model: nn.Module, weights: Mapping[str, Tensor], attributes: Mapping[str, Any]) -> Iterator[None]:
     """Temporarily give the model copies of `weights` and `attributes`. Its own tensors are never written to."""
     slots = _slots(model)
-    copies = {name: weights[name].to(own.device, own.dtype, copy=True) for name, own, _, _ in slots}
+    copies = {name: weights[name].to(own.dtype).to(own.device, copy=True) for name, own, _, _ in slots}
     changes = [(table, key, copies[name]) for name, _, table, key in slots]
     changes += _attribute_changes(model, attributes)
     with ExitStack() as stack:

@@ -15,11 +15,12 @@ from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.fidelity import discrepancies
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.nodes import module_paths, root_label
+from lightning_bounds.isolation.devices import float64_device, is_host, read_together, without_cudnn
 from lightning_bounds.isolation.model import full_precision
 from lightning_bounds.paths.domains.base import Reader
 from lightning_bounds.paths.domains.norm import PathSums, log_path_sums
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities, Sensitivities
-from lightning_bounds.paths.numbers.logarithms import log_sum
+from lightning_bounds.paths.numbers.logarithms import LogNumbers, in_logarithms, log_sum
 from lightning_bounds.paths.shortening import shortened
 from lightning_bounds.program.interpreter import Domain, Program, StepCallback
 from lightning_bounds.program.lowering import lower
@@ -44,8 +45,7 @@ class CapturedPaths:
         self.program = lower(self.graph)
         self.examples = example_count(graph.example)
         weights = [node.function() for node in self.graph.stored.values()]
-        device = max([*weights, *graph.given().values()], key=Tensor.numel).device
-        self.device = torch.device("cpu") if device.type == "mps" else device  # MPS has no float64.
+        self.device = float64_device(graph.device)
         is_small = sum(weight.numel() for weight in weights) <= _SMALL_MODEL
         is_double = any(weight.dtype == torch.float64 for weight in weights)
         self.dtype = torch.float64 if is_small or is_double else torch.float32
@@ -74,16 +74,12 @@ class CapturedPaths:
         return bool(self.program.unsupported(Sensitivities))
 
     def require_finite_weights(self) -> None:
-        for name, node in self.graph.stored.items():
-            tensor = node.function()
-            if (
-                not node.is_float
-                or tensor.numel() == 0
-                or all(end.isfinite() for end in torch.aminmax(tensor.detach()))
-            ):
-                continue
+        stored = {name: node.function() for name, node in self.graph.stored.items() if node.is_float}
+        stored = {name: tensor for name, tensor in stored.items() if tensor.numel()}
+        ends = read_together([end for tensor in stored.values() for end in torch.aminmax(tensor.detach())])
+        for (name, tensor), lowest, highest in zip(stored.items(), ends[::2], ends[1::2], strict=True):
             # A buffer may be an attention mask, where -inf has a meaning.
-            if isinstance(tensor, torch.nn.Parameter) or bool(tensor.isnan().any() | tensor.isposinf().any()):
+            if not highest < math.inf or (isinstance(tensor, torch.nn.Parameter) and lowest == -math.inf):
                 raise CannotMeasureError(f"`{name}` contains NaN or infinity, so the model has no finite bound.")
 
     @contextmanager
@@ -93,9 +89,8 @@ class CapturedPaths:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.set_grad_enabled(with_gradients))
             stack.enter_context(full_precision())
-            if self.device.type == "cuda":
-                stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-                torch.backends.cudnn.enabled = False
+            if not is_host(self.device):
+                stack.enter_context(without_cudnn())
             yield
 
     @contextmanager
@@ -118,7 +113,13 @@ class CapturedPaths:
         """For each output entry, the logarithm of its own path-norm to the power q. Call within `computing()`."""
         q = checked_number("q", q, above=0)
         self.require(PathSums)
+
+        def in_one_pass(numbers: LogNumbers) -> Tensor:
+            return torch.cat([output.flatten() for output in self.program.run(PathSums(numbers, magnitudes))])
+
         with self.naming_bad_weights():
+            if not (is_host(self.device) or torch.is_grad_enabled()):  # Scaled floats would wait at every step.
+                return in_logarithms(self.device, in_one_pass, float(q))
             return log_path_sums(self._shortened, q, self.device, dtype or self.dtype, magnitudes)
 
     def log10_norm(self, q: float, *, r: float | None = None) -> float:
@@ -149,8 +150,10 @@ class CapturedPaths:
         program = program or self.program
         with self.computing():
             if input_bound is None or not on_box:
-                return program.run(Sensitivities(self.device), on_step)
-            outputs = program.run(BoxSensitivities(self.device, input_bound), on_step)
+                return in_logarithms(self.device, lambda numbers: program.run(Sensitivities(numbers), on_step))
+            outputs = in_logarithms(
+                self.device, lambda numbers: program.run(BoxSensitivities(numbers, input_bound), on_step)
+            )
             return [output.sensitivity for output in outputs]
 
     def log10_lipschitz_bound(self, input_bound: float | None, on_step: StepCallback | None = None) -> float:

@@ -12,6 +12,7 @@ from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.layers import as_layer
 from lightning_bounds.graph.operators import CASTS, RESHAPES
+from lightning_bounds.isolation.devices import float64_device, moved
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.margins import Evaluated, evaluate_examples, first_and_all
 from lightning_bounds.paths.shapes import PerShape
@@ -53,7 +54,7 @@ class _Rates:
         self._rows: Tensor | None = None
         if final is not None and (layer := as_layer(final.origin)) is not None:
             weight = layer.by_unit(final.read_constants({})[0].detach())[..., 0]
-            self._rows = _with_class_zero(weight.to(sensitivities) * sensitivities)
+            self._rows = _with_class_zero(moved(weight, sensitivities.device, sensitivities.dtype) * sensitivities)
         self._own = _with_class_zero(sensitivities) if self._rows is None else self._rows.abs().sum(1)
 
     def radii(self, evaluated: Evaluated) -> Tensor:
@@ -136,7 +137,7 @@ def certified_radii(model: nn.Module, inputs: Any, targets: Tensor, *, input_bou
         input_bound: The largest absolute entry of any input that the bound covers, for models that need one.
 
     Returns:
-        One radius per example, in float64 on the device of `targets`.
+        One radius per example, in float64: on the device of `targets`, or on the CPU if that has no float64.
 
     >>> layer = nn.Linear(2, 1, bias=False)
     >>> layer.weight.data = torch.tensor([[1.0, -3.0]])
@@ -144,7 +145,7 @@ def certified_radii(model: nn.Module, inputs: Any, targets: Tensor, *, input_bou
     [0.5, 0.0]
     """
     parts = _certifier(model, inputs, input_bound).evaluate(inputs, targets)
-    return torch.cat([part.radii for part in parts]).to(torch.as_tensor(targets).device)
+    return torch.cat([part.radii for part in parts]).to(float64_device(torch.as_tensor(targets).device))
 
 
 @dataclass(frozen=True)

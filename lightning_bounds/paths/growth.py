@@ -4,7 +4,10 @@ import math
 from collections import defaultdict
 from typing import Any
 
+from torch import Tensor
+
 from lightning_bounds.graph.layers import as_layer
+from lightning_bounds.isolation.devices import read_together
 from lightning_bounds.paths.domains.sensitivity import Bounded
 from lightning_bounds.program.steps import Attention, Linear, Product, Softmax, Standardize, Step, UnitVector
 
@@ -19,24 +22,27 @@ class Growth:
     """
 
     def __init__(self) -> None:
-        self._by_layer: dict[str, float] = defaultdict(float)
-        self._layer: str | None = None
-        self._live: dict[Step, float] = {}
-        self._level = 0.0
+        # By step: the logarithm of its largest sensitivity, still on its device, and the steps that it finishes.
+        self._seen: dict[Step, tuple[Tensor, set[Step]]] = {}
 
     def see(self, step: Step, value: Any, finished: set[Step]) -> None:
         logs = value.sensitivity if isinstance(value, Bounded) else value
-        self._live[step] = logs.max().item() / math.log(10) if logs.numel() else -math.inf
-        for operand in finished:
-            del self._live[operand]
-        if isinstance(step, _STARTS_LAYER):
-            self._layer = step.origin.module if (layer := as_layer(step.origin)) is None else layer.name
-        if self._layer is not None and math.isfinite(level := max(self._live.values())):
-            self._by_layer[self._layer] += level - self._level
-            self._level = level
+        self._seen[step] = logs.max() if logs.numel() else logs.new_full((), -math.inf), finished
 
     def log10_factors(self, log10_bound: float) -> dict[str, float]:
         """log10 of each layer's factor. They add up to the bound; the last one includes the sum over the outputs."""
-        if self._layer is None or not math.isfinite(log10_bound):
+        factors: dict[str, float] = defaultdict(float)
+        live: dict[Step, float] = {}
+        name, level = None, 0.0
+        for step, largest in zip(self._seen, read_together([top for top, _ in self._seen.values()]), strict=True):
+            live[step] = largest / math.log(10)
+            for operand in self._seen[step][1]:
+                del live[operand]
+            if isinstance(step, _STARTS_LAYER):
+                name = step.origin.module if (layer := as_layer(step.origin)) is None else layer.name
+            if name is not None and math.isfinite(now := max(live.values())):
+                factors[name] += now - level
+                level = now
+        if name is None or not math.isfinite(log10_bound):
             return {}
-        return {**self._by_layer, self._layer: self._by_layer[self._layer] + log10_bound - self._level}
+        return {**factors, name: factors[name] + log10_bound - level}

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lightning_bounds.graph.inputs import Arguments
 from lightning_bounds.graph.kept import kept_capture, uncompiled
+from lightning_bounds.isolation.devices import moved
 from lightning_bounds.paths.path_graph import PathGraph
 
 
@@ -39,4 +40,6 @@ def _penalty(model: nn.Module, example_input: Any) -> Tensor:
     with paths.computing(with_gradients=torch.is_grad_enabled()):
         log_norm = paths.per_example(paths.log_output_sums(1.0))
         penalty = torch.nn.functional.softplus(log_norm, threshold=50)
-    return penalty.to(torch.promote_types(paths.graph.outputs[0].dtype or torch.float32, torch.float32))
+    return moved(
+        penalty, paths.graph.device, torch.promote_types(paths.graph.outputs[0].dtype or torch.float32, torch.float32)
+    )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_bounds.graph.adjacency import find_layers, read_outside_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.nodes import ModuleTensor, Node, ancestors, evaluate
+from lightning_bounds.isolation.devices import moved
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.program.steps import Linear, Step
@@ -33,7 +34,7 @@ def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None) -> 
             if name not in leaves:
                 with torch.no_grad():
                     weight = evaluate([node])[0]
-                leaves[name] = weight.detach().to(paths.device, dtype or paths.dtype).abs().requires_grad_()
+                leaves[name] = moved(weight.detach(), paths.device, dtype or paths.dtype).abs().requires_grad_()
 
         def read(step: Step) -> list[Any]:
             if isinstance(step, Linear) and step.origin in weights:

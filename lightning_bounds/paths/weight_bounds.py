@@ -15,10 +15,12 @@ from lightning_bounds.graph.inputs import map_leaves
 from lightning_bounds.graph.layers import as_layer
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import named_arguments
+from lightning_bounds.isolation.devices import as_float64
 from lightning_bounds.paths.captured import LN_10, CapturedPaths, rounded_up
 from lightning_bounds.paths.domains.base import Reader
 from lightning_bounds.paths.domains.difference import Differences
 from lightning_bounds.paths.domains.norm import PathSums
+from lightning_bounds.paths.numbers.logarithms import in_logarithms
 from lightning_bounds.paths.path_graph import PathGraph
 from lightning_bounds.program.steps import Linear, Step
 
@@ -27,8 +29,12 @@ def log10_distance(paths: CapturedPaths, other: Reader) -> float:
     """log10 U between the captured model's current constants and those that `other` gives for the same steps."""
     paths.require(PathSums)
     paths.require_finite_weights()
+
+    def own(step: Step) -> list[Any]:
+        return step.read_constants({})
+
     with paths.computing():
-        outputs = paths.program.run(Differences(paths.device, lambda step: step.read_constants({}), other))
+        outputs = in_logarithms(paths.device, lambda numbers: paths.program.run(Differences(numbers, own, other)))
         excesses = torch.cat([excess.flatten() for output in outputs for excess in output[1:]])
         return rounded_up(paths.per_example(excesses)).item() / LN_10
 
@@ -177,7 +183,7 @@ def log10_sharpness_bound(
 
     def grown(step: Step) -> list[Any]:
         constants = zip(step.constants, step.read_constants({}), strict=True)
-        return [value.double() * (1 + rho) if is_weight(node, value) else value for node, value in constants]
+        return [as_float64(value) * (1 + rho) if is_weight(node, value) else value for node, value in constants]
 
     paths = PathGraph(model, example_input).current()
     if _embedding_tables(paths.graph):

@@ -11,6 +11,7 @@ from lightning_bounds.errors import UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import Arguments, example_count, map_leaves, tensors_in
 from lightning_bounds.graph.nodes import Node, evaluate
+from lightning_bounds.isolation.devices import moved
 from lightning_bounds.program import steps
 from lightning_bounds.program.interpreter import Domain, Program
 from lightning_bounds.program.lowering import out_of_place
@@ -24,10 +25,10 @@ class Concrete(Domain[Tensor]):
         self._device = next(iter(given.values())).device
 
     def read(self, step: steps.Step) -> list[Any]:
-        def moved(constant: Tensor) -> Tensor:
-            return constant.to(self._device, self._dtype if constant.is_floating_point() else None)
+        def placed(constant: Tensor) -> Tensor:
+            return moved(constant, self._device, self._dtype if constant.is_floating_point() else constant.dtype)
 
-        return list(map_leaves(moved, super().read(step)))
+        return list(map_leaves(placed, super().read(step)))
 
     def pull_back(self, step: steps.Step, coefficients: Tensor, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         """The transposed Jacobian at `operands`, times `coefficients`.

@@ -13,6 +13,7 @@ from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.nodes import Kind, Node, ancestors
 from lightning_bounds.graph.operators import Operator, named_arguments, producer
 from lightning_bounds.graph.tracer import KEPT_WHOLE, operator_name
+from lightning_bounds.isolation.devices import float64_device
 from lightning_bounds.program import steps
 from lightning_bounds.program.activations import ACTIVATIONS, Activation
 from lightning_bounds.program.interpreter import Program
@@ -77,8 +78,12 @@ def is_constant(argument: Any) -> bool:
 
 
 def derived(function: Callable[..., Any], *arguments: Any) -> Node:
-    """A constant computed from others, anew at each evaluation."""
-    return Node(function, arguments)
+    """A constant computed from others, anew at each evaluation and on a device that has float64."""
+
+    def where_float64_exists(*values: Any) -> Any:
+        return function(*(v.to(float64_device(v.device)) if isinstance(v, Tensor) else v for v in values))
+
+    return Node(where_float64_exists, arguments)
 
 
 def out_of_place(node: Node) -> Node:

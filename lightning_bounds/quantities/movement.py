@@ -2,8 +2,8 @@
 
 import math
 import weakref
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +14,14 @@ from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import Quantity, QuantityState, Reading, StoredState
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
-from lightning_bounds.graph.inputs import host_copy, settings_in
-from lightning_bounds.graph.nodes import ModuleTensor, Node, ancestors, module_paths, stored_tensors
+from lightning_bounds.graph.inputs import settings_in
+from lightning_bounds.graph.nodes import ModuleTensor, ancestors, module_paths, stored_tensors
 from lightning_bounds.graph.outline import outline_digest
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
 from lightning_bounds.paths.weight_bounds import log10_distance_to, log10_input_factor
+from lightning_bounds.quantities.weight_copies import OnDevice, kept, on_host
 from lightning_bounds.robustness.output_change import log10_output_change
 
 _CHANGED = (
@@ -28,16 +29,6 @@ _CHANGED = (
     "number in the model, its operations, or the shapes of the examples."
 )
 _NEW_SHAPE = "The outputs' movement has no bound at a measurement in which validation shows a new shape of example."
-
-
-class OnDevice(dict[Node, Tensor]):
-    """Host copies of stored tensors, each moved to its original's device only while it is in use."""
-
-    def __init__(self, graph: Graph, copies: Mapping[str, Tensor]) -> None:
-        super().__init__({node: copies[name] for name, node in graph.stored.items() if name in copies})
-
-    def __getitem__(self, node: Node) -> Tensor:
-        return super().__getitem__(node).to(node.function().device)
 
 
 def has_weight_bound(measurement: Measurement) -> bool:
@@ -48,6 +39,10 @@ def has_weight_bound(measurement: Measurement) -> bool:
 
 def _fingerprint(tensors: list[Tensor]) -> float:
     return math.fsum(float(tensor.abs().sum(dtype=torch.float64)) for tensor in tensors)
+
+
+def _is_same(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and first.layout == torch.strided and torch.equal(first, second)
 
 
 def _has_python_numbers(graph: Graph) -> bool:
@@ -107,7 +102,8 @@ class Movement(Quantity):
         if self.state.fingerprint is not None:
             # A resumed run starts from the checkpoint's weights, which are often those of the last measurement.
             held = (found for module, path in module_paths(model).items() for found in stored_tensors(module, path))
-            self._copy = {reader.path: host_copy(tensor) for tensor, reader in held}
+            now = {reader.path: tensor for tensor, reader in held}
+            self._copy = kept(on_host(now), now)
 
     def check(self, measurement: Measurement) -> tuple[str, ...]:
         paths = measurement.paths
@@ -121,12 +117,13 @@ class Movement(Quantity):
         keys = self.check(measurement)
         captures = self._captures(measurement)
         now = {name: node.function() for paths in captures for name, node in paths.graph.stored.items()}
+        values = on_host(now)
         try:
             measurement.paths.require_finite_weights()
-            return self._compare(measurement, now, keys) if self._holds_last_weights(now) else Reading()
+            return self._compare(measurement, now, values, keys) if self._holds_last_weights(now) else Reading()
         finally:
-            self._copy, self.state = {}, _LastMeasurement()  # Freed first, so that there never are two copies.
-            self._copy = {name: host_copy(tensor) for name, tensor in now.items()}
+            self._copy, self.state = {}, _LastMeasurement()  # Freed first, so that a CPU never holds two copies.
+            self._copy = kept(values, now)
             outlines = [outline_digest(paths.graph) for paths in captures]
             self.state = _LastMeasurement(_fingerprint(list(self._copy.values())), outlines)
 
@@ -147,18 +144,21 @@ class Movement(Quantity):
         found = _fingerprint([self._copy[name] for name in now])
         return math.isfinite(found) and math.isclose(found, self.state.fingerprint or 0.0, rel_tol=1e-12)
 
-    def _compare(self, measurement: Measurement, now: dict[str, Tensor], keys: tuple[str, ...]) -> Reading:
-        shapes, points = measurement.shapes, measurement.points_graph
-        weights = {name: tensor for name, tensor in now.items() if isinstance(tensor, nn.Parameter)}
-        flips = sum(
-            int((weight.detach().cpu().sign() * self._copy[name].sign() < 0).sum()) for name, weight in weights.items()
-        )
+    def _compare(
+        self, measurement: Measurement, now: dict[str, Tensor], values: dict[str, Tensor], keys: tuple[str, ...]
+    ) -> Reading:
+        shapes = measurement.shapes
+        weights = {name: values[name] for name, tensor in now.items() if isinstance(tensor, nn.Parameter)}
+        flips = sum(int((weight.sign() * self._copy[name].sign() < 0).sum()) for name, weight in weights.items())
         share = flips / sum(weight.numel() for weight in weights.values()) if weights else math.nan
         reading = Reading({"path_metric/flipped_signs": share})
         if not all(self.state.has(paths.graph) for paths in self._captures(measurement)):
             reading.note("movement", _CHANGED, NoteKind.OMISSION)
             return reading
-        measured = log10_output_change(points, shapes.of_points.graph, OnDevice(points, self._copy))
+        # What has not changed, such as a frozen backbone, need not go back to the device.
+        changed = {name: self._copy[name] for name in now if not _is_same(self._copy[name], values[name])}
+        chunks = measurement.points_in_chunks(with_gradients=False)
+        measured = log10_output_change(chunks, shapes.of_points.graph, partial(OnDevice, copies=changed))
         reading.values = {"output_change/log10_measured": measured, **reading.values}
         if keys != self.keys or shapes.are_too_many:
             cause = (
@@ -168,7 +168,7 @@ class Movement(Quantity):
             )
             reading.note("movement", f"The outputs' movement is measured but not bounded: {cause}.", NoteKind.OMISSION)
             return reading
-        distance = max(log10_distance_to(paths, OnDevice(paths.graph, self._copy)) for paths in shapes.all())
+        distance = max(log10_distance_to(paths, OnDevice(paths.graph, changed)) for paths in shapes.all())
         upper = distance + log10_input_factor(measurement.paths.graph, measurement.input_bound)
         reading.values |= zip(self.keys[2:], (distance, upper, measurement.input_bound), strict=True)
         return reading

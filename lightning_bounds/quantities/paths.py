@@ -105,7 +105,8 @@ class MeasuredSlope(Quantity):
 
     def measure(self, measurement: Measurement) -> Reading:
         self.check(measurement)
-        return Reading({self.keys[0]: steepest_slope(measurement.points_graph, measurement.shapes.of_points.graph)})
+        chunks = measurement.points_in_chunks(with_gradients=True)
+        return Reading({self.keys[0]: steepest_slope(chunks, measurement.shapes.of_points.graph)})
 
 
 def path_quantities(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lightning_bounds.arguments import checked_integer
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
 from lightning_bounds.graph.capture import Network
+from lightning_bounds.isolation.devices import moved
 from lightning_bounds.isolation.model import untouched
 from lightning_bounds.robustness.threat import Norm, PerChannel, Region, Threat, checked_radii
 from lightning_bounds.robustness.victim import Victim, differentiating
@@ -59,7 +60,7 @@ class Attack:
         is_correct, classes = logits.argmax(1) == labels, logits.shape[1]
         others = logits.clamp(min=torch.finfo(logits.dtype).min).scatter(1, labels[:, None], -torch.inf)
         rivals = others.topk(min(self.restarts, classes - 1)).indices
-        radii = radii.to(source.device, torch.promote_types(source.dtype, torch.float32)).expand(len(source))
+        radii = moved(radii, source.device, torch.promote_types(source.dtype, torch.float32)).expand(len(source))
         result = AttackResult(source.clone(), is_correct, is_correct.clone(), is_correct & (radii > 0), classes)
         generator = torch.Generator().manual_seed(self.seed)
         for restart in range(self.restarts):

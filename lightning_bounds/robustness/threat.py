@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lightning_bounds.arguments import plain, plain_values
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.isolation.devices import moved
 
 Norm = Literal["linf", "l2"]
 PerChannel = float | Sequence[float] | Tensor
@@ -64,7 +65,7 @@ class Threat:
                     f"`{name}` has shape {tuple(given.shape)}, and an example {tuple(inputs.shape[1:])}. Give one "
                     "number, one per channel (an example's first dimension), or a tensor that broadcasts to an example."
                 ) from None
-            shaped.append(values.to(inputs.device, dtype))
+            shaped.append(moved(values, inputs.device, dtype))
         return shaped[0], shaped[1]
 
     def extent(self, inputs: Tensor) -> tuple[float, float, float]:

@@ -10,20 +10,18 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_bounds.errors import CannotMeasureError, users_code
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, tensors_in
+from lightning_bounds.isolation.devices import differentiable_kernels
 from lightning_bounds.targets.labels import class_logits
 
 
 @contextmanager
 def differentiating(model: nn.Module) -> Iterator[None]:
     """Allow gradients with respect to the inputs of a model in eval mode."""
-    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
+    has_recurrence = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    with differentiable_kernels(has_recurrence=has_recurrence), ExitStack() as stack:
         # A training step around the attack must not find, in autocast's cache, weights that the attack has cast.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
-        if any(isinstance(module, nn.RNNBase) for module in model.modules()):
-            # cuDNN's recurrent layers have no backward pass in eval mode.
-            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
-            torch.backends.cudnn.enabled = False
         yield
 
 

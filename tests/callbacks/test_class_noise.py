@@ -282,7 +282,7 @@ def main(folder):
     for name, window in (("plain", 1), ("accumulation", 2), ("mixed hardware", 1)):
         module = OwnShard()
         if name == "mixed hardware":
-            class_noise.hardware = lambda device: str(torch.distributed.get_rank())
+            class_noise.hardware_name = lambda device: str(torch.distributed.get_rank())
             randn = torch.randn
             torch.randn = lambda *a, randn=randn, **k: randn(*a, **k) * (1 + torch.distributed.get_rank())
         options = {"accelerator": "cpu", "devices": 2, "strategy": DDPStrategy(), "use_distributed_sampler": False}

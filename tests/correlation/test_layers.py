@@ -9,13 +9,13 @@ from torch.nn.utils import parametrizations, prune
 
 from lightning_bounds import CannotMeasureError, layer_correlations
 from lightning_bounds.correlation import estimators
-from tests.helpers.correlation import all_rows
+from tests.helpers.correlation import all_rows, defined
 from tests.helpers.models import Function
 from tests.oracles import correlation as oracle
 
 
 def alignment(incoming, outgoing):
-    return estimators.alignment(all_rows(incoming), all_rows(outgoing))
+    return defined(estimators.alignment(all_rows(incoming), all_rows(outgoing)))
 
 
 def assert_pair(result, name, incoming, outgoing):
@@ -143,16 +143,18 @@ def test_undefined_statistics_have_no_value(dtype):
     assert alignment(orthogonal, generic) is None
     assert alignment(generic, generic) == pytest.approx(1)
     assert alignment(generic[:3], generic[:3]) is None
-    assert estimators.pearson_and_cosine(all_rows(torch.full_like(generic, 0.1)), all_rows(generic)) == (None, None)
-    assert estimators.within_layer_correlation(generic[:, :1, None]) is None
-    assert estimators.within_layer_correlation(torch.zeros_like(generic)[..., None]) is None
+    assert all(
+        map(torch.isnan, estimators.pearson_and_cosine(all_rows(torch.full_like(generic, 0.1)), all_rows(generic)))
+    )
+    assert estimators.within_layer_correlation(generic[:, :1, None]).isnan()
+    assert estimators.within_layer_correlation(torch.zeros_like(generic)[..., None]).isnan()
 
 
 def test_independent_weights_read_as_chance():
     values = [alignment(*torch.randn(2, 50, 30)) for _ in range(200)]
     assert abs(statistics.fmean(values)) < 0.01
     assert statistics.stdev(values) == pytest.approx(1.5 / 50, rel=0.25)
-    within = estimators.within_layer_correlation(torch.randn(3000, 200, 1))
+    within = estimators.within_layer_correlation(torch.randn(3000, 200, 1)).item()
     assert within == pytest.approx(math.sqrt(2 / (math.pi * 200)), rel=0.01)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lightning_bounds.isolation.devices import block_entries
 from lightning_bounds.program import steps
 from lightning_bounds.program.activations import Activation
 from lightning_bounds.program.interpreter import Domain, Value
@@ -37,8 +38,9 @@ class PathDomain(Domain[Value]):
         return self.extreme(step, x)  # A mean is no larger, and moves no faster, than the most extreme of its entries.
 
     def linear(self, step: steps.Linear, x: Value, weight: Any) -> Value:
-        if (axis := step.axis) is None or weight.shape.numel() <= _BLOCK_ENTRIES:
+        entries = block_entries(weight.shape.numel(), weight.device, on_host=_BLOCK_ENTRIES)
+        if (axis := step.axis) is None or weight.shape.numel() <= entries:
             return self.linear_block(x, weight, step.function)
-        rows = max(1, _BLOCK_ENTRIES // weight.shape[1:].numel())
+        rows = max(1, entries // weight.shape[1:].numel())
         blocks = [self.linear_block(x, block, step.function) for block in weight.split(rows)]
         return self.move(steps.Move(origin=step.origin, function=lambda *parts: torch.cat(parts, axis)), *blocks)

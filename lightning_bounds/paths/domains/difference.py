@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.isolation.devices import moved
 from lightning_bounds.paths.domains.base import LipschitzFunction, PathDomain, Reader
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.numbers.logarithms import LogNumbers, log_add
@@ -30,13 +31,17 @@ class Both:
     def shape(self) -> torch.Size:
         return self.first.shape
 
+    @property
+    def device(self) -> torch.device:
+        return self.first.device
+
     def split(self, rows: int) -> list["Both"]:
         return list(map(Both, self.first.split(rows), self.second.split(rows)))
 
     def shared_and_excesses(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """abs(mu), and how far each set's magnitudes lie above it."""
         first, second = (
-            t.to(device) if t.is_floating_point() else t.to(device).double() for t in (self.first, self.second)
+            moved(t, device, t.dtype if t.is_floating_point() else torch.float64) for t in (self.first, self.second)
         )
         first_size, second_size = first.abs(), second.abs()
         shared = torch.minimum(first_size, second_size).masked_fill_(first.signbit() != second.signbit(), 0).double()
@@ -54,8 +59,8 @@ class Carried(NamedTuple):
 class Differences(PathDomain[Carried]):
     """M and D, for the two sets of constants that `first` and `second` read."""
 
-    def __init__(self, device: torch.device, first: Reader, second: Reader) -> None:
-        self._numbers = LogNumbers(device)
+    def __init__(self, numbers: LogNumbers, first: Reader, second: Reader) -> None:
+        self._numbers = numbers
         self._sums = PathSums(self._numbers)
         self._readers = first, second
 

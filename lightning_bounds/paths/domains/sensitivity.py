@@ -23,9 +23,6 @@ class Sensitivities(PathSums):
 
     missing_primitive = "it is bounded only on a box of inputs (pass `input_bound`)"
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(LogNumbers(device))
-
     def source(self, step: steps.Source, limit: Tensor | None) -> Any:
         return self.numbers.full(step.shape, float(step.is_primary))
 
@@ -46,8 +43,8 @@ class Sensitivities(PathSums):
 class _Magnitudes(PathSums):
     """M: the path-norm's pass from the corner of the box, capped by bounded functions."""
 
-    def __init__(self, device: torch.device, input_bound: float) -> None:
-        super().__init__(LogNumbers(device))
+    def __init__(self, numbers: LogNumbers, input_bound: float) -> None:
+        super().__init__(numbers)
         self._input_bound = input_bound
 
     def source(self, step: steps.Source, limit: Tensor | None) -> Any:
@@ -79,9 +76,9 @@ def _on_both(primitive: str) -> Callable[..., Bounded]:
 class BoxSensitivities(PathDomain[Bounded]):
     """S and M for inputs with no entry above `input_bound` in absolute value."""
 
-    def __init__(self, device: torch.device, input_bound: float) -> None:
-        self.parts = Sensitivities(device), _Magnitudes(device, input_bound)
-        self._numbers = LogNumbers(device)
+    def __init__(self, numbers: LogNumbers, input_bound: float) -> None:
+        self.parts = Sensitivities(numbers), _Magnitudes(numbers, input_bound)
+        self._numbers = numbers
 
     source = _on_both("source")
     constant = _on_both("constant")

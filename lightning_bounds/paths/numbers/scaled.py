@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lightning_bounds.isolation.devices import as_float64, moved
 from lightning_bounds.paths.numbers.logarithms import log_of
 
 _MOST_TERMS = 2.0**24
@@ -102,16 +103,16 @@ class ScaledNumbers:
         def log_smallest_term() -> float:
             terms = [math.inf]
             if log_gain > -math.inf:
-                spread = 0.0 if scale is None else self.q * _log_smallest(scale.double()) - log_factor
+                spread = 0.0 if scale is None else self.q * _log_smallest(as_float64(scale)) - log_factor
                 terms += [spread, spread + log_gain + min(0.0, _log_smallest(x.data))]
             if shift is not None:
-                terms.append(self.q * _log_smallest(shift.double()) - log_scale)
+                terms.append(self.q * _log_smallest(as_float64(shift)) - log_scale)
             return min(terms)
 
         return self._checked(data, log_scale, gain * x.loss, x.largest, log_smallest_term)
 
     def linear(self, x: Scaled, weight: Tensor, function: Callable[[Tensor, Tensor], Tensor]) -> Scaled:
-        powers = self._powers(weight.to(self.device, self.dtype))
+        powers = self._powers(moved(weight, self.device, self.dtype))
         # An output reads each weight at most once.
         loss = x.loss * (powers.sum().item() + self._tiny * powers.numel()) if x.loss else 0.0
 
@@ -152,7 +153,7 @@ class ScaledNumbers:
         """`abs(constant) ** q` over its largest entry, and the logarithm of that entry."""
         if constant is None:
             return None, 0.0
-        magnitudes = constant.to(self.device, torch.float64).abs()
+        magnitudes = moved(constant, self.device, torch.float64).abs()
         largest = magnitudes.max().item() if magnitudes.numel() else 0.0
         magnitudes = magnitudes / (largest or 1.0)
         return magnitudes if self.q == 1 else magnitudes**self.q, self.q * _log(largest)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from torch.optim import LBFGS, Optimizer
 
@@ -33,10 +32,6 @@ def require_supported(trainer: Trainer) -> None:
         )
     if any(isinstance(optimizer, LBFGS) for optimizer in trainer.optimizers):
         raise ConfigurationError("ClassGradientNoise does not support LBFGS, whose line search needs exact gradients.")
-
-
-def hardware(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
 
 
 def remaining_loss_scale(trainer: Trainer, optimizer: Optimizer) -> float:

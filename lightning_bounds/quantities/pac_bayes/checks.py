@@ -21,7 +21,7 @@ def _differ(first: Tensor, second: Tensor, *, up_to_scale: bool = False) -> bool
     if first.shape != second.shape:
         return True
     tolerance = 0.05 if min(first.itemsize, second.itemsize) < 4 else 3e-3
-    sides = [side.double().reshape(len(side), -1) for side in (first, second)]
+    sides = [side.cpu().double().reshape(len(side), -1) for side in (first, second)]
     if up_to_scale:
         sides = [side - side.mean(1, keepdim=True) if side.shape[1] > 1 else side for side in sides]
         sides = [nn.functional.normalize(side.flatten(), dim=0) for side in sides]
@@ -33,7 +33,7 @@ def _any_differ(pairs: list[tuple[Tensor, Tensor]]) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    return value.double() if isinstance(value, Tensor) else value
+    return value.cpu().double() if isinstance(value, Tensor) else value
 
 
 def require_function_of_weights(

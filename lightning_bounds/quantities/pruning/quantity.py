@@ -82,7 +82,7 @@ class Pruning(Quantity):
 
     def measure(self, measurement: Measurement) -> Reading:
         names, left_out = self._prunable(measurement)
-        paths, points = measurement.paths, measurement.points_graph
+        paths, points = measurement.paths, measurement.points_in_chunks(with_gradients=False)
         # In float32, rounding alone could swap two weights at the threshold.
         scores = {name: score for name, score in magnitude_scores(paths, torch.float64).items() if name in names}
         steps = self._plan.steps_due(measurement.trainer.current_epoch + measurement.ends_epoch)
@@ -98,7 +98,7 @@ class Pruning(Quantity):
         dropped = sum(int((~mask).sum()) for mask in masks.values())
         choice = _Choice(packed_masks=packed(masks), steps=steps)
         choice.values[self.keys[0]] = dropped / sum(mask.numel() for mask in masks.values())
-        choice.values[self.keys[2]] = log10_output_change(points, measurement.shapes.of_points.graph, masked(points))
+        choice.values[self.keys[2]] = log10_output_change(points, measurement.shapes.of_points.graph, masked)
         try:
             distance = max(log10_distance_to(own, masked(own.graph)) for own in measurement.shapes.all())
         except CannotMeasureError as refusal:  # The pruning itself needs only the first shape.

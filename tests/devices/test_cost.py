@@ -1,0 +1,103 @@
+"""What `BoundsMonitor()` costs an accelerator: memory, and waits of the host."""
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.models import resnet18
+
+import lightning_bounds as lb
+from tests.helpers import devices
+from tests.helpers.devices import DEVICE, HOST, assert_same, needs_simulator, peak_bytes, trained
+from tests.helpers.harness import Classifier
+
+ALL_KEYS = {
+    *("lipschitz/log10_upper", "lipschitz/log10_measured", "path_norm/log10_l2", "path_metric/log10_upper"),
+    *("output_change/log10_measured", "cross_layer/alignment", "class_gap/worst"),
+}
+
+
+class PlainDescent(Classifier):
+    """An optimizer without state leaves the monitor the least room."""
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([weight for weight in self.parameters() if weight.requires_grad], lr=1e-3)
+
+
+def full_resnet():
+    return resnet18(num_classes=3)
+
+
+def narrow_resnet():
+    """ResNet-18 with a sixteenth of the channels."""
+    model = full_resnet()
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            inputs = 3 if module is model.conv1 else module.in_channels // 16
+            module.weight = nn.Parameter(4 * module.weight.data[: module.out_channels // 16, :inputs])
+        elif isinstance(module, nn.BatchNorm2d):
+            module.__init__(module.num_features // 16)
+    model.fc = nn.Linear(32, 3)
+    return model
+
+
+def convolutions():
+    """Its activations outweigh its weights."""
+    blocks = [part for _ in range(4) for part in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True))]
+    return nn.Sequential(nn.Conv2d(3, 8, 1), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 3))
+
+
+def two_epochs(device, build, callback, *, batch_size, side=32, batches=1, module=PlainDescent, is_frozen=False):
+    def built():
+        model = build().requires_grad_(not is_frozen)
+        list(model.children())[-1].requires_grad_()
+        return model
+
+    count = max(16, batches * batch_size)
+    images = torch.rand(count, 3, side, side, generator=torch.Generator().manual_seed(0))
+    loader = DataLoader(TensorDataset(images, torch.arange(count) % 3), batch_size)
+    return trained(device, built, callback, module=module, data=(loader, loader), limit_val_batches=batches)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("build", "is_frozen", "batch_size", "side"),
+    [
+        (full_resnet, True, 4, 32),
+        (convolutions, False, 16, 16),
+        slow(full_resnet, False, 4, 32),
+        *(slow(full_resnet, is_frozen, *size) for is_frozen in (False, True) for size in ((32, 32), (16, 64))),
+    ],
+)
+def test_the_peak_memory_is_near_that_of_training(build, is_frozen, batch_size, side):
+    monitor, options = lb.BoundsMonitor(summary=False), {"batch_size": batch_size, "side": side, "is_frozen": is_frozen}
+    alone = peak_bytes(lambda: two_epochs(DEVICE, build, Callback(), **options))
+    monitored = peak_bytes(lambda: two_epochs(DEVICE, build, monitor, **options))
+    assert monitor.history[-1].keys() >= ALL_KEYS
+    assert monitored <= 1.25 * alone
+
+
+def test_blocks_and_chunks_give_the_cpus_values(monkeypatch):
+    monkeypatch.setattr("lightning_bounds.isolation.devices._SMALLEST_BLOCK", 200)
+    found, expected = (
+        two_epochs(device, convolutions, lb.BoundsMonitor(summary=False), batch_size=8, side=4)
+        for device in (DEVICE, HOST)
+    )
+    assert_same(found, expected)
+
+
+@needs_simulator
+@pytest.mark.parametrize("build", [narrow_resnet, slow(full_resnet)])
+def test_a_measurement_of_resnet18_makes_few_syncs(build):
+    class Counting(PlainDescent):
+        def on_train_epoch_start(self):
+            devices.simulator.state.syncs.clear()
+
+    history = two_epochs(DEVICE, build, lb.BoundsMonitor(summary=False), batch_size=16, batches=2, module=Counting)
+    assert history[-1].keys() >= ALL_KEYS
+    syncs = devices.simulator.state.syncs
+    assert 0 < syncs.total() <= 150, syncs.most_common(10)
