@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 # Only CUDA's allocator has an error class of its own. The others raise a RuntimeError with one of these texts.
 _OUT_OF_MEMORY = ("DefaultCPUAllocator:", "out of memory", "_STATUS_ALLOC_FAILED")
+_MEASURE_A_PART = "Measure a part of the model that lacks them; a monitor takes its name as `submodule=`."
 
 
 class ConfigurationError(ValueError):
@@ -48,17 +50,16 @@ class UnsupportedOperation:
 class UnsupportedModelError(CannotMeasureError):
     """Lists every operation that cannot be bounded, with its module path."""
 
-    def __init__(self, operations: Iterable[UnsupportedOperation]) -> None:
-        self.operations = tuple(dict.fromkeys(operations))
+    def __init__(self, operations: Iterable[UnsupportedOperation], *, advice: str = _MEASURE_A_PART) -> None:
+        self.operations, self.advice = tuple(dict.fromkeys(operations)), advice
         modules = defaultdict(list)
         for operation in self.operations:
             modules[operation.operator, operation.reason].append(operation.module)
         lines = [f"- {operator} in {', '.join(paths)}: {reason}" for (operator, reason), paths in modules.items()]
-        advice = "Measure a part of the model that lacks them; a monitor takes its name as `submodule=`."
-        super().__init__("\n".join(["These operations cannot be bounded:", *lines, advice]))
+        super().__init__("\n".join(["These operations cannot be bounded:", *lines, advice]).rstrip())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.operations,)
+        return partial(type(self), advice=self.advice), (self.operations,)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

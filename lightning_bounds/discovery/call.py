@@ -1,5 +1,6 @@
 """How a batch becomes a network's inputs, its scores and their targets."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,7 +18,13 @@ from lightning_bounds.graph.nodes import Node, ancestors, evaluate
 from lightning_bounds.isolation.devices import HOST, moved_together
 from lightning_bounds.isolation.state import preserved
 from lightning_bounds.targets.labels import class_labels, classification
-from lightning_bounds.targets.outcomes import Form, Outcomes, outcomes_of
+from lightning_bounds.targets.outcomes import HIGHEST_SCORE, DecisionRule, Form, Outcomes, outcomes_of
+
+
+def _origins(nodes: list[Node]) -> set[Any]:
+    """The places in the batch, and the stored tensors, among `nodes`."""
+    places = {node.args[1:] for node in nodes if node.name == "pick"}
+    return places | {id(node.function()) for node in nodes if node.name == "stored"}
 
 
 @dataclass(frozen=True)
@@ -32,15 +39,38 @@ class Task:
     form: Form
     # If a recorded Python number may be one of the batch's sizes: the shapes for which it is known to be right.
     fixed_shapes: tuple[tuple[int | None, ...], ...] | None = None
+    rule: DecisionRule = HIGHEST_SCORE
+    # Whether the step changes the scores by their labels before its loss. `scores` are those from before that.
+    has_label_margin: bool = False
+
+    @property
+    def summary(self) -> str:
+        sentences = [f"Scores and labels come from {self.found_in}."]
+        if self.form is not Form.CLASSES:
+            sentences.append(f"They are read as {self.form.value}.")
+        if self.rule.threshold != HIGHEST_SCORE.threshold:
+            sentences.append(f"Errors are counted at the step's own threshold, probability {self.rule.threshold:.4g}.")
+        if self.rule.top_k > 1:
+            sentences.append(f"The class gap counts top-{self.rule.top_k} errors, as the step's metric does.")
+        return " ".join(sentences)
 
     @cached_property
     def row_selectors(self) -> set[Any]:
         """What the targets depend on, if the step picks some of them by a mask or an index."""
         nodes = ancestors([self.targets])
-        if not any(node.name in ("__getitem__", "index_select") and len(node.operands) > 1 for node in nodes):
+        if not any(
+            node.name in ("__getitem__", "index_select", "narrow", "split") and len(node.operands) > 1 for node in nodes
+        ):
             return set()
-        places = {node.args[1:] for node in nodes if node.name == "pick"}
-        return places | {id(node.function()) for node in nodes if node.name == "stored"}
+        return _origins(nodes)
+
+    @cached_property
+    def masks(self) -> set[Any]:
+        """What the mask depends on, if the step applies one to its loss."""
+        if self.targets.name != "masked":
+            return set()
+        labels, mask = self.targets.args[:2]
+        return _origins(ancestors([mask])) - _origins(ancestors([labels]))
 
 
 @dataclass(frozen=True)
@@ -66,9 +96,7 @@ class ModelCall:
     def summary(self) -> str:
         shapes = [f"shape {tuple(t.shape[1:])}" if t.ndim > 1 else "one number" for t in tensors_in(self.example)]
         inputs = "examples of " if len(shapes) == 1 else f"{len(shapes)} inputs per example: "
-        task = f" Scores and labels come from {self.task.found_in}." if isinstance(self.task, Task) else ""
-        if isinstance(self.task, Task) and self.task.form is not Form.CLASSES:
-            task += f" They are read as {self.task.form.value}."
+        task = f" {self.task.summary}" if isinstance(self.task, Task) else ""
         return f"Measuring {self.description} on {inputs}{', '.join(shapes)}.{task}"
 
     def require_task(self) -> Task:
@@ -103,7 +131,8 @@ class ModelCall:
                 return not settings_in(node.args)
             return node.name in {*CONVERSIONS, "batch", "size", "arguments"}
 
-        return self.is_inferred and not all(map(is_fixed, self._nodes))
+        has_own_rule = isinstance(self.task, Task) and self.task.rule != HIGHEST_SCORE
+        return self.is_inferred and (has_own_rule or not all(map(is_fixed, self._nodes)))
 
     @property
     def outline(self) -> list[str]:
@@ -118,6 +147,15 @@ class ModelCall:
             raise CannotMeasureError(f"It needs one class per example, and the step has {task.form.value}.")
         return task
 
+    def _require_highest_score(self) -> Task:
+        """Margins, attacks and certificates are about the class with the highest score."""
+        if (threshold := (task := self.require_classes()).rule.threshold) != HIGHEST_SCORE.threshold:
+            raise CannotMeasureError(
+                f"It needs predictions by the highest score, and the step has the threshold {threshold:.4g}. Pass an "
+                f"`output_fn=` that subtracts {math.log(threshold / (1 - threshold)):.4g} from the logit of class 1."
+            )
+        return task
+
     def labels_of(self, batch: Any) -> Tensor:
         return class_labels(replay([self.require_classes().targets], {self.batch: batch})[0])
 
@@ -126,7 +164,7 @@ class ModelCall:
         inputs, labels = self.inputs_of(batch), self.labels_of(cloned(batch))
         if len(labels) != example_count(inputs):
             raise CannotMeasureError("The step scores only some rows of a batch. Use the loss's `ignore_index`.")
-        ignored = self.require_task().ignore_index
+        ignored = self._require_highest_score().ignore_index
         rows = [row for row, label in enumerate(labels[:limit].tolist()) if label != ignored]
         return take_examples(inputs, rows), labels[rows]
 
@@ -141,12 +179,17 @@ class ModelCall:
         scores, targets = replay([task.scores, task.targets], {self.batch: batch}, recording)
         return scores, targets
 
+    def class_count(self) -> int:
+        """The number of classes, if each example has one."""
+        task = replace(self.require_classes(), rule=HIGHEST_SCORE)
+        return replace(self, task=task).classify(cloned(self.first_batch))[0].shape[1]
+
     def classify(self, batch: Any) -> tuple[Tensor, Tensor]:
         """Logits and labels of the examples that the loss does not ignore."""
         return self.as_classes(*self.scores_of(batch), example_count(batch))
 
     def as_classes(self, scores: Tensor, targets: Tensor, examples: int) -> tuple[Tensor, Tensor]:
-        task = self.require_classes()
+        task = self._require_highest_score()
         logits, labels = classification(
             scores, targets, are_probabilities=task.are_probabilities, ignore_index=task.ignore_index
         )
@@ -168,7 +211,12 @@ class ModelCall:
         if task.form is Form.CLASSES:  # One transfer of a few numbers, where each check on a device would be a wait.
             scores, targets = moved_together([scores, targets], HOST)
         found = outcomes_of(
-            scores, targets, task.form, are_probabilities=task.are_probabilities, ignore_index=task.ignore_index
+            scores,
+            targets,
+            task.form,
+            are_probabilities=task.are_probabilities,
+            ignore_index=task.ignore_index,
+            rule=task.rule,
         )
         rows = len(torch.atleast_1d(targets))
         are_flattened = rows > examples > 0

@@ -10,6 +10,7 @@ from torch.nn import functional
 from torchmetrics import Metric
 
 from lightning_bounds.graph.nodes import Node
+from lightning_bounds.targets.outcomes import Form
 
 
 class Criterion(IntEnum):
@@ -18,7 +19,8 @@ class Criterion(IntEnum):
     LOSS = 0
     METRIC = 1
     COMPARISON = 2
-    REGRESSION = 3
+    HAND_WRITTEN = 3
+    REGRESSION = 4
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,25 @@ class CriterionCall:
     is_binary: bool = False
     loss: Tensor | None = None
     weight: Tensor | None = None
+    threshold: float | None = None
+    top_k: int | None = None
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """Possible scores and targets, as recorded computations. `decisions` are the classes that the step predicted."""
+    """Possible scores and targets, as recorded computations.
+
+    If the criterion was given predicted classes, `predictions` is their node and `decisions` their values. `form` and
+    `mask` are set where an experiment has shown them.
+    """
 
     criterion: CriterionCall
     scores: Node
     targets: Node | None
-    decisions: Tensor | None
+    predictions: Node | None = None
+    decisions: Tensor | None = None
+    form: Form | None = None
+    mask: tuple[Node, bool] | None = None
 
     @property
     def is_binary(self) -> bool:
@@ -88,5 +99,7 @@ def metric_call(metric: Metric, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if not family or len(tensors) != 2 or not all(isinstance(tensor, Tensor) for tensor in tensors):
         return None
     is_binary = any(base.__name__.startswith(("Binary", "Multilabel")) for base in family)
-    ignore_index = getattr(metric, "ignore_index", None)
-    return CriterionCall(Criterion.METRIC, type(metric).__name__, tensors[0], tensors[1], None, ignore_index, is_binary)
+    options: dict[str, Any] = {name: getattr(metric, name, None) for name in ("ignore_index", "threshold", "top_k")}
+    return CriterionCall(
+        Criterion.METRIC, type(metric).__name__, tensors[0], tensors[1], is_binary=is_binary, **options
+    )

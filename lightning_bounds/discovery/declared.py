@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_bounds.discovery import inference
+from lightning_bounds.discovery import network
 from lightning_bounds.discovery.call import ModelCall, Task, replay
+from lightning_bounds.discovery.decisions import with_decision_rule
 from lightning_bounds.discovery.observer import ModuleCall, StepObserver
-from lightning_bounds.discovery.recording import Recording, hooked
+from lightning_bounds.discovery.recording import Evaluating
+from lightning_bounds.discovery.task import are_probabilities, why_not_classes
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UserCodeError, users_code
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments, cloned, placed_tensors, tensor_at
@@ -52,13 +53,14 @@ def _default_model(root: nn.Module, has_forward: bool) -> nn.Module:
 def _declared_model(observer: StepObserver, part: nn.Module | None, has_forward: bool) -> tuple[Any, Any, str]:
     """What takes `batch_fn`'s inputs (a module, if it is one), how to get logits from its output, and its name."""
     paths = module_paths(observer.root)
-    if part is None:
+    candidate = network.best_candidate(observer.candidates)
+    output = observer.last_output if candidate is None else network.before_selections(candidate.scores)[-1]
+    if part is None and output is not None:
         with suppress(CannotMeasureError):
-            output = inference.network_output(observer, inference.best_candidate(observer))
-            calls = [node for node in inference.module_calls(output) if node in observer.weighted]
+            calls = [node for node in network.module_calls(output) if node in observer.weighted]
             if len(calls) != 1 or not isinstance(calls[0].function, ModuleCall):
-                network, _, description = inference.observed_network(observer, output)
-                return network.function, _only_logits, description
+                chained, _, description = network.observed_network(observer, output)
+                return chained.function, _only_logits, description
             is_picked = output.name == "pick" and output.operands[0] is calls[0]
             place = output.args[1:] if is_picked else None
             return calls[0].function.module, _picker(place), f"`{calls[0].name}`"
@@ -76,13 +78,20 @@ def _picker(place: tuple[Any, ...] | None) -> OutputFn:
     return pick
 
 
-def _network(root: nn.Module, model: Callable[..., Any], to_logits: OutputFn, name: str) -> Network:
+def require_tensor(logits: Any) -> None:
+    if not isinstance(logits, Tensor):
+        raise ConfigurationError(f"`output_fn` must return one tensor of logits, got {type(logits).__name__}.")
+
+
+def users_network(root: nn.Module, model: Callable[..., Any], output_fn: OutputFn | None, name: str) -> Network:
+    """`model`, then `output_fn`, as a network whose exceptions are the user's."""
+    to_logits = output_fn or (lambda output: output)
     return Network(root, users_code(name)(lambda *args, **kwargs: to_logits(model(*args, **kwargs))))
 
 
 def declared_call(
     observer: StepObserver,
-    evaluating: inference.Evaluating,
+    evaluating: Evaluating,
     part: nn.Module | None,
     batch_fn: BatchFn,
     output_fn: OutputFn | None,
@@ -106,14 +115,14 @@ def declared_call(
             f"`batch_fn`, then {description}, then `output_fn` failed on the first batch: {error}. `batch_fn` must "
             f"return (inputs, targets), with the inputs as {description} takes them."
         ) from error
-    inference.require_tensor(logits)
-    candidate = inference.best_candidate(observer, part)
-    task: Task | str | None = inference.why_not_classes(candidate)
+    require_tensor(logits)
+    candidate = network.best_candidate(observer.candidates, part)
+    task: Task | str | None = why_not_classes(observer, candidate)
     if not isinstance(labels, Tensor):
         task = f"`batch_fn` returned {type(labels).__name__} as targets, not a tensor of class labels."
     if task is None:
         form = Form.of(logits, labels, candidate.is_binary if candidate else None)
-        probabilities = inference.are_probabilities(observer, scores, form)
+        probabilities = are_probabilities(observer, scores, form)
         ignore_index = candidate.criterion.ignore_index if candidate else None
         task = Task(scores, targets, probabilities, ignore_index, "`batch_fn`", form)
         if form is Form.PIXELS and logits.shape[:-1] == labels.shape:
@@ -121,33 +130,9 @@ def declared_call(
                 f"With scores of shape {tuple(logits.shape)}, the classes could be the second or the last dimension. "
                 "Crop one of them in `batch_fn=` and `output_fn=`, or leave both out."
             )
-    network = _network(observer.root, model, to_logits, description)
+        elif output_fn is None:
+            task = with_decision_rule(observer, task, logits)
+    declared = users_network(observer.root, model, to_logits, description)
     return ModelCall(
-        network, description, example, observer.batch, inputs, task, observer.original_batch, is_inferred=False
-    )
-
-
-def narrowed_to(call: ModelCall, part: nn.Module, observer: StepObserver, output_fn: OutputFn | None) -> ModelCall:
-    """The call with `part` as its network, on the inputs that the model gives it. The scores stay the model's."""
-    root, name = observer.root, f"`{module_paths(observer.root)[part]}`"
-    if call.description == name:
-        return call
-
-    def reaching_part(arguments: Arguments) -> Arguments:
-        recording = Recording()
-        with hooked(root, [part], recording.before, recording.after):
-            arguments.passed_to(call.network.function)
-        return recording.calls[0].arguments if recording.calls else arguments
-
-    is_used = isinstance(call.task, Task) and inference.runs_through(call.task.scores, part)
-    task = call.task
-    if isinstance(task, Task) and not is_used:
-        task = f"The step's scores do not come from {name}. {inference.batch_fn_advice(observer, name)}"
-    # A module that the step does not run, such as an averaged copy, takes the same inputs as the one that it does.
-    example = observer.part_arguments or call.example
-    follows_batch = call.inputs is not None and (is_used or observer.part_arguments is None)
-    inputs = Node(reaching_part, (call.inputs,), name="arguments") if follows_batch else None
-    network = _network(root, part, output_fn if output_fn and not is_used else lambda output: output, name)
-    return replace(
-        call, network=network, description=name, example=example, inputs=inputs, task=task, has_fixed_inputs=False
+        declared, description, example, observer.batch, inputs, task, observer.original_batch, is_inferred=False
     )

@@ -1,5 +1,8 @@
 """Finds a mask from the batch by which a step leaves entries out of its loss, such as padding or missing labels."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -11,10 +14,6 @@ from lightning_bounds.isolation.devices import as_float64
 IGNORED = -100
 _KEEP_NONZERO = {"mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__", "__getitem__", "masked_select", "where"}
 _DROP_NONZERO = {"masked_fill", "masked_fill_"}
-
-
-def _node_of(observer: StepObserver, tensor: Tensor | None) -> Node | None:
-    return next((node for node, value in observer.values.items() if value is tensor), None)
 
 
 def _only_use(observer: StepObserver, node: Node | None) -> Node | None:
@@ -35,15 +34,36 @@ def _is_mask(observer: StepObserver, node: Node, targets: Tensor) -> bool:
     return not picks_a_side and bool((values == 0).any() | (values == 1).all())
 
 
-def loss_mask(observer: StepObserver, criterion: CriterionCall) -> tuple[Node, bool] | None:
+def _mask_from(index_into: Callable[..., Tensor], targets: Tensor, index: Any) -> Tensor:
+    positions = torch.arange(targets.numel(), device=targets.device).view(targets.shape)
+    return torch.isin(positions, index_into(positions, index))
+
+
+def _picked_entries(observer: StepObserver, use: Node, targets: Node) -> Node | None:
+    """A mask of the entries of a loss that `use` picks by positions or a count from the batch."""
+    loss, *index = use.operands
+    is_positional = all(node not in observer.values or observer.values[node].dtype != torch.bool for node in index)
+    if not any(node.kind is Kind.VARIABLE for node in index) or not observer.weighted.isdisjoint(index):
+        return None
+    if not is_positional or observer.values[loss].shape != observer.values[targets].shape:
+        return None
+    mask = Node(_mask_from, (use.function, targets, use.args[1]), name="picked")
+    if use in observer.after_python_read:
+        observer.after_python_read.add(mask)
+    return mask
+
+
+def loss_mask(observer: StepObserver, criterion: CriterionCall, targets: Node) -> tuple[Node, bool] | None:
     """The mask that the step applies to this loss, if any, and whether its nonzero entries are those that count."""
-    weight = _node_of(observer, criterion.weight) if criterion.is_binary else None
+    weight = observer.first_nodes.get(id(criterion.weight)) if criterion.is_binary else None
     if weight is not None and _is_mask(observer, weight, criterion.targets):
         return weight, True
     is_entrywise = criterion.loss is not None and criterion.loss.ndim > 0
-    use = _only_use(observer, _node_of(observer, criterion.loss)) if is_entrywise else None
+    use = _only_use(observer, observer.first_nodes.get(id(criterion.loss))) if is_entrywise else None
     if use is None or use.name not in _KEEP_NONZERO | _DROP_NONZERO:
         return None
+    if use.name == "__getitem__" and (picked := _picked_entries(observer, use, targets)) is not None:
+        return picked, True
     mask = next((operand for operand in use.operands if _is_mask(observer, operand, criterion.targets)), None)
     if mask is None or (use.name == "__getitem__" and observer.values[mask].dtype != torch.bool):
         return None

@@ -1,7 +1,7 @@
 """Records modules' arguments and outputs during the user's step, so that the model need not run again."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,9 @@ from torch import nn
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import Arguments, cloned, placed_tensors, settings_in
+
+# Gives the conditions under which the model may run without leaving a trace.
+Evaluating = Callable[[], AbstractContextManager[Any]]
 
 
 class CallMismatchError(CannotMeasureError):

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_bounds.discovery import inference
+from lightning_bounds.discovery.advice import batch_fn_advice
 from lightning_bounds.discovery.call import ModelCall, Task
-from lightning_bounds.discovery.declared import declared_call, narrowed_to
+from lightning_bounds.discovery.declared import declared_call
+from lightning_bounds.discovery.inference import infer_call
 from lightning_bounds.discovery.observer import StepObserver
 from lightning_bounds.discovery.recording import Recording
+from lightning_bounds.discovery.submodule import narrowed_to
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.failures import attempt, is_verdict, result_of
 from lightning_bounds.engine.options import Options
@@ -73,7 +75,7 @@ class Discovery:
         if not self.saw_held_out or self._held_out[0].unexplained is not None:
             return False
         call = self.known()
-        return is_verdict(call) if isinstance(call, Exception) else not _row_selectors(call)
+        return is_verdict(call) if isinstance(call, Exception) else not (_row_selectors(call) or _masks(call))
 
     def may_be_outdated(self, loader: int = 0) -> bool:
         """Whether the step has to be observed again before a measurement."""
@@ -126,7 +128,7 @@ class Discovery:
         else:
             self._training = call
             if 0 in self._held_out and self.may_be_outdated() and _updates(call, self.known()):
-                self._held_out[0] = replace(self._held_out[0], call=call)
+                self._held_out[0] = replace(self._held_out[0], call=_with_rule_of(self.known(), call))
         if isinstance(self._training, ModelCall):
             self._held_out = {loader: _reconciled(seen, self._training) for loader, seen in self._held_out.items()}
 
@@ -137,6 +139,27 @@ def _has_task(call: ModelCall | Exception) -> bool:
 
 def _row_selectors(call: ModelCall) -> set[Any]:
     return call.task.row_selectors if isinstance(call.task, Task) else set()
+
+
+def _masks(call: ModelCall) -> set[Any]:
+    return call.task.masks if isinstance(call.task, Task) else set()
+
+
+def _with_rule_of(old: ModelCall | Exception, new: ModelCall | Exception) -> ModelCall | Exception:
+    """Validation's threshold stays, since training seldom has the same metrics."""
+    if isinstance(old, ModelCall) and isinstance(old.task, Task) and isinstance(new, ModelCall):
+        return replace(new, task=replace(new.task, rule=old.task.rule)) if isinstance(new.task, Task) else new
+    return new
+
+
+def _score_other_rows(held_out: ModelCall, training: ModelCall) -> bool:
+    rows, masks = _row_selectors(held_out), _masks(held_out)
+    has_other_mask = (
+        bool(masks)
+        and bool(_masks(training) or _row_selectors(training))
+        and masks.isdisjoint(_masks(training) | _row_selectors(training))
+    )
+    return has_other_mask or (len(rows) > 1 and rows != _row_selectors(training))
 
 
 def _updates(new: ModelCall | Exception, old: ModelCall | Exception) -> bool:
@@ -152,7 +175,7 @@ def _reconciled(seen: _HeldOutCall, training: ModelCall) -> _HeldOutCall:
         if not isinstance(outcome, CannotMeasureError):  # Validation made the same module calls, so training's serves.
             call = outcome if isinstance(outcome, Exception) else training
     # On a graph with masks, repeating validation's call on the training batch would score validation's rows.
-    if isinstance(call, ModelCall) and len(rows := _row_selectors(call)) > 1 and rows != _row_selectors(training):
+    if isinstance(call, ModelCall) and _score_other_rows(call, training):
         call = replace(call, task="Training and validation choose the rows to score by different masks.")
     return replace(seen, call=call, unexplained=None)
 
@@ -168,10 +191,10 @@ def _call_seen_by(observer: StepObserver, trainer: Trainer, options: Options) ->
             call = declared_call(observer, own_pass, part, options.batch_fn, options.output_fn, has_forward)
         else:
             try:
-                call = inference.infer_call(observer, own_pass, part, options.output_fn)
+                call = infer_call(observer, own_pass, part, options.output_fn)
             except CannotMeasureError as error:
                 why = " (a compiled training step cannot be observed)" if trainer_access.is_compiled(trainer) else ""
-                raise CannotMeasureError(f"{error}{why}. {inference.batch_fn_advice(observer)}") from None
+                raise CannotMeasureError(f"{error}{why}.{batch_fn_advice(observer, own_pass)}") from None
             call = call if part is None else narrowed_to(call, part, observer, options.output_fn)
     if options.ignore_index is not None and isinstance(call.task, Task):
         return replace(call, task=replace(call.task, ignore_index=options.ignore_index))

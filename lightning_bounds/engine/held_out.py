@@ -107,8 +107,8 @@ class HeldOutPass:
                 if call.is_inferred:  # A step need not make the call that `batch_fn` describes.
                     self._discovery.contradict(loader)
                     raise CannotMeasureError(
-                        "The step gave its model other inputs than those inferred from its first batch. "
-                        "Pass `batch_fn=` to say what they are."
+                        "The step gave its model other inputs than those inferred from its first batch: it branches "
+                        "on the batch, or carries state. If they follow from the batch alone, say how with `batch_fn=`."
                     ) from None
             except CannotMeasureError:
                 pass  # A quantity that needs the scores will meet this refusal itself.

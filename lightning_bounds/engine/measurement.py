@@ -19,12 +19,13 @@ from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.failures import attempt, first_error, result_of
 from lightning_bounds.engine.held_out import HeldOutBatch
 from lightning_bounds.engine.modes import module_that_differs
+from lightning_bounds.engine.parts import with_boundable_part
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.engine.ranks import Ranks
 from lightning_bounds.engine.shapes import Shapes
 from lightning_bounds.engine.splits import Splits
 from lightning_bounds.engine.steps import evaluating
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.chunks import chunk_size, traced_in_chunks
 from lightning_bounds.graph.inputs import Arguments, example_count
@@ -170,9 +171,15 @@ class Measurement:
         return quantity.check(self) if only_check else quantity.measure(self)
 
     def _guarded(self, quantity: Quantity, loader: int, function: Callable[..., Any], *args: Any) -> Any:
-        if isinstance(outcome := attempt(function, *args), Exception):
+        if isinstance(outcome := attempt(function, *args), UnsupportedModelError):
+            outcome = attempt(self._with_advice, outcome)
+        if isinstance(outcome, Exception):
             self._errors[loader][quantity] = outcome
         return outcome
+
+    def _with_advice(self, error: UnsupportedModelError) -> UnsupportedModelError:
+        with self.trainer.precision_plugin.forward_context():
+            return with_boundable_part(error, self.call)
 
     def readers(self, loader: int) -> list[Quantity]:
         """The quantities that still want this held-out loader's batches."""

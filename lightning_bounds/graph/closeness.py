@@ -15,6 +15,9 @@ def agree(first: Tensor, second: Tensor, tolerance: float | None = None) -> bool
     """Whether the two are equal up to `tolerance`, by default up to what another kernel's rounding may cause."""
     if first.shape != second.shape:
         return False
+    if torch.strided not in (first.layout, second.layout):
+        first, second = (tensor.to_sparse_coo().coalesce() for tensor in (first, second))
+        return agree(first.indices(), second.indices()) and agree(first.values(), second.values(), tolerance)
     if first.dtype == second.dtype and first.device == second.device and torch.equal(first, second):
         return True
     if tolerance is None:

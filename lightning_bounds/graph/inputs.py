@@ -70,7 +70,7 @@ def tensor_at(tree: Any, *place: Any) -> Any:
     return tree
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, leaf_type: type = Tensor) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any, leaf_type: Any = Tensor) -> Any:
     """A copy of the structure with `function` applied to each leaf of the given type."""
     if isinstance(tree, leaf_type):
         return function(tree)

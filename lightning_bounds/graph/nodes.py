@@ -1,7 +1,7 @@
 """A recorded computation: nodes that refer to earlier nodes, and how to run them again."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -103,6 +103,16 @@ def ancestors(outputs: Iterable[Node], *, given: Iterable[Node] = ()) -> list[No
             stack.append((node, True))
             stack.extend((operand, False) for operand in reversed(node.operands))
     return order
+
+
+def rewired(outputs: Iterable[Node], replacements: dict[Node, Node]) -> dict[Node, Node]:
+    """The replacements, and a copy that uses them of each node on the way from them to `outputs`."""
+    copies = dict(replacements)
+    for node in ancestors(outputs, given=replacements):
+        if not copies.keys().isdisjoint(node.operands):
+            args, kwargs = map_leaves(lambda operand: copies.get(operand, operand), (node.args, node.kwargs), Node)
+            copies[node] = replace(node, args=args, kwargs=kwargs)
+    return copies
 
 
 def evaluate(

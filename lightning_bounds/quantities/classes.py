@@ -11,7 +11,6 @@ from lightning_bounds.dashboard.keys import distinct_tags, for_loader, loader_of
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import QuantityState, StoredState
 from lightning_bounds.errors import ConfigurationError
-from lightning_bounds.graph.inputs import cloned
 
 MAX_LOGGED_CLASSES = 100
 NEWLY_FOLLOWED = 10
@@ -62,7 +61,7 @@ class ClassTags:
     def check(self, measurement: Measurement) -> None:
         """Classify the batch that the call was found on, and count its classes."""
         with measurement.evaluating():
-            self.require_classes(measurement.call.classify(cloned(measurement.call.first_batch))[0].shape[1])
+            self.require_classes(measurement.call.class_count())
 
     def require_classes(self, classes: int) -> None:
         if self._tags is not None and len(self._tags) != classes:

@@ -38,6 +38,28 @@ class Form(Enum):
 
 
 @dataclass(frozen=True)
+class DecisionRule:
+    """How logits become predictions.
+
+    Of two classes, class 1 is predicted above the probability `threshold`. With `top_k`, a label among the k highest
+    scores counts as predicted, as in torchmetrics.
+    """
+
+    threshold: float = 0.5
+    top_k: int = 1
+
+    def predictions(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.threshold != 0.5:
+            return (logits.softmax(1)[:, 1] > self.threshold).long()
+        if self.top_k == 1:
+            return logits.argmax(1)
+        return labels.where((logits.topk(self.top_k).indices == labels[:, None]).any(1), logits.argmax(1))
+
+
+HIGHEST_SCORE = DecisionRule()
+
+
+@dataclass(frozen=True)
 class Outcomes:
     """One entry per scored example, pixel, or label of an example.
 
@@ -70,7 +92,13 @@ def _one_row_per_entry(scores: Tensor, targets: Tensor, form: Form) -> tuple[Ten
 
 
 def outcomes_of(
-    scores: Tensor, targets: Tensor, form: Form, *, are_probabilities: bool = False, ignore_index: int | None = None
+    scores: Tensor,
+    targets: Tensor,
+    form: Form,
+    *,
+    are_probabilities: bool = False,
+    ignore_index: int | None = None,
+    rule: DecisionRule = HIGHEST_SCORE,
 ) -> Outcomes:
     flat_scores, flat_targets = _one_row_per_entry(scores.detach(), targets.detach(), form)
     if form.class_axis is None and flat_scores.shape != flat_targets.shape:
@@ -83,8 +111,9 @@ def outcomes_of(
     places = places if len(labels) == len(given) else places[given != ignore_index]
     rows = places if form is Form.CLASSES else places // (len(given) // max(1, len(scores)) or 1)
     losses = -logits.log_softmax(1).gather(1, labels[:, None]).flatten()
+    predictions = rule.predictions(logits, labels)
     if form is Form.LABELS:
         count, is_plain = scores.shape[1], scores.shape[2:].numel() == 1
-        return Outcomes(places % count, labels, logits.argmax(1), losses, rows, count, True, is_plain)
+        return Outcomes(places % count, labels, predictions, losses, rows, count, True, is_plain)
     ones = torch.ones_like(labels)
-    return Outcomes(labels, ones, logits.argmax(1), losses, rows, logits.shape[1], False, form is Form.CLASSES)
+    return Outcomes(labels, ones, predictions, losses, rows, logits.shape[1], False, form is Form.CLASSES)

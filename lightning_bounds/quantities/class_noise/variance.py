@@ -58,7 +58,7 @@ class NoiseVariance:
         self._discovery.conclude()
         call = result_of(self._discovery.known())
         with evaluating(self._trainer):
-            count = call.classify(cloned(call.first_batch))[0].shape[1]
+            count = call.class_count()
         self._tags.require_classes(count)
         if self._classes[-1] >= count:
             raise ConfigurationError(f"`classes` has {self._classes[-1]}, but the model scores 0 to {count - 1}.")

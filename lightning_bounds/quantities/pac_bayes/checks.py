@@ -51,7 +51,8 @@ def require_function_of_weights(
                 "In eval mode an example's scores depend on the rest of its batch or on chance, so the errors are not "
                 "independent. BatchNorm needs running statistics, and dropout must be off."
             )
-        if _any_differ(examples.scores_under_other_labels(measurement, weights)):
+        has_margin = measurement.call.require_task().has_label_margin
+        if has_margin or _any_differ(examples.scores_under_other_labels(measurement, weights)):
             raise CannotMeasureError(
                 "An example's scores depend on its label, as under a margin loss, and no prediction can. Score "
                 "without the labels in `validation_step`, or say how with `batch_fn=`."
