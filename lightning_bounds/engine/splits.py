@@ -8,16 +8,15 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_bounds.discovery.call import ModelCall, Task
 from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.augmentation import is_augmented, without_augmentation
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.training_data import TrainingData
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
-from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import host_copy, map_leaves, settings_in, take_examples, tensors_in
+from lightning_bounds.graph.inputs import host_copy, map_leaves, settings_in, take_examples
 from lightning_bounds.isolation.journal import unchanged
 from lightning_bounds.isolation.state import preserved
 from lightning_bounds.sampling import loaders, samples
@@ -47,18 +46,6 @@ class Probe:
         with preserved(seed=0) if self.hook_owner is None else unchanged([self.hook_owner], seed=0):
             for part in self.parts:
                 part.visit(lambda batch: visitor(self.prepare(batch)))
-
-
-def is_augmented(trainer: Trainer, sample: LoaderSample, call: ModelCall) -> bool:
-    """Whether two reads give the model different inputs. A data set, collate function or transfer hook can augment."""
-
-    def read(seed: int) -> list[Tensor]:
-        batches: list[Any] = []
-        with unchanged([trainer_access.datamodule(trainer)], seed=seed):
-            sample.read(lambda batch: batches.append(trainer_access.transferred(trainer, batch)), seed=seed)
-            return tensors_in(batches if call.inputs is None else list(map(call.inputs_of, batches)))
-
-    return not all(agree(first, second, 0.0) for first, second in zip(read(0), read(1), strict=False))
 
 
 class Splits:
@@ -144,13 +131,17 @@ class Splits:
         """This rank's share of a class-stratified sample, or of all that the user's own loader holds."""
         if self.copies_training_batches and self._data.own():
             return self._copies(self._seen_in_training, "training")
-        return self._cached("stratified", lambda: self._stratify(call))
+        # Lightning may set validation up late, and until then its transform cannot stand in for augmentation.
+        has_validation = bool(trainer_access.held_out_loaders(self._trainer))
+        return self._cached(
+            "stratified" if has_validation else "stratified, before validation", lambda: self._stratify(call)
+        )
 
     def _stratify(self, call: ModelCall) -> Probe:
         found, is_given = self._fitting(call), bool(self._data.given())
         if not loaders.is_indexable(found[0]):
             return self._given_stream(found[0])
-        parts, sizes, is_distinct, augmented = [], Counter[int](), True, False
+        parts, sizes, is_distinct, augmented, is_cleaned = [], Counter[int](), True, False, False
         populations = [self._data.keys(loader) for loader in found]
         total, has_classes = sum(len(keys) for keys, _ in populations), call.require_task().form is Form.CLASSES
         for loader, (keys, is_shared) in zip(found, populations, strict=True):
@@ -164,7 +155,12 @@ class Splits:
                     call.require_task().ignore_index,
                     self._labels,
                 )
-            parts.append(LoaderSample(loader, chosen, share=self._share if is_shared else slice(None)))
+            clean = None
+            if is_augmented(self._trainer, LoaderSample(loader, chosen[:8]), call):
+                clean = without_augmentation(self._trainer, loader, chosen, call)
+                augmented, is_cleaned = augmented or clean is None, is_cleaned or clean is not None
+            share = self._share if is_shared else slice(None)
+            parts.append(LoaderSample(loader if clean is None else clean, chosen, share=share))
             sizes.update(
                 {
                     label: count / (self._trainer.world_size if is_shared else 1)
@@ -172,10 +168,10 @@ class Splits:
                 }
             )
             is_distinct &= is_shared
-            augmented |= is_augmented(self._trainer, LoaderSample(loader, chosen[:8]), call)
         origin = "the given `train_loader`" if is_given else "all training examples"
         if not is_given and total > self._options.probe_size:
             origin = f"a fixed {'class-stratified' if sizes else 'uniform'} sample of the {total:,} training examples"
+        origin += ", read with validation's transform in place of the augmentation" * is_cleaned
         return self._transferring(
             parts, origin, is_distinct_on_ranks=is_distinct, class_sizes=dict(sizes) or None, is_augmented=augmented
         )

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils import data
 
 from lightning_bounds.engine import trainer_access
+from lightning_bounds.engine.augmentation import is_augmented
 from lightning_bounds.engine.measurement import Measurement
-from lightning_bounds.engine.splits import is_augmented
 from lightning_bounds.engine.training_data import resolved
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.inputs import (
