@@ -40,6 +40,7 @@ from lightning_bounds.program.lowering import register_rule
 from lightning_bounds.quantities.pac_bayes.prior import snapshot_prior
 from lightning_bounds.robustness.attack import projected_gradient_attack
 from lightning_bounds.robustness.slope import log10_measured_slope
+from lightning_bounds.spectral.bound import log10_l2_lipschitz_bound
 
 __all__ = [
     "BoundsMonitor",
@@ -77,6 +78,7 @@ __all__ = [
     "group_cmi_bounds",
     "init",
     "layer_correlations",
+    "log10_l2_lipschitz_bound",
     "log10_lipschitz_bound",
     "log10_measured_slope",
     "log10_path_metric_bound",

@@ -260,7 +260,9 @@ def _lower_node(operation: Operation, graph: Graph, lowered: dict[Node, Step]) -
             return _masked_mean(operation, graph)
         if source.name not in RULES:
             raise NoBoundError("it has no rule (see `register_rule`)")
-        return RULES[source.name](operation)
+        step = RULES[source.name](operation)
+        # A rule that returns its argument as it is may still stand for a change of signs.
+        return operation.move(lambda x: x, step) if source.name in _INEXACT_RULES and step.is_exact else step
     except NoBoundError as refusal:
         # Keeping the operands lets one error list the problems before this one too.
         operands = [lowered[operand] for operand in source.operands if operand in lowered]

@@ -84,7 +84,7 @@ for name, options in MONITORS.items():
     case(name)(partial(monitored, getattr(lb, name), options))
 for name in (
     *("layer_correlations", "log10_lipschitz_bound", "log10_measured_slope", "log10_path_norm"),
-    *("log10_quantization_bound", "log10_sharpness_bound", "path_magnitude_scores"),
+    *("log10_l2_lipschitz_bound", "log10_quantization_bound", "log10_sharpness_bound", "path_magnitude_scores"),
 ):
     case(name)(lambda device, name=name: getattr(lb, name)(*problem(device)[:2]))
 for name in ("cross_layer_penalty", "path_norm_penalty", "within_layer_penalty"):
