@@ -1,5 +1,6 @@
 """`validate` and `test` on checkpoints."""
 
+import lightning
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from rich.console import Console
@@ -20,7 +21,8 @@ def test_each_checkpoint_is_recorded_under_its_own_epoch_and_step(stage, weights
         evaluate = getattr(make_trainer(monitor, logger=logger), stage)
         evaluate(Classifier(), loaders()[1], ckpt_path=tmp_path / f"epoch={epoch}.ckpt", verbose=False)
     *training, first, second = monitor.history
-    assert training == ([] if weights_only else live.history[:4])
+    restores_callbacks = not weights_only and not lightning.__version__.startswith("2.4")
+    assert training == (live.history[:4] if restores_callbacks else [])
     for record, expected in ((first, live.history[1]), (second, live.history[3])):
         assert [record[key] for key in ("epoch", "step", KEY)] == [expected[key] for key in ("epoch", "step", KEY)]
     assert [row["epoch"] for _, row in logger.rows if any("class_gap_error/" in key for key in row)] == [1, 3]

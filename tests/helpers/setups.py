@@ -169,7 +169,13 @@ class Setup:
 
 
 def compiled(backend):
-    return lambda: torch.compile(Classifier(), backend=backend)
+    def build():
+        module = Classifier()
+        if torch.__version__ < "2.7":  # Its compiler fails inside Lightning's `log`, with or without a monitor.
+            module.log = torch.compiler.disable(module.log)
+        return torch.compile(module, backend=backend)
+
+    return build
 
 
 SETUPS = {
