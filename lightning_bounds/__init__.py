@@ -18,6 +18,7 @@ from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.correlation.layers import layer_correlations
 from lightning_bounds.correlation.penalty import cross_layer_penalty, within_layer_penalty
 from lightning_bounds.dashboard.tables import summary_table
+from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, MonitorWarning, UnsupportedModelError
 from lightning_bounds.experiments.records import RecordError
 from lightning_bounds.experiments.results import gather_supersamples
@@ -51,6 +52,7 @@ __all__ = [
     "ClassGradientNoise",
     "ConfigurationError",
     "CrossLayerCorrelationMonitor",
+    "Finding",
     "MonitorWarning",
     "OutcomeCounts",
     "PacBayesMonitor",

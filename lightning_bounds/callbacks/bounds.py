@@ -34,7 +34,7 @@ class BoundsMonitor(MeasuringCallback):
         *,
         class_names: Iterable[str] | None = None,
         train_loader: Any = None,
-        probe_size: int = PROBE_SIZE,
+        probe_size: int | None = PROBE_SIZE,
         group_by: GroupBy | None = None,
         group_names: Iterable[str] | None = None,
         subtask_weights: SubtaskWeights | None = None,

@@ -19,11 +19,13 @@ class ClassGapMonitor(MeasuringCallback):
     measurements. Both splits are measured in eval mode on the same weights. Targets may be one class per example,
     several labels per example, or a class per pixel or token; the last get no intervals.
 
+    `findings` says which classes are in trouble and why, and `examples` gives the results for single examples.
+
     Args:
         class_names: One name per class, in label order. By default a class is logged under its index.
         train_loader: Clean training examples to measure on, all of them; or the name of a method of the DataModule
             or LightningModule that returns their loader. By default, a sample of the Trainer's training data.
-        probe_size: The size of that sample, which is fixed and stratified by class.
+        probe_size: The size of that sample, which is fixed and stratified by class. None for the whole training set.
         group_by: Also log the gap of each group. The position or key of the batch's item that holds an integer or a
             string per example, or a function of the batch that returns them.
         group_names: The names of the groups 0, 1, ...
@@ -47,7 +49,7 @@ class ClassGapMonitor(MeasuringCallback):
         *,
         class_names: Iterable[str] | None = None,
         train_loader: Any = None,
-        probe_size: int = PROBE_SIZE,
+        probe_size: int | None = PROBE_SIZE,
         group_by: GroupBy | None = None,
         group_names: Iterable[str] | None = None,
         subtask_weights: SubtaskWeights | None = None,

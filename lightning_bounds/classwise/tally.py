@@ -166,6 +166,15 @@ class OutcomeCounts:
         """
         return self._by_class(1)
 
+    def confusions(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The confusion matrix, without its zeros. It is not defined with `multilabel`.
+
+        Returns: The label, the prediction and the number of examples of each cell.
+        """
+        _, subjects, _, predictions, sums = self._table()
+        cells, counts = _summed(subjects * self.classes + predictions, sums[:1])
+        return cells // self.classes, cells % self.classes, counts[0]
+
     def negatives(self, class_sizes: Tensor | None = None) -> ClassTotals:
         """The counts of the examples that lack each class.
 

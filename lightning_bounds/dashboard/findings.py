@@ -2,24 +2,27 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.dashboard.records import Record, Records, group_of, interval, lipschitz_bound, worst_first
 from lightning_bounds.dashboard.wording import AUGMENTED, listed, power_of_ten
+from lightning_bounds.diagnosis.finding import Finding
 
 # A Lipschitz bound this many powers of ten above the measured slope rarely certifies a useful radius.
 _LOOSE = 2.0
 _SLIGHT = 0.02
+_HEADINGS = {
+    **{kind.name.lower(): kind.value for kind in NoteKind},
+    "class_gap": "Class gaps",
+    "group_gap": "Groups",
+    "lipschitz_bound": "Lipschitz bound",
+    "pac_bayes": "PAC-Bayes certificate",
+}
 
 
-@dataclass(frozen=True)
-class Finding:
-    """Something that a reader should take from the numbers. Its `kind` is shown as the heading."""
-
-    kind: str
-    text: str
-    advice: str = ""
+def heading(finding: Finding) -> str:
+    """The finding's kind in words."""
+    return _HEADINGS.get(finding.kind, finding.kind.replace("_", " ").capitalize())
 
 
 def _rounded_up(share: float) -> str:
@@ -41,21 +44,23 @@ def _class_gaps(record: Record) -> Iterator[Finding]:
     if abs(reweighted - record["class_gap/overall"]) > _SLIGHT / 2:
         overall += f" The splits have different class frequencies; with equal ones it would be {reweighted:+.1%}."
     outliers, worst = group_of(record, "class_gap_outlier"), _with_interval(record, "class_gap_error", ranked[0])
+    if errors := group_of(record, "class_error_validation"):
+        hardest = max(errors, key=errors.__getitem__)
+        overall += f" The highest {held_out.lower()} error is that of {hardest} ({errors[hardest]:.1%})."
     if above := [name for name in ranked if outliers.get(name, 0) > 0]:
         names = listed([_with_interval(record, "class_gap_error", name) for name in above])
-        advice = "Check the labels there, then add data or augmentation."
-        yield Finding("Class gaps", f"{overall} These classes have a larger gap than chance explains: {names}.", advice)
+        yield Finding("class_gap", f"{overall} These classes have a larger gap than chance explains: {names}.")
     else:
-        verdict = "Allowing for the number of classes, no class is worse than the typical one beyond noise."
+        verdict = "Allowing for the number of classes, no gap is above the typical one beyond noise."
         if "class_gap/outliers" not in record:
             verdict = "Pixels or tokens give no measure of noise."
-        is_real = (interval(record, "class_gap_error", ranked[0]) or (1, 1))[0] > 0 and reweighted > _SLIGHT
-        advice = "Regularise the whole model, or add data." * is_real
-        yield Finding("Class gaps", f"{overall} The largest gap is that of {worst}. {verdict}", advice)
+        yield Finding("class_gap", f"{overall} The largest gap is that of {worst}. {verdict}")
     if record.get("class_gap_probe/augmented"):
-        yield Finding(NoteKind.RESERVATION.value, AUGMENTED)
+        yield Finding("reservation", AUGMENTED)
     if groups := worst_first(record, "group_gap"):
-        yield Finding("Groups", f"The largest gap is that of {_with_interval(record, 'group_gap_error', groups[0])}.")
+        yield Finding(
+            "group_gap", f"The largest gap is that of {_with_interval(record, 'group_gap_error', groups[0])}."
+        )
 
 
 def _lipschitz(record: Record) -> Iterator[Finding]:
@@ -65,13 +70,13 @@ def _lipschitz(record: Record) -> Iterator[Finding]:
         text = f"{where} slope exceeds {power_of_ten(bound)}, and the steepest found is {power_of_ten(measured)}."
         if bound - measured < _LOOSE:
             yield Finding(
-                "Lipschitz bound", f"{text} The bound is at most {power_of_ten(bound - measured)} times too high."
+                "lipschitz_bound", f"{text} The bound is at most {power_of_ten(bound - measured)} times too high."
             )
         else:
             growth = group_of(record, "lipschitz_log10_growth")
             layers = listed(sorted(growth, key=lambda name: -growth[name])[:3])
             yield Finding(
-                "Lipschitz bound",
+                "lipschitz_bound",
                 f"{text} The bound is true but {power_of_ten(bound - measured)} times higher, so likely vacuous."
                 + (f" It grows most in {layers}." if layers else ""),
                 "Follow the measured slope."
@@ -83,7 +88,7 @@ def _lipschitz(record: Record) -> Iterator[Finding]:
         text += "." if clean is None else f", and {clean:.1%} correct."
         is_vacuous = certified == 0
         advice = "Lower `certified_radius`, or train with `path_norm_penalty`." * is_vacuous
-        yield Finding("Certified accuracy", text + " The certificate is vacuous." * is_vacuous, advice)
+        yield Finding("certified_accuracy", text + " The certificate is vacuous." * is_vacuous, advice)
 
 
 def _certificate(record: Record) -> Iterator[Finding]:
@@ -96,24 +101,25 @@ def _certificate(record: Record) -> Iterator[Finding]:
     if prior is not None:
         text += f" The prior alone gives {_rounded_up(prior)}."
     if bound < 0.5:
-        yield Finding("PAC-Bayes certificate", text)
+        yield Finding("pac_bayes", text)
     else:
         verdict = "vacuous" if bound > 0.99 else "weak"
-        yield Finding("PAC-Bayes certificate", f"{text} That is {verdict}.", "Train the prior on a part of the data.")
+        yield Finding("pac_bayes", f"{text} That is {verdict}.", "Train the prior on a part of the data.")
 
 
 def _robustness(record: Record) -> Iterator[Finding]:
     if (gap := record.get("robust/gap")) is not None:
         yield Finding(
-            "Robustness",
+            "robustness",
             f"Under attack the held-out error is at least {record['robust/validation_risk']:.1%}. The gap to the "
             f"training error is {gap:+.1%} under attack and {record['robust/natural_gap']:+.1%} without.",
         )
 
 
-def findings(history: Records, notes: Iterable[Note] = ()) -> list[Finding]:
-    """What the last record shows, then those of the `notes` that bear on what to do or to trust."""
+def findings(history: Records, notes: Iterable[Note] = (), diagnosed: Iterable[Finding] = ()) -> list[Finding]:
+    """Those `diagnosed` in the data, then the `notes` that bear on what to trust, then what the last record shows."""
     readers = (_class_gaps, _lipschitz, _certificate, _robustness)
     found = [finding for record in history[-1:] for read in readers for finding in read(record)]
     repeated = (note for note in notes if note.kind not in (NoteKind.SCOPE, NoteKind.OMISSION, NoteKind.COST))
-    return list(dict.fromkeys([*found, *(Finding(note.kind.value, note.text, note.advice) for note in repeated)]))
+    noted = (Finding(note.kind.name.lower(), note.text, note.advice) for note in repeated)
+    return list(dict.fromkeys([*diagnosed, *noted, *found]))

@@ -39,5 +39,11 @@ def interval(record: Record, group: str, name: str) -> tuple[float, float] | Non
     return None if low is None or high is None else (low, high)
 
 
+def error_and_count(record: Record, split: str, name: str) -> str:
+    """A class's error in "train" or "validation", such as "12% of 300"."""
+    error, count = record.get(f"class_error_{split}/{name}"), record.get(f"class_examples_{split}/{name}")
+    return "-" if error is None else f"{error:.0%}" + ("" if count is None else f" of {count:,.0f}")
+
+
 def lipschitz_bound(record: Record) -> float | None:
     return record.get("lipschitz/log10_upper", record.get("lipschitz/log10_upper_on_box"))  # type: ignore[no-any-return]

@@ -38,3 +38,14 @@ def as_markdown_text(text: str) -> str:
     '&#42;a&#42; &#60;b&#62;'
     """
     return re.sub(r"[^\w\s.,%:;/+'-]|_", lambda found: f"&#{ord(found[0])};", " ".join(text.split()))
+
+
+def as_markdown_with_code(text: str) -> str:
+    """Like `as_markdown_text`, except that names and simple arguments in backticks are shown as code.
+
+    >>> as_markdown_with_code("*a* `b_c=1`")
+    '&#42;a&#42; `b_c=1`'
+    """
+    parts = re.split(r"(`[\w.=]+`)", " ".join(text.split()))
+    escaped = (part if number % 2 else as_markdown_text(f".{part}.")[1:-1] for number, part in enumerate(parts))
+    return "".join(escaped)

@@ -9,7 +9,10 @@ import lightning.pytorch
 import pytorch_lightning
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_bounds.dashboard.notes import Note, NoteKind, as_texts
+from lightning_bounds.dashboard.findings import findings
+from lightning_bounds.dashboard.notes import as_texts
+from lightning_bounds.diagnosis.examples import Columns
+from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.checkpoint import EvaluatedCheckpoint
 from lightning_bounds.engine.mailbox import Mailbox
@@ -17,6 +20,7 @@ from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.quantity import Quantity
 from lightning_bounds.engine.run import MonitorRun
 from lightning_bounds.engine.splits import Splits
+from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.reporting.history import DETAIL_BYTES, History
 from lightning_bounds.reporting.reporter import Reporter
 
@@ -57,6 +61,34 @@ class MeasuringCallback(Callback):
         return as_texts(self._history.notes.values())
 
     @property
+    def findings(self) -> list[Finding]:
+        """What the latest measurement shows in the light of the earlier ones, in order of harm."""
+        self._collect()
+        return findings(self._history.records, self._history.notes.values(), self._history.diagnosed)
+
+    def examples(self, split: str) -> Columns:
+        """The latest results for single examples, as columns that `pandas.DataFrame` takes.
+
+        Args:
+            split: "train" for the examples of the probe, "validation" or "test".
+
+        Returns:
+            NumPy arrays: `index`, the position in the data set, or -1 where that cannot be known; `label`;
+            `prediction`; `loss`; `suspicion`, the loss averaged over the measurements, which is higher for examples
+            that are likelier mislabelled; and `path`, if the data set lists its files.
+        """
+        self._collect()
+        if split not in ("train", "validation", "test"):
+            raise ConfigurationError(f'`split` must be "train", "validation" or "test", got {split!r}.')
+        if split not in self._history.examples:
+            raise CannotMeasureError(
+                f'There is no record of the examples in "{split}". ClassGapMonitor and BoundsMonitor keep one from '
+                "their first measurement on, unless examples have several labels, pixels or tokens. No checkpoint "
+                "holds it."
+            )
+        return {name: column.copy() for name, column in self._history.examples[split].items()}
+
+    @property
     def state_key(self) -> str:
         return self._generate_state_key(prefix=self._options.prefix)
 
@@ -88,8 +120,7 @@ class MeasuringCallback(Callback):
         """Take over what a spawned process left. The next spawned one does so too, if the parent has not looked."""
         if (state := self._mailbox.receive()) is not None:
             self._restore(state)
-            for kind, *fields in state["notes"]:
-                self._history.add_note(Note(NoteKind[kind], *fields))
+            self._history.take_over(state)
 
     def __getstate__(self) -> dict[str, Any]:
         self._collect()
@@ -122,8 +153,7 @@ class MeasuringCallback(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.is_global_zero and trainer_access.forks_or_spawns(trainer):
-            notes = [(note.kind.name, note.subject, note.text, note.advice) for note in self._history.notes.values()]
-            self._pass_on(lambda _: self._mailbox.send({**self._stored(math.inf), "notes": notes}))
+            self._pass_on(lambda _: self._mailbox.send({**self._stored(math.inf), **self._history.unstored()}))
         self._end()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:

@@ -14,6 +14,7 @@ from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.discovery import Discovery
 from lightning_bounds.engine.failures import result_of
 from lightning_bounds.engine.ranks import is_spread_over_ranks, padding_in_batch
+from lightning_bounds.engine.splits import Probe
 from lightning_bounds.engine.steps import WrappedStep, evaluating
 from lightning_bounds.errors import CannotMeasureError, UserCodeError
 from lightning_bounds.graph.inputs import cloned, example_count, take_examples
@@ -34,6 +35,7 @@ class HeldOutBatch:
     is_distinct_on_ranks: bool
     padding: int = 0
     step_scores: tuple[Tensor, Tensor] | None = None
+    sample: Probe | None = None  # What it was drawn from, unless it belongs to the user's own pass.
 
     @property
     def examples(self) -> int:

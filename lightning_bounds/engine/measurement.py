@@ -212,7 +212,9 @@ class Measurement:
                 probe = self.splits.held_out(loader)
                 is_distinct = probe.is_distinct_on_ranks
                 probe.visit(
-                    lambda batch: self.add(loader, HeldOutBatch(self.trainer, call, batch, loader, is_distinct))
+                    lambda batch: self.add(
+                        loader, HeldOutBatch(self.trainer, call, batch, loader, is_distinct, sample=probe)
+                    )
                 )
 
         if self.readers(loader) and (error := attempt(lambda: visit(result_of(call)))):

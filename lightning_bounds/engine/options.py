@@ -1,5 +1,6 @@
 """The arguments that all monitors share, checked once."""
 
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal
@@ -26,7 +27,7 @@ class Options:
     on_unsupported: Literal["raise", "warn"] = "raise"
     summary: bool = False
     train_loader: Any = None
-    probe_size: int = PROBE_SIZE
+    probe_size: int | None = PROBE_SIZE
     ignore_index: int | None = None
     time_budget: float | None = None
     suggests_budget: bool = False  # Whether the callback takes `time_budget` at all.
@@ -41,7 +42,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.time_budget is not None:
             checked_number("time_budget", self.time_budget, above=0, most=1, example="0.01 for 1% of the run")
-        checked_integer("probe_size", self.probe_size)
+        if self.probe_size is not None:
+            checked_integer("probe_size", self.probe_size)
         checked_optional_integer("ignore_index", self.ignore_index, example=255)
         if self.on_unsupported not in ("raise", "warn"):
             raise ConfigurationError(f'`on_unsupported` must be "raise" or "warn", got {self.on_unsupported!r}.')
@@ -59,6 +61,11 @@ class Options:
                 "`train_loader` must be a DataLoader, or the name of a method of the DataModule or LightningModule "
                 f"that returns one; got {type(self.train_loader).__name__}."
             )
+
+    @property
+    def probe_limit(self) -> int:
+        """The most examples in a sample of a split."""
+        return self.probe_size or sys.maxsize
 
     def part_of(self, model: nn.Module) -> nn.Module | None:
         """The module that `submodule` names."""

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import nn
 
 from lightning_bounds.dashboard.notes import Note, NoteKind
+from lightning_bounds.diagnosis.examples import Columns
+from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.engine.held_out import HeldOutBatch
 
 if TYPE_CHECKING:
@@ -18,11 +20,16 @@ StoredState = Mapping[str, list[Any]]
 
 @dataclass
 class Reading:
-    """A quantity's result: `values` to log by key, `unlogged` ones for the history alone, and notes."""
+    """A quantity's result: `values` to log by key, `unlogged` ones for the history alone, and notes.
+
+    `findings` are about the data, in order of harm. `examples` are the columns of each split's examples.
+    """
 
     values: dict[str, float] = field(default_factory=dict)
     unlogged: dict[str, float] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    examples: dict[str, Columns] = field(default_factory=dict)
 
     def note(self, subject: str, text: str, kind: NoteKind = NoteKind.SCOPE, advice: str = "") -> None:
         self.notes.append(Note(kind, subject, text, advice))

@@ -345,4 +345,7 @@ class MonitorRun:
         if values:
             labels = {"epoch": self._trainer.current_epoch, "step": measurement.step} | self.labels
             self.reporter.record(labels, values, unlogged)
+            readings = [reading for reading in outcomes.values() if isinstance(reading, Reading)]
+            self.reporter.history.diagnosed = [finding for reading in readings for finding in reading.findings]
+            self.reporter.history.examples.update(pair for reading in readings for pair in reading.examples.items())
             offer(self._trainer, self.reporter.headlines(values))

@@ -1,7 +1,7 @@
 """The samples of the Trainer's data that monitors run the model on."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,8 @@ from lightning_bounds.discovery.call import ModelCall, Task
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.augmentation import is_augmented, without_augmentation
 from lightning_bounds.engine.options import Options
+from lightning_bounds.engine.sources import Sources
+from lightning_bounds.engine.steps import evaluating
 from lightning_bounds.engine.training_data import TrainingData
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import host_copy, map_leaves, settings_in, take_examples
@@ -37,9 +39,15 @@ class Probe:
     class_sizes: dict[int, float] | None = None
     is_augmented: bool = False
     hook_owner: object = None
+    population: int | None = None  # How many examples it was drawn from.
     # Found once for each probe: whether its inputs are on another scale than validation's, and its points for a call.
     is_on_another_scale: bool | None = None
     points: tuple[ModelCall, ProbePoints] | None = None
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether its batches were copied as they passed, so that any augmentation goes unnoticed."""
+        return any(isinstance(part, CopiedSample) for part in self.parts)
 
     def visit(self, visitor: Visitor) -> None:
         # Seeded, so that a resumed run sees what an unbroken one does, also through a hook that draws numbers.
@@ -57,11 +65,12 @@ class Splits:
         self._transfer: Callable[..., Any] = partial(trainer_access.transferred, trainer)
         self._options = options
         self._share = slice(trainer.global_rank, None, trainer.world_size)
-        self._seen_in_training = CopiedSample(options.probe_size)
-        self._seen_in_validation = defaultdict[int, CopiedSample](partial(CopiedSample, options.probe_size))
+        self._seen_in_training = CopiedSample(options.probe_limit)
+        self._seen_in_validation = defaultdict[int, CopiedSample](partial(CopiedSample, options.probe_limit))
         self._probes: dict[str, Probe] = {}
         self._labels = LabelFinder()
         self._loaded: object = None
+        self.sources = Sources(trainer, self._read)
         self.held_out_shapes: dict[str, Any] = {}
 
     def find_loaders(self) -> None:
@@ -103,11 +112,15 @@ class Splits:
         if (loaded := trainer_access.loaded_training_data(self._trainer)) is not self._loaded:
             self.held_out_shapes = self.held_out_shapes if self._loaded is None else {}
             self._loaded, self._probes = loaded, {}
-            self._seen_in_training = CopiedSample(self._options.probe_size)
+            self._seen_in_training = CopiedSample(self._options.probe_limit)
 
     def _transferring(self, parts: list[Any], origin: str, *, loader: int = 0, **properties: Any) -> Probe:
         transfer = partial(self._transfer, dataloader_idx=loader)
         return Probe(parts, transfer, origin, **properties, hook_owner=trainer_access.datamodule(self._trainer))
+
+    def _read(self, loader: DataLoader[Any], keys: Sequence[Any], visitor: Visitor) -> None:
+        with evaluating(self._trainer):
+            self._transferring([LoaderSample(loader, keys, keep=False)], "").visit(visitor)
 
     def _copies(self, sample: CopiedSample, split: str) -> Probe:
         if sample.examples == 0:
@@ -145,7 +158,7 @@ class Splits:
         populations = [self._data.keys(loader) for loader in found]
         total, has_classes = sum(len(keys) for keys, _ in populations), call.require_task().form is Form.CLASSES
         for loader, (keys, is_shared) in zip(found, populations, strict=True):
-            size = len(keys) if is_given else self._options.probe_size * len(keys) // max(total, 1)
+            size = len(keys) if is_given else self._options.probe_limit * len(keys) // max(total, 1)
             with unchanged([trainer_access.datamodule(self._trainer)]):
                 chosen, class_sizes = samples.stratified_keys(
                     loader,
@@ -169,16 +182,21 @@ class Splits:
             )
             is_distinct &= is_shared
         origin = "the given `train_loader`" if is_given else "all training examples"
-        if not is_given and total > self._options.probe_size:
+        if not is_given and total > self._options.probe_limit:
             origin = f"a fixed {'class-stratified' if sizes else 'uniform'} sample of the {total:,} training examples"
         origin += ", read with validation's transform in place of the augmentation" * is_cleaned
         return self._transferring(
-            parts, origin, is_distinct_on_ranks=is_distinct, class_sizes=dict(sizes) or None, is_augmented=augmented
+            parts,
+            origin,
+            is_distinct_on_ranks=is_distinct,
+            class_sizes=dict(sizes) or None,
+            is_augmented=augmented,
+            population=total,
         )
 
     def _given_stream(self, stream: Any) -> Probe:
         def build() -> Probe:
-            sample = samples.copied_from(stream, self._options.probe_size)
+            sample = samples.copied_from(stream, self._options.probe_limit)
             return self._transferring([sample], "the start of the given `train_loader`")
 
         return self._cached("given stream", build)
@@ -205,7 +223,7 @@ class Splits:
             loader = self._fitting(call)[0]
             if not loaders.is_indexable(loader):
                 return self._given_stream(loader)
-            keys = samples.shuffled(self._data.keys(loader)[0], self._options.probe_size)
+            keys = samples.shuffled(self._data.keys(loader)[0], self._options.probe_limit)
             return self._transferring(
                 [LoaderSample(loader, keys, keep=call.may_drift or not call.has_fixed_inputs)], "the training data"
             )
@@ -221,7 +239,9 @@ class Splits:
         def build() -> Probe:
             keys, is_shared = loaders.examples_of(found[0])
             share = self._share if is_shared else slice(None)
-            sample = LoaderSample(found[0], samples.shuffled(keys, self._options.probe_size), share=share)
-            return self._transferring([sample], "the validation data", loader=loader, is_distinct_on_ranks=is_shared)
+            sample = LoaderSample(found[0], samples.shuffled(keys, self._options.probe_limit), share=share)
+            return self._transferring(
+                [sample], "the validation data", loader=loader, is_distinct_on_ranks=is_shared, population=len(keys)
+            )
 
         return self._cached(f"held out {loader}", build)

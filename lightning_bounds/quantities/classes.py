@@ -78,5 +78,9 @@ class ClassTags:
             raise ConfigurationError(f"{name!r} is not among the `class_names`. Give those, or the class's label.")
         return self.names.index(name)
 
+    def name_of(self, index: int) -> str:
+        """The name to show in findings."""
+        return f"class {index}" if self._tags is None else self._tags[index]
+
     def __getitem__(self, index: int) -> str:
         return str(index) if self._tags is None else self._tags[index]

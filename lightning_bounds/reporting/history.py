@@ -3,11 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from lightning_bounds.dashboard.keys import is_headline
-from lightning_bounds.dashboard.notes import Note, Notes
+from lightning_bounds.dashboard.notes import Note, NoteKind, Notes
 from lightning_bounds.dashboard.records import Records
+from lightning_bounds.diagnosis.examples import Columns
+from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.errors import require_format
 
 FORMAT_VERSION = 1
@@ -28,11 +31,16 @@ def _unpack_into(records: list[dict[str, Any]], table: dict[str, Any]) -> None:
 
 
 class History:
-    """The records of past measurements, and the latest note of each kind on each subject."""
+    """The records of past measurements, and the latest note of each kind on each subject.
+
+    `diagnosed` are the latest findings about the data, and `examples` the latest columns by split.
+    """
 
     def __init__(self) -> None:
         self.records: list[dict[str, Any]] = []
         self.notes: Notes = {}
+        self.diagnosed: list[Finding] = []
+        self.examples: dict[str, Columns] = {}
 
     def add_note(self, note: Note) -> bool:
         """Whether it says anything new."""
@@ -52,9 +60,29 @@ class History:
             "details": _packed(self.records[len(self.records) - kept :], details),
         }
 
+    def unstored(self) -> dict[str, Any]:
+        """What checkpoints leave out and a spawned process hands back all the same, as tensors and builtins."""
+        return {
+            "notes": [(note.kind.name, note.subject, note.text, note.advice) for note in self.notes.values()],
+            "diagnosed": [vars(finding) for finding in self.diagnosed],
+            "examples": {
+                split: {name: c.tolist() if c.dtype == object else torch.from_numpy(c) for name, c in columns.items()}
+                for split, columns in self.examples.items()
+            },
+        }
+
+    def take_over(self, unstored: dict[str, Any]) -> None:
+        for kind, *fields in unstored["notes"]:
+            self.add_note(Note(NoteKind[kind], *fields))
+        self.diagnosed = [Finding(**fields) for fields in unstored["diagnosed"]]
+        for split, columns in unstored["examples"].items():
+            self.examples[split] = {
+                name: np.array(c, dtype=object) if isinstance(c, list) else c.numpy() for name, c in columns.items()
+            }
+
     def restore(self, state: dict[str, Any]) -> None:
         require_format(state, FORMAT_VERSION, "monitor state", "resume without this monitor")
-        labels = state["labels"]
+        labels, self.diagnosed = state["labels"], []
         self.records[:] = [dict(zip(labels, row, strict=True)) for row in zip(*labels.values(), strict=True)]
         _unpack_into(self.records, state["headlines"])
         _unpack_into(self.records, state["details"])

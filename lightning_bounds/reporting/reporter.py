@@ -20,7 +20,7 @@ from lightning_bounds.reporting.loggers import LoggerAdapter, Update, is_a
 from lightning_bounds.reporting.space import is_out_of_space, require_room, survive_full_folder
 from lightning_bounds.reporting.tensorboard import TensorBoardAdapter
 
-_ON_HELD_OUT = ("class_gap", "group_gap", "subtask_gap", "certified", "robust")
+_ON_HELD_OUT = ("class_gap", "class_error", "group_gap", "subtask_gap", "certified", "robust")
 _RESERVE = 16 << 20
 
 
@@ -102,7 +102,7 @@ class Reporter:
         if self._last_step is not None:
             from rich.console import Console
 
-            summary = summary_of(self.history.records, 5, self.history.notes.values())
+            summary = summary_of(self.history.records, 5, self.history.notes.values(), self.history.diagnosed)
             with suppress(OSError, ValueError):
                 Console().print(f"\n{self._name} {self._prefix}", style="bold", markup=False, highlight=False, end="")
                 Console().print("", summary)

@@ -12,12 +12,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import lightning_bounds.figures as figures
-from lightning_bounds.dashboard.findings import findings
+from lightning_bounds.dashboard.findings import findings, heading
 from lightning_bounds.dashboard.keys import KINDS, entry_of, without_loader
 from lightning_bounds.dashboard.layout import charted_tag, is_charted, layout
-from lightning_bounds.dashboard.notes import Note
 from lightning_bounds.dashboard.records import Records
-from lightning_bounds.dashboard.wording import as_markdown_text
+from lightning_bounds.dashboard.wording import as_markdown_text, as_markdown_with_code
+from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.isolation.state import preserved
 from lightning_bounds.reporting.loggers import LoggerAdapter, Update
@@ -47,7 +47,8 @@ class TensorBoardAdapter(LoggerAdapter):
         notes = update.history.notes.values()
         if update.has_new_notes:
             self._write_notes(dict.fromkeys(note.text for note in notes), update.step)
-        self._write_findings(update.history.records if update.keys else [], notes, update.step)
+        records, diagnosed = (update.history.records, update.history.diagnosed) if update.keys else ([], [])
+        self._write_findings(findings(records, notes, diagnosed), update.step)
 
     def recover(self) -> None:
         """A writer that has failed raises at every later call, so the logger is made to open another file."""
@@ -92,11 +93,11 @@ class TensorBoardAdapter(LoggerAdapter):
         text = textwrap.indent("\n\n".join(map(_wrapped, notes)), "    ")
         self.logger.experiment.add_text(f"{self._prefix}notes/{self._name}", text, step)
 
-    def _write_findings(self, records: Records, notes: Iterable[Note], step: int) -> None:
+    def _write_findings(self, found: Iterable[Finding], step: int) -> None:
         paragraphs = [
-            f"**{finding.kind}.** {as_markdown_text(finding.text)}"
-            + (f" *What to try:* {finding.advice}" if finding.advice else "")
-            for finding in findings(records, notes)
+            f"**{heading(finding)}.** {as_markdown_text(finding.text)}"
+            + (f" *What to try:* {as_markdown_with_code(finding.advice)}" if finding.advice else "")
+            for finding in found
         ]
         if paragraphs:
             self.logger.experiment.add_text(f"{self._prefix}findings/{self._name}", "\n\n".join(paragraphs), step)

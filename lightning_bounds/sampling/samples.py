@@ -69,13 +69,18 @@ class LoaderSample:
     def __init__(
         self, loader: DataLoader[Any], keys: Sequence[Any], *, share: slice = slice(None), keep: bool = True
     ) -> None:
-        self._loader = loader
+        self.loader = loader
         self._keys = in_batches(keys, batch_size_of(loader))[share]
         self._keep = keep
         self._cache: list[Any] | None = None
 
+    @property
+    def keys(self) -> list[Any]:
+        """Those of this rank's share, in the order in which they are visited."""
+        return [key for batch in self._keys for key in batch]
+
     def read(self, visitor: Visitor, *, seed: int = 0) -> None:
-        with reading(self._loader, self._keys, seed=seed, description=_MEASURING) as batches:
+        with reading(self.loader, self._keys, seed=seed, description=_MEASURING) as batches:
             for batch in batches:
                 visitor(batch)
 

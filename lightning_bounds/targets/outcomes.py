@@ -76,6 +76,7 @@ class Outcomes:
     classes: int
     is_multilabel: bool
     are_independent: bool
+    logits: Tensor | None = None  # With one class per entry.
 
 
 def _one_row_per_entry(scores: Tensor, targets: Tensor, form: Form) -> tuple[Tensor, Tensor]:
@@ -116,4 +117,4 @@ def outcomes_of(
         count, is_plain = scores.shape[1], scores.shape[2:].numel() == 1
         return Outcomes(places % count, labels, predictions, losses, rows, count, True, is_plain)
     ones = torch.ones_like(labels)
-    return Outcomes(labels, ones, predictions, losses, rows, logits.shape[1], False, form is Form.CLASSES)
+    return Outcomes(labels, ones, predictions, losses, rows, logits.shape[1], False, form is Form.CLASSES, logits)

@@ -25,7 +25,7 @@ def gaps(**classes):
             "explains: dog (+20.0%, 95% interval +10.0%",
             "cat",
         ),
-        (gaps(cat=0.05, dog=-0.3) | {"class_gap_outlier/dog": -1}, "no class is worse", "dog"),
+        (gaps(cat=0.05, dog=-0.3) | {"class_gap_outlier/dog": -1}, "no gap is above", "dog"),
         (gaps(cat=0.0) | {"class_gap_probe/augmented": 1}, "reads low", "probe_size"),
         ({"lipschitz/log10_upper": 2.0, "lipschitz/log10_measured": 1.0}, "at most 10 times too high", "vacuous"),
         (
@@ -55,7 +55,7 @@ def test_findings_follow_the_numbers(record, said, not_said):
 
 def test_the_kind_of_a_note_and_not_its_words_makes_it_a_finding():
     notes = [Note(NoteKind.SCOPE, "a", "Skipped nothing."), Note(NoteKind.SKIPPED, "b", "Measuring failed.")]
-    assert [(finding.kind, finding.text) for finding in findings([], notes)] == [("Not measured", "Measuring failed.")]
+    assert [(finding.kind, finding.text) for finding in findings([], notes)] == [("skipped", "Measuring failed.")]
 
 
 def test_a_printed_bound_is_never_below_the_real_one():

@@ -15,17 +15,27 @@ from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.dashboard.keys import for_loader
 from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.dashboard.wording import AUGMENTED
+from lightning_bounds.diagnosis.evidence import Evidence
 from lightning_bounds.engine.held_out import HeldOutBatch
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.engine.ranks import RankCounts, pooled
 from lightning_bounds.errors import ConfigurationError
-from lightning_bounds.graph.inputs import cloned
+from lightning_bounds.graph.inputs import cloned, example_count
+from lightning_bounds.quantities.class_gap.diagnosing import (
+    ClassGapState,
+    Occasion,
+    as_split,
+    has_examples,
+    held_out_log,
+    needed_inputs,
+)
 from lightning_bounds.quantities.class_gap.groups import Grouping
+from lightning_bounds.quantities.class_gap.log import ExampleLog
 from lightning_bounds.quantities.class_gap.values import gap_reading
-from lightning_bounds.quantities.classes import ClassTags, FollowedClasses, real_class_sizes
+from lightning_bounds.quantities.classes import ClassTags, real_class_sizes
 from lightning_bounds.sampling.points import differs_in_scale
-from lightning_bounds.targets.outcomes import Outcomes
+from lightning_bounds.targets.outcomes import Form, Outcomes
 
 SubtaskWeights = Sequence[float] | Mapping[str | int, float]
 
@@ -41,13 +51,17 @@ class _Part:
     class_sizes: dict[int, float] | None
     origin: str
     is_augmented: bool
+    occasion: Occasion
+    may_be_augmented: bool
     is_on_another_scale: bool = False
+    train_log: ExampleLog | None = None
+    held_out_log: ExampleLog | None = None
     held_out: dict[int, RankCounts[OutcomeCounts]] = field(default_factory=partial(defaultdict, RankCounts))
 
 
 class ClassGap(Quantity):
     title = "class gap"
-    state: FollowedClasses
+    state: ClassGapState
     on_every_rank = True
     works_sharded = True
     uses_held_out = True
@@ -55,12 +69,14 @@ class ClassGap(Quantity):
     uses_training_data = True
 
     def __init__(self, class_names: Iterable[str] | None, grouping: Grouping, subtask: SubtaskWeights | None) -> None:
-        self._tags = ClassTags(class_names)
+        self.tags = ClassTags(class_names)
         self._grouping = grouping
         self._subtask = plain_values(subtask)
-        self.state = FollowedClasses("followed_classes")
+        self.state = ClassGapState()
         self.latest: ClassGaps | None = None
+        self.evidence: Evidence | None = None  # Of the latest measurement, with its confusions and records.
         self.keys = tuple(f"class_gap/{name}" for name in ("worst", "mean", "overall", "reweighted", "outliers"))
+        self.keys += ("class_error/worst",)
         self.keys += ("group_gap/worst",) * grouping.is_wanted
         if subtask is not None:
             self.keys += tuple(f"subtask_gap/{end}" for end in ("error", "error_low", "error_high", "to_training"))
@@ -68,23 +84,25 @@ class ClassGap(Quantity):
     def _subtask_weights(self, classes: int) -> Tensor | None:
         if not isinstance(self._subtask, Mapping):
             return None if self._subtask is None else normalised_weights(self._subtask, classes)
-        given = {self._tags.index_of(name): weight for name, weight in self._subtask.items()}
+        given = {self.tags.index_of(name): weight for name, weight in self._subtask.items()}
         if outside := given.keys() - range(classes):
             raise ConfigurationError(f"`subtask_weights` names class {outside.pop()}, but there are {classes} classes.")
         return normalised_weights([given.get(index, 0.0) for index in range(classes)], classes)
 
-    def _count(self, tally: RankCounts[OutcomeCounts], batch: Any, outcomes: Callable[[], Outcomes]) -> OutcomeCounts:
+    def _count(self, tally: RankCounts[OutcomeCounts], batch: Any, score: Callable[[], Outcomes]) -> Outcomes:
         groups = self._grouping.of(batch) if self._grouping.is_wanted else None  # Before the model can edit the batch.
         tally.counts = tally.counts or OutcomeCounts()
-        tally.counts.add(outcomes(), groups)
-        return tally.counts
+        tally.counts.add(outcomes := score(), groups)
+        return outcomes
 
     def check(self, measurement: Measurement) -> tuple[str, ...]:
+        if measurement.trainer.current_epoch == 0 and not measurement.trainer.ckpt_path:
+            self.state = ClassGapState(self.state.followed)  # Another run says nothing about this one.
         batch = cloned(measurement.call.first_batch)
         measurement.call.require_task()
         with measurement.evaluating():
             counts = self._count(RankCounts(), batch, partial(measurement.call.outcomes, batch))
-            self._tags.require_classes(counts.classes)
+            self.tags.require_classes(counts.classes)
             self._subtask_weights(counts.classes)
             if not measurement.splits.copies_training_batches:
                 probe = measurement.splits.training(measurement.call)
@@ -100,12 +118,19 @@ class ClassGap(Quantity):
         def count(batch: Any) -> None:
             if probe.is_on_another_scale is None:
                 probe.is_on_another_scale = differs_in_scale(call, batch)
-            self._count(part.train, batch, partial(call.outcomes, batch))
+            examples, inputs = example_count(batch), needed_inputs(part.train_log, call, batch, measurement.trainer)
+            outcomes = self._count(part.train, batch, partial(call.outcomes, batch))
+            part.train_log = part.train_log if has_examples(outcomes) else None
+            if part.train_log is not None:
+                part.train_log.add(outcomes, examples, inputs)
 
         with measurement.evaluating():
             probe = measurement.splits.training(call)
             tally = RankCounts[OutcomeCounts](is_distinct=probe.is_distinct_on_ranks)
-            part = _Part(tally, probe.class_sizes, probe.origin, probe.is_augmented)
+            occasion, may_be_augmented = Occasion.of(measurement.trainer), probe.is_augmented or probe.is_copied
+            part = _Part(tally, probe.class_sizes, probe.origin, probe.is_augmented, occasion, may_be_augmented)
+            if call.require_task().form is Form.CLASSES:
+                part.train_log = ExampleLog(measurement.splits.sources.of_probe("train", probe, call))
             probe.visit(count)
         part.is_on_another_scale = bool(probe.is_on_another_scale)
         return part
@@ -113,11 +138,17 @@ class ClassGap(Quantity):
     def add(self, part: _Part, held_out: HeldOutBatch, measurement: Measurement) -> None:
         part.held_out[held_out.loader].is_distinct = held_out.is_distinct_on_ranks
         with torch.inference_mode(False):
-            self._count(part.held_out[held_out.loader], held_out.batch, held_out.outcomes)
+            outcomes = self._count(part.held_out[held_out.loader], held_out.batch, held_out.outcomes)
+            if held_out.loader or not has_examples(outcomes):
+                return
+            earlier = self.state.records.by_split.get("train")
+            log = part.held_out_log = part.held_out_log or held_out_log(held_out, measurement, part.train_log, earlier)
+            inputs = needed_inputs(log, held_out.call, held_out.batch, measurement.trainer)
+            log.add(outcomes, example_count(held_out.batch), inputs)
 
     def finish(self, parts: list[_Part], loader: int) -> Reading:
         train = pooled([part.train for part in parts], "training")
-        self._tags.require_classes(train.classes)
+        self.tags.require_classes(train.classes)
         known = (
             (part.class_sizes, part.train.counts.totals().examples if part.train.counts else None) for part in parts
         )
@@ -125,7 +156,7 @@ class ClassGap(Quantity):
         held_out = pooled([part.held_out[loader] for part in parts], "held-out")
         gaps = class_gaps(train, held_out, train_class_sizes=sizes, subtask_weights=weights)
         has_intervals = train.are_independent and held_out.are_independent
-        reading = gap_reading(gaps, self._tags, self._grouping, self.state, loader, has_intervals=has_intervals)
+        reading = gap_reading(gaps, self.tags, self._grouping, self.state.followed, loader, has_intervals=has_intervals)
         if loader:
             reading.unlogged = {}
             reading.notes = [replace(note, subject=for_loader(note.subject, loader)) for note in reading.notes]
@@ -135,7 +166,29 @@ class ClassGap(Quantity):
         else:
             self.latest = gaps
             _describe_training_side(reading, train, parts)
+            self._diagnose(reading, parts, train, held_out, sizes)
         return reading
+
+    def _diagnose(
+        self, reading: Reading, parts: list[_Part], train: OutcomeCounts, held_out: OutcomeCounts, sizes: Tensor
+    ) -> None:
+        first, records = parts[0], self.state.records
+        name, seen, unseen = first.occasion.held_out, None, None
+        if train.are_independent and held_out.are_independent:
+            seen = records.updated("train", [part.train_log for part in parts], first.train.is_distinct, reading)
+            unseen = records.updated(name, [p.held_out_log for p in parts], first.held_out[0].is_distinct, reading)
+        # Ranks that all counted the same examples have each added the classes' sizes.
+        replicas = sum(float(p.train.counts.totals().examples.sum()) for p in parts if p.train.counts)
+        self.evidence = Evidence(
+            as_split("train", train, seen),
+            as_split(name, held_out, unseen),
+            (sizes * train.totals().examples.sum() / replicas).numpy(),
+            self.tags.name_of,
+            first.occasion.epochs,
+            first.occasion.is_last,
+            any(part.may_be_augmented for part in parts),
+        )
+        reading.findings = self.state.diagnosis.findings(self.evidence)
 
 
 def _describe_training_side(reading: Reading, train: OutcomeCounts, parts: list[_Part]) -> None:

@@ -30,10 +30,23 @@ def _note_missing_loss_intervals(reading: Reading, what: str, loss: Estimate, ta
         reading.note(f"loss intervals of {what}", text, NoteKind.OMISSION)
 
 
+def _errors(gaps: ClassGaps, classes: list[tuple[int, str]]) -> tuple[dict[str, float], dict[str, float]]:
+    """The errors behind these classes' gaps, and the numbers of examples behind those."""
+    errors, counts = dict[str, float](), dict[str, float]()
+    classes = [(index, tag) for index, tag in classes if gaps.validation.examples[index]]
+    for split, totals in (("train", gaps.train), ("validation", gaps.validation)):
+        rates, examples = totals.error_rate.tolist(), totals.examples.tolist()
+        errors |= {f"class_error_{split}/{tag}": rates[index] for index, tag in classes}
+        counts |= {f"class_examples_{split}/{tag}": examples[index] for index, tag in classes}
+    return errors, counts
+
+
 def _per_class(gaps: ClassGaps, tags: ClassTags, followed: FollowedClasses, loader: int) -> Reading:
     classes, reading = len(gaps.outliers), Reading()
     badness = gaps.error.value + 2 * (gaps.outliers > 0)
     logged = [(index, tags[index]) for index in followed.updated(badness, loader)]
+    errors, reading.unlogged = _errors(gaps, logged)
+    reading.values |= errors
     logged = [(index, tag) for index, tag in logged if not gaps.error.value[index].isnan()]
     for name in ("error", "loss", "recall", "specificity"):
         reading.values.update(interval_values(f"class_gap_{name}", getattr(gaps, name), logged))
@@ -43,8 +56,13 @@ def _per_class(gaps: ClassGaps, tags: ClassTags, followed: FollowedClasses, load
         reading.values[f"class_gap_outlier/{tags[index]}"] = float(gaps.outliers[index])
     if classes > MAX_LOGGED_CLASSES:
         worst = ranked.tolist()
-        errors = gaps.error.value.tolist()
-        reading.unlogged = {f"class_gap_error/{tags[index]}": errors[index] for index in worst[:MAX_RECORDED_CLASSES]}
+        sizes = gaps.error.value.tolist()
+        hardest = gaps.validation.error_rate.nan_to_num(-1.0).argsort(descending=True, stable=True).tolist()
+        for values in _errors(
+            gaps, [(index, tags[index]) for index in worst[:SHOWN_CLASSES] + hardest[:NEWLY_FOLLOWED]]
+        ):
+            reading.unlogged |= values
+        reading.unlogged |= {f"class_gap_error/{tags[index]}": sizes[index] for index in worst[:MAX_RECORDED_CLASSES]}
         reading.unlogged |= interval_values(
             "class_gap_error", gaps.error, ((i, tags[i]) for i in worst[:SHOWN_CLASSES])
         )
@@ -66,6 +84,7 @@ def gap_reading(
     reading = _per_class(gaps, tags, followed, loader)
     values = {"class_gap/worst": gaps.worst, "class_gap/mean": gaps.mean, "class_gap/overall": gaps.overall}
     values["class_gap/reweighted"] = gaps.reweighted
+    values["class_error/worst"] = float(gaps.validation.error_rate.nan_to_num(0.0).max())
     if has_intervals:
         values["class_gap/outliers"] = float(gaps.outliers.count_nonzero())
         _note_missing_loss_intervals(reading, "classes", gaps.loss, tags)

@@ -1,0 +1,153 @@
+"""What is known about single examples: their results at one measurement, and a running record over all of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lightning_bounds.diagnosis.inputs import scrambled
+
+Integers = NDArray[np.int64]
+Floats = NDArray[np.floating[Any]]
+Mask = NDArray[np.bool_]
+Columns = dict[str, NDArray[Any]]
+
+# Stands for a position, a class or a fingerprint that is not known.
+UNKNOWN = -1
+_RIVALS = 3
+# A loss counts for no more than this in an average, so that one infinite value does not erase the others.
+_LARGEST_LOSS = 1e30
+
+
+def combined(*columns: Integers) -> Integers:
+    """One hash for each row of these columns."""
+    total = torch.zeros(len(columns[0]), dtype=torch.long, device="cpu")
+    for column in columns:
+        total = scrambled(total + torch.from_numpy(np.ascontiguousarray(column)))
+    return total.numpy()
+
+
+def occurrences(values: Integers) -> Integers:
+    """How often each value has occurred before.
+
+    >>> occurrences(np.array([7, 3, 7, 7])).tolist()
+    [0, 0, 1, 2]
+    """
+    order = values.argsort(kind="stable")
+    found = np.empty(len(values), dtype=np.int64)
+    found[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return found
+
+
+def places_in(known: Integers, wanted: Integers) -> Integers:
+    """Where each wanted value stands among the known ones, or `UNKNOWN`."""
+    if not len(known):
+        return np.full(len(wanted), UNKNOWN)
+    order = known.argsort()
+    places = order[np.searchsorted(known[order], wanted).clip(max=len(known) - 1)]
+    return np.where(known[places] == wanted, places, UNKNOWN)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The results of one measurement, with one entry for each example.
+
+    `rival` is the likeliest class other than the label. Without classes, as in regression, `label`, `prediction` and
+    `rival` are `UNKNOWN`. `fingerprint` is a hash of the input, and `path` its file or None.
+    """
+
+    position: Integers
+    path: NDArray[np.object_]
+    fingerprint: Integers
+    label: Integers
+    prediction: Integers
+    rival: Integers
+    loss: Floats
+    rival_probability: Floats
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
+
+    def __len__(self) -> int:
+        return len(self.position)
+
+    def __getitem__(self, rows: Integers | Mask) -> "Scores":
+        return Scores(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @cached_property
+    def identity(self) -> Integers:
+        """Recognises an example at the next measurement. One whose input or label has changed is a new one."""
+        content = combined(self.position, self.fingerprint, self.label)
+        return combined(content, occurrences(content))
+
+
+@dataclass(frozen=True)
+class ExampleRecord:
+    """The latest scores of a split's examples, and sums over all the measurements that each took part in.
+
+    Late in training wrong labels are memorised, and only the averages still show them (Pleiss et al. 2020). Of the
+    other classes' probabilities, those of each example's three strongest rivals are summed.
+    """
+
+    latest: Scores
+    measurements: Integers
+    summed_loss: Floats
+    summed_probability: Floats
+    rivals: Integers
+    summed_rival_probabilities: Floats
+
+    @classmethod
+    def of(cls, scores: Scores, earlier: "ExampleRecord | None" = None) -> "ExampleRecord":
+        """The record after this measurement. Examples that it did not score are forgotten."""
+        count, rows = len(scores), np.arange(len(scores))
+        measurements, loss, probability = np.zeros(count, dtype=np.int64), np.zeros(count), np.zeros(count)
+        rivals, sums = np.full((count, _RIVALS), UNKNOWN), np.zeros((count, _RIVALS))
+        if earlier is not None:
+            places = places_in(earlier.latest.identity, scores.identity)
+            seen, before = places != UNKNOWN, places[places != UNKNOWN]
+            measurements[seen], loss[seen] = earlier.measurements[before], earlier.summed_loss[before]
+            probability[seen], rivals[seen] = earlier.summed_probability[before], earlier.rivals[before]
+            sums[seen] = earlier.summed_rival_probabilities[before]
+        is_held = rivals == scores.rival[:, None]
+        slot = np.where(is_held.any(1), is_held.argmax(1), sums.argmin(1))
+        sums[rows, slot] = sums[rows, slot] * is_held.any(1) + scores.rival_probability
+        rivals[rows, slot] = scores.rival
+        new_loss = scores.loss.astype(np.float64).clip(max=_LARGEST_LOSS)
+        return cls(scores, measurements + 1, loss + new_loss, probability + np.exp(-new_loss.clip(0)), rivals, sums)
+
+    @cached_property
+    def suspicion(self) -> Floats:
+        """The loss, averaged over the measurements."""
+        return self.summed_loss / self.measurements
+
+    @cached_property
+    def probability(self) -> Floats:
+        """The label's probability, averaged over the measurements."""
+        return self.summed_probability / self.measurements
+
+    @cached_property
+    def rival(self) -> Integers:
+        """The other class with the highest average probability."""
+        return np.take_along_axis(self.rivals, self.summed_rival_probabilities.argmax(1)[:, None], 1)[:, 0]
+
+    @cached_property
+    def rival_lead(self) -> Floats:
+        """By how much the rival's average probability exceeds the label's."""
+        return np.asarray(self.summed_rival_probabilities.max(1) / self.measurements - self.probability)
+
+    def positions(self, chosen: Mask) -> tuple[int, ...]:
+        """The known positions of the chosen examples, from the highest suspicion down."""
+        rows = np.flatnonzero(chosen & (self.latest.position != UNKNOWN))
+        return tuple(self.latest.position[rows[np.argsort(-self.suspicion[rows], kind="stable")]].tolist())
+
+    def columns(self) -> Columns:
+        """What `monitor.examples` gives."""
+        latest = self.latest
+        columns: Columns = {"index": latest.position, "label": latest.label, "prediction": latest.prediction}
+        columns |= {"loss": latest.loss, "suspicion": self.suspicion}
+        return columns | ({"path": latest.path} if latest.path.astype(bool).any() else {})

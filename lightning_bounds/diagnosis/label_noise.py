@@ -1,0 +1,141 @@
+"""Wrong training labels: examples that are taken for another class more often in training than in validation.
+
+A model fits its training examples at least as well as new ones, so with clean labels the opposite holds.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lightning_bounds.diagnosis import significance
+from lightning_bounds.diagnosis.course import Course, Mixup
+from lightning_bounds.diagnosis.evidence import OWN_FINDINGS, Evidence, Weighed
+from lightning_bounds.diagnosis.examples import UNKNOWN, ExampleRecord, Integers, Mask
+from lightning_bounds.diagnosis.finding import Finding
+
+# An example counts as taken for its rival when that leads by this much probability. Each value is tested: wrong
+# labels stand out from hard examples by a large lead, which a model that is still unsure never gives.
+_LEADS = (0.0, 0.4)
+# Augmentation may multiply the rate of a mistake by this much.
+_AUGMENTATION = 2.0
+_KEPT_MIXUPS = 100
+_WITNESSES = 20
+
+_ADVICE = (
+    "Open these examples, and correct or drop the wrong labels. If the labels are right, training holds a harder "
+    "kind of example than {held_out} does."
+)
+
+
+def _comparable(train: ExampleRecord, held_out: ExampleRecord) -> tuple[ExampleRecord, ExampleRecord]:
+    """Averages can be compared only if they cover the same measurements. Otherwise the latest one stands alone."""
+    if np.ptp(np.concatenate([train.measurements, held_out.measurements])) == 0:
+        return train, held_out
+    return ExampleRecord.of(train.latest), ExampleRecord.of(held_out.latest)
+
+
+def _members(record: ExampleRecord, label: int, rival: int) -> Mask:
+    has_label = (record.latest.label == label) | (label == UNKNOWN)
+    return np.asarray(has_label & ((record.rival == rival) | (rival == UNKNOWN)))
+
+
+def _cells(record: ExampleRecord, lead: float, classes: int) -> Integers:
+    """Each mistaken example's pair of label and rival as one number, and again with any rival."""
+    taken = record.rival_lead > lead
+    starts = record.latest.label[taken] * (classes + 1)
+    return np.concatenate([starts + record.rival[taken] + 1, starts])
+
+
+def _mixups(evidence: Evidence, train: ExampleRecord, held_out: ExampleRecord, level: float) -> Iterator[Mixup]:
+    classes, allowance = len(evidence.gaps), _AUGMENTATION if evidence.may_be_augmented else 1.0
+    sizes, held_out_sizes = (np.bincount(record.latest.label, minlength=classes) for record in (train, held_out))
+    for lead in _LEADS:
+        found = [_cells(record, lead, classes) for record in (train, held_out)]
+        cells, places = np.unique(np.concatenate(found), return_inverse=True)
+        hits, others = (np.bincount(part, minlength=len(cells)) for part in np.split(places, [len(found[0])]))
+        labels, rivals = cells // (classes + 1), cells % (classes + 1) - 1
+        table = np.stack([hits, sizes[labels], others, held_out_sizes[labels]])
+        # The same hits among fewer held-out examples stand for a rate that is higher by the allowance.
+        allowed = np.vstack([table[:3], np.maximum(others, np.ceil(table[3] / allowance))])
+        candidates = [
+            (int(labels[cell]), int(rivals[cell]), float(significance.fisher(*allowed[:, cell])), table[:, cell])
+            for cell in np.flatnonzero(significance.significant_among(*allowed, level=0.75 * level / len(_LEADS)))
+        ]
+        by_class = (rivals == UNKNOWN) & (table[3] > 0)
+        if (p_value := significance.stratified(*allowed[:, by_class])) <= 0.25 * level / len(_LEADS):
+            # The held-out rate is given for the class frequencies of training.
+            rate = (others[by_class] / table[3, by_class] * table[1, by_class]).sum() / sizes[held_out_sizes > 0].sum()
+            totals = [hits[by_class].sum(), sizes[held_out_sizes > 0].sum(), rate * len(held_out.latest)]
+            candidates.append((UNKNOWN, UNKNOWN, p_value, np.array([*totals, len(held_out.latest)])))
+        for label, rival, p_value, counts in sorted(candidates, key=lambda found: found[2])[:_KEPT_MIXUPS]:
+            witnesses = train.latest.identity[_members(train, label, rival) & (train.rival_lead > lead)][:_WITNESSES]
+            first, second, third, fourth = map(round, counts.tolist())
+            yield Mixup(label, rival, p_value, first, second, third, fourth, witnesses.tolist())
+
+
+def _excess(mixup: Mixup) -> float:
+    """How many more training examples were taken for another class than the held-out rate explains."""
+    return mixup.hits - mixup.trials * mixup.held_out_hits / mixup.held_out_trials
+
+
+def _not_explained(mixups: list[Mixup]) -> list[Mixup]:
+    """Without those about any rival or any label whose excess comes mostly from narrower ones."""
+    pairs = [mixup for mixup in mixups if mixup.rival != UNKNOWN]
+    everywhere = [mixup for mixup in mixups if mixup.label == UNKNOWN]
+    classes = [
+        mixup
+        for mixup in mixups
+        if mixup.rival == UNKNOWN != mixup.label
+        and _excess(mixup) > 2 * sum(_excess(pair) for pair in pairs if pair.label == mixup.label)
+    ]
+    narrow = sorted(pairs + classes, key=_excess, reverse=True)
+    if everywhere and _excess(everywhere[0]) > 2 * sum(map(_excess, narrow[:2])):
+        rate = _excess(everywhere[0]) / everywhere[0].trials
+        return everywhere + [m for m in narrow if m.rival != UNKNOWN or _excess(m) > 2 * rate * m.trials]
+    return narrow
+
+
+def _suspects(record: ExampleRecord, mixup: Mixup) -> Mask:
+    """Those that the averages still take for the rival, and at least as many as there once were."""
+    members = _members(record, mixup.label, mixup.rival)
+    if not members.any():
+        return members
+    if mixup.label == UNKNOWN:  # The many examples that are merely hard have a lower loss.
+        return np.asarray(record.suspicion >= np.sort(record.suspicion)[-mixup.hits :][0])
+    least = np.sort(record.rival_lead[members])[-mixup.hits :][0]
+    return np.asarray(members & ((record.rival_lead > 0) | (record.rival_lead >= least)))
+
+
+def _finding(evidence: Evidence, record: ExampleRecord, mixups: list[Mixup]) -> Weighed:
+    first, held_out = mixups[0], evidence.held_out.word
+    labelled = "" if first.label == UNKNOWN else f" labelled {evidence.name_of(first.label)}"
+    rival = "another class" if first.rival == UNKNOWN else evidence.name_of(first.rival)
+    more = f", and there are {len(mixups) - 1:,} more such mix-ups" if len(mixups) > 1 else ""
+    text = (
+        f"{first.hits:,} of {first.trials:,} training examples{labelled} ({first.hits / first.trials:.0%}) were taken "
+        f"for {rival}, against {first.held_out_hits / first.held_out_trials:.0%} in {held_out}{more}."
+    )
+    classes = dict.fromkeys(label for mixup in mixups for label in mixup[:2] if label != UNKNOWN)
+    examples = record.positions(np.any([_suspects(record, mixup) for mixup in mixups], axis=0))
+    advice = _ADVICE.format(held_out=held_out)
+    if unseen := evidence.unseen(evidence.train):
+        advice += " `probe_size=None` looks at all of them."
+    share = 1.0 if first.label == UNKNOWN else evidence.shares[first.label]
+    harm = float(share * _excess(first) / first.trials)
+    return Finding("label_noise", text + unseen, advice, tuple(classes), "train", examples), harm
+
+
+def label_noise(evidence: Evidence, course: Course, level: float) -> Iterator[Weighed]:
+    """Test this measurement, add what it shows to `course`, and report all that has been found."""
+    train, held_out = evidence.train.record, evidence.held_out.record
+    if train is None or held_out is None:
+        return
+    still_there = (m for m in course.mixups if np.isin(m.witnesses, train.latest.identity).mean() >= 0.5)
+    strongest: dict[tuple[int, int], Mixup] = {}
+    for mixup in sorted([*still_there, *_mixups(evidence, *_comparable(train, held_out), level)], key=lambda m: m[2]):
+        strongest.setdefault((mixup.label, mixup.rival), mixup)
+    course.mixups = list(strongest.values())[:_KEPT_MIXUPS]
+    found = _not_explained(course.mixups)
+    for mixups in [*([mixup] for mixup in found[:OWN_FINDINGS]), found[OWN_FINDINGS:]]:
+        if mixups:
+            yield _finding(evidence, train, mixups)
