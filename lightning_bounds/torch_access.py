@@ -97,9 +97,22 @@ def is_composite(overload: Any) -> bool:
     )
 
 
-def call_as_parts(overload: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run a composite operator through the operators that it is made of."""
-    return overload._op_dk(_COMPOSITE, *args, **kwargs)
+def call_as_parts(mode: TorchDispatchMode, overload: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Within `mode`'s handler, run a composite operator so that the mode sees the operators that it is made of."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        with below_autograd():
+            return overload._op_dk(_COMPOSITE, *args, **kwargs)
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A mode for use with the compiler off. Torch otherwise guards every call of the handler against it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def unscales_its_own_gradients(optimizer: torch.optim.Optimizer) -> bool:

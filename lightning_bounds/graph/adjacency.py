@@ -19,11 +19,11 @@ from lightning_bounds.graph.layers import Layer, as_layer
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import (
     CASTS,
-    Operator,
     as_function_of,
     aten_names,
     data_operands,
     is_move,
+    is_pointwise,
     named_arguments,
     producer,
 )
@@ -163,8 +163,7 @@ def _pass_labels(node: Node, labels: dict[Node, Tensor], learned: set[Node]) -> 
         dims = arguments.get("dim")
         dims = [dims] if isinstance(dims, int) else dims or range(first.ndim)
         return _common(first, list(dims)).reshape(node.shape)
-    is_pointwise = isinstance(source.function, Operator) and _is_pointwise(source.function)
-    if is_pointwise or source.name in _ENTRYWISE:
+    if is_pointwise(source) or source.name in _ENTRYWISE:
         return reduce(torch.maximum, (_compact(label(operand)) for operand in source.operands)).expand(node.shape)
     return None
 
@@ -178,10 +177,3 @@ def _across_rows(node: Node, operands: list[Node], dim: int, label: Callable[[No
     ]
     fits = all(size in (1, wanted) for row in rows for size, wanted in zip(row.shape, node.shape, strict=True))
     return reduce(torch.maximum, rows).expand(node.shape) if rows and fits and node.shape else None
-
-
-def _is_pointwise(operator: Operator) -> bool:
-    # Some in-place variants lack the tag that the plain operator has.
-    packet = getattr(torch.ops.aten, operator.overload.overloadpacket.__name__.removesuffix("_"), None)
-    overloads = [operator.overload, *(getattr(packet, name) for name in packet.overloads())] if packet else []
-    return any(torch.Tag.pointwise in overload.tags for overload in overloads)

@@ -1,16 +1,17 @@
 """A model's captured graph, and how it is made."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import BaseTorchFunctionMode
 
 from lightning_bounds.errors import CannotMeasureError, UnsupportedOperation, UserCodeError, users_code
+from lightning_bounds.graph.calls import Call, CallLog
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.indices import IndexOutOfRangeError
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, take_examples, tensors_in
@@ -33,7 +34,8 @@ class Graph:
 
     `branches` and `escapes` list where Python read values that depend on the input, and `assumptions` what it read of
     the weights. `batch` is what the caller gave, of which `example` may hold only the first example.
-    `needs_whole_batch` says why it holds them all, if a single one was asked for.
+    `needs_whole_batch` says why it holds them all, if a single one was asked for. `calls` are the torch functions that
+    the model called, or None if some operators ran without one.
     """
 
     inputs: tuple[Node, ...]
@@ -43,6 +45,7 @@ class Graph:
     branches: tuple[UnsupportedOperation, ...]
     escapes: tuple[UnsupportedOperation, ...]
     assumptions: tuple[tuple[Node, Any], ...]
+    calls: list[Call] | None
     batch: Arguments
     needs_whole_batch: str | None = None
     dropped_activation: str | None = None
@@ -163,10 +166,23 @@ class Network:
         declared = [name for name in inspect.signature(self.root.forward).parameters if name in given.kwargs]
         return Arguments(given.args, {**dict.fromkeys(declared), **given.kwargs})
 
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Eval mode and full precision. Whatever the model changes meanwhile is undone."""
+        with untouched(self.root), full_precision():
+            yield
+
+    def run(self, inputs: Arguments) -> tuple[list[Tensor], list[Call]]:
+        """The floating-point outputs, and the torch functions that were called. Use it within `isolated()`."""
+        scratch = cloned(inputs)
+        with CallLog() as log:
+            result = self._call(scratch)
+        return [tensor.clone() for tensor in _floats_in(result)], log.calls
+
     def outputs(self, inputs: Arguments) -> list[Tensor]:
-        # As in a trace, a function mode keeps transformer layers off their fused kernels.
-        with untouched(self.root), full_precision(), BaseTorchFunctionMode():
-            return [tensor.clone() for tensor in _floats_in(self._call(cloned(inputs)))]
+        """The floating-point outputs of one isolated run."""
+        with self.isolated():
+            return self.run(inputs)[0]
 
     def _call(self, inputs: Arguments) -> Any:
         with users_code(f"On inputs of shapes {[tuple(tensor.shape) for tensor in tensors_in(inputs)]}, the model"):
@@ -177,7 +193,7 @@ class Network:
         if any(nn.parameter.is_lazy(parameter) for parameter in self.root.parameters()):
             raise CannotMeasureError("The model has uninitialised lazy parameters. Run one batch through it first.")
         try:
-            with untouched(self.root), full_precision():
+            with self.isolated():
                 return self._record(inputs)
         except IndexOutOfRangeError:
             raise
@@ -197,7 +213,7 @@ class Network:
                 "that gives the logits."
             )
         notes = tuple(tracer.branches), tuple(tracer.escapes), tuple(tracer.assumptions)
-        return Graph(placeholders, outputs, example, tracer.order, *notes, example)
+        return Graph(placeholders, outputs, example, tracer.order, *notes, tracer.calls, example)
 
     def capture(self, example_input: Any) -> Graph:
         """The graph for one example of the batch `example_input`, or for all of it if the model cannot take one."""
@@ -235,7 +251,7 @@ class Network:
             return not (stand_ins.were_read or trial.branches or trial.escapes) and _outline(trial) == _outline(graph)
 
         try:
-            with untouched(self.root), full_precision():
+            with self.isolated():
                 return runs_alike() and runs_alike()
         except UserCodeError:  # Code outside Python does not accept a stand-in.
             return False

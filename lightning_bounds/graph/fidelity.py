@@ -1,14 +1,33 @@
 """Checks that a graph, recorded on one example, is what the model does to every example."""
 
+from collections.abc import Callable
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 
-from lightning_bounds.errors import UnsupportedOperation, UserCodeError
+from lightning_bounds.errors import UnsupportedOperation, UserCodeError, users_code
+from lightning_bounds.graph.calls import Call
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.closeness import agree, differs
-from lightning_bounds.graph.inputs import Arguments, by_example, example_count, map_leaves, take_examples, tensors_in
+from lightning_bounds.graph.inputs import (
+    Arguments,
+    by_example,
+    example_count,
+    holds_examples,
+    map_leaves,
+    take_examples,
+    tensors_in,
+)
 from lightning_bounds.graph.nodes import evaluate, root_label, unbound
-from lightning_bounds.isolation.model import full_precision, untouched
+from lightning_bounds.graph.rows import keeps_rows_apart
+
+_NOT_REPRODUCED = "its recorded operations do not reproduce its output: it is random, or calls code outside torch"
+_NEEDS_WHOLE_BATCH = (
+    "it does not run on a single example, and bounds and slopes are per example: the first dimension must count "
+    "examples that are independent of each other"
+)
+_DEPENDS_ON_BATCH = "an example's output depends on the rest of its batch"
 
 
 def discrepancies(network: Network, graph: Graph) -> list[UnsupportedOperation]:
@@ -21,30 +40,117 @@ def discrepancies(network: Network, graph: Graph) -> list[UnsupportedOperation]:
             found.append(UnsupportedOperation(node.name, node.module, "it overwrites an argument without returning it"))
     if found:
         return found
-    reason = _failed_check(network, graph)
+    if graph.needs_whole_batch:
+        reason: str | None = f"{_NEEDS_WHOLE_BATCH}. {graph.needs_whole_batch}"
+    else:
+        reason = _Checks(network, graph).failure()
     return [UnsupportedOperation("forward", root_label(network.root), reason)] if reason else []
 
 
-def _failed_check(network: Network, graph: Graph) -> str | None:
-    if graph.needs_whole_batch:
-        return (
-            "it does not run on a single example, and bounds and slopes are per example: the first dimension must "
-            f"count examples that are independent of each other. {graph.needs_whole_batch}"
+class _Checks:
+    """Runs the model on other values and batch sizes. The rows of `_three` are three examples that it has not seen."""
+
+    def __init__(self, network: Network, graph: Graph) -> None:
+        self._network, self._graph = network, graph
+        self._three = _fresh(take_examples(graph.example, [0, 0, 0]))
+        self._pair = self._batch_of([2, 1])
+        self._like_example = self._batch_of([2, 1][: example_count(graph.example)])
+
+    def _batch_of(self, rows: list[int]) -> Arguments:
+        # Not `take_examples`, which would also cut a tensor of length 3 that all examples share.
+        example = self._graph.example
+        are_cut = (holds_examples(tensor, example_count(example)) for tensor in tensors_in(example))
+        return map_leaves(lambda x: torch.stack([x[row] for row in rows]) if next(are_cut) else x, self._three)  # type: ignore[no-any-return]
+
+    def failure(self) -> str | None:
+        """The reason for refusing the model, or None. A quick check can pass it; only the slow one fails it."""
+        if (calls := self._graph.calls) is not None and not self._graph.branches:
+            passes = self._passes_row_by_row if keeps_rows_apart(self._graph.order) else self._passes_back_to_back
+            with suppress(UserCodeError), self._network.isolated():
+                if passes(calls):
+                    return None
+        try:
+            return self._failure_in_isolated_runs()
+        except UserCodeError as error:
+            return f"it could not be checked on other values and batch sizes. {error}"
+
+    def _replay(self) -> list[Tensor]:
+        return evaluate(self._graph.outputs, self._graph.given(self._like_example))
+
+    def _passes_row_by_row(self, recorded: list[Call]) -> bool:
+        """One run suffices if the graph cannot mix examples, and the model makes the same calls on a pair of them."""
+        outputs, calls = self._network.run(self._pair)
+        if len(calls) != len(recorded) or not all(map(_is_doubled, recorded, calls)):
+            return False
+        with users_code("The replay"):  # The run may have changed the state that it reads.
+            return _all_agree([output[:1] for output in outputs], self._replay())
+
+    def _passes_back_to_back(self, recorded: list[Call]) -> bool:
+        """Three runs on pairs, without restoring the model in between. They count if each makes the recorded calls."""
+        functions, are_alike = [call.function for call in recorded], []
+
+        def run(inputs: Arguments) -> list[Tensor]:
+            outputs, calls = self._network.run(inputs)
+            are_alike.append([call.function for call in calls] == functions)
+            return outputs
+
+        if (on_pair := self._outputs_if_rows_are_apart(run)) is None or not all(are_alike):
+            return False
+        with users_code("The replay"):
+            replayed = self._replay()
+        if example_count(self._graph.example) > 1:
+            return _all_agree(on_pair, replayed)
+        has_two_rows = [output.numel() for output in on_pair] == [2 * output.numel() for output in replayed]
+        return has_two_rows and _first_example_agrees(replayed, on_pair)
+
+    def _failure_in_isolated_runs(self) -> str | None:
+        alone = None
+        if not self._graph.branches:
+            alone = self._network.outputs(self._like_example)
+            with self._network.isolated():
+                if not _all_agree(alone, self._replay()):
+                    return _NOT_REPRODUCED
+        try:
+            return _DEPENDS_ON_BATCH if self._depends_on_batch(alone) else None
+        except UserCodeError:
+            if self._takes_batches():
+                raise
+            return None
+
+    def _takes_batches(self) -> bool:
+        """False only if the model was given one example, and fails on two copies of it."""
+        graph = self._graph
+        try:
+            return example_count(graph.batch) > 1 or bool(self._network.outputs(take_examples(graph.example, [0, 0])))
+        except UserCodeError:
+            return False
+
+    def _outputs_if_rows_are_apart(self, run: Callable[[Arguments], list[Tensor]]) -> list[Tensor] | None:
+        """The outputs on `_pair`, or None if an output entry moves with both examples of a batch, on whichever axis."""
+        base, first, second = (run(self._batch_of(rows)) for rows in ([0, 1], [2, 1], [0, 2]))
+        for output, first_changed, second_changed in zip(base, first, second, strict=False):
+            if output.shape == first_changed.shape == second_changed.shape:
+                tolerance = 16 * torch.finfo(output.dtype).eps
+                if bool((differs(output, first_changed, tolerance) & differs(output, second_changed, tolerance)).any()):
+                    return None
+        return first
+
+    def _depends_on_batch(self, alone: list[Tensor] | None) -> bool:
+        """Whether an example's outputs change with the other example of a pair, or differ from those it has `alone`."""
+        if (on_pair := self._outputs_if_rows_are_apart(self._network.outputs)) is None:
+            return True
+        if alone is None or example_count(self._graph.example) > 1 or _first_example_agrees(alone, on_pair):
+            return False
+        # A deep network can blow up the rounding of another kernel, which float64 rules out.
+        one, both = self._graph, self._network.trace(self._pair)
+        return not _first_example_agrees(
+            one.run_as(torch.float64, one.given(self._like_example)), both.run_as(torch.float64, both.given())
         )
-    generator = torch.Generator().manual_seed(0)
-    try:
-        if not graph.branches and not _reproduces(network, graph, _fresh(graph.example, generator)):
-            return "its recorded operations do not reproduce its output: it is random, or calls code outside torch"
-        if _depends_on_batch(network, graph, _fresh(take_examples(graph.example, [0, 0, 0]), generator)):
-            return "an example's output depends on the rest of its batch"
-    except UserCodeError as error:
-        return f"it could not be checked on other values and batch sizes. {error}"
-    return None
 
 
-def _fresh(inputs: Arguments, generator: torch.Generator) -> Arguments:
+def _fresh(inputs: Arguments) -> Arguments:
     """Other values in the floating-point inputs or, if there is none, other tokens in the first."""
-    tensors = tensors_in(inputs)
+    generator, tensors = torch.Generator().manual_seed(0), tensors_in(inputs)
     tokens = None if any(tensor.is_floating_point() for tensor in tensors) else tensors[0]
 
     def redrawn(tensor: Tensor) -> Tensor:
@@ -53,50 +159,19 @@ def _fresh(inputs: Arguments, generator: torch.Generator) -> Arguments:
             return torch.cat([torch.zeros_like(tensor[1:]), torch.ones_like(tensor[:1])]) if tensor.ndim else tensor
         if not tensor.is_floating_point() or tensor.layout != torch.strided:
             return tensor
-        noise = 3 * torch.randn(tensor.shape, generator=generator, device="cpu")
-        return noise.to(tensor)
+        return (3 * torch.randn(tensor.shape, generator=generator, device="cpu")).to(tensor)
 
     return map_leaves(redrawn, inputs)  # type: ignore[no-any-return]
 
 
-def _reproduces(network: Network, graph: Graph, inputs: Arguments) -> bool:
-    actual = network.outputs(inputs)
-    with untouched(network.root), full_precision():
-        replayed = evaluate(graph.outputs, graph.given(inputs))
+def _is_doubled(recorded: Call, on_a_pair: Call) -> bool:
+    """Whether it is the same call, with two rows in place of one wherever its result depends on the input."""
+    has_shape = recorded.shape is None or on_a_pair.shape == (2, *recorded.shape[1:])
+    return has_shape and (recorded.function, recorded.settings) == (on_a_pair.function, on_a_pair.settings)
+
+
+def _all_agree(actual: list[Tensor], replayed: list[Tensor]) -> bool:
     return len(actual) == len(replayed) and all(map(agree, actual, replayed))
-
-
-def _takes_batches(network: Network, graph: Graph) -> bool:
-    """False only if the model was given one example, and fails on two copies of it."""
-    try:
-        return example_count(graph.batch) > 1 or bool(network.outputs(take_examples(graph.example, [0, 0])))
-    except UserCodeError:
-        return False
-
-
-def _depends_on_batch(network: Network, graph: Graph, three: Arguments) -> bool:
-    """Whether an output entry moves with both examples of a batch, on whichever axis, or with its size."""
-    try:
-        base, first, second = (network.outputs(take_examples(three, rows)) for rows in ([0, 1], [2, 1], [0, 2]))
-    except UserCodeError:
-        if _takes_batches(network, graph):
-            raise
-        return False
-    for output, first_changed, second_changed in zip(base, first, second, strict=True):
-        if output.shape == first_changed.shape == second_changed.shape:
-            tolerance = 16 * torch.finfo(output.dtype).eps
-            if bool((differs(output, first_changed, tolerance) & differs(output, second_changed, tolerance)).any()):
-                return True
-    if graph.branches or example_count(graph.example) > 1:
-        return False
-    one = take_examples(three, [0])
-    if _first_example_agrees(network.outputs(one), base):
-        return False
-    # A deep network can blow up the rounding of another kernel, which float64 rules out.
-    both = network.trace(take_examples(three, [0, 1]))
-    return not _first_example_agrees(
-        graph.run_as(torch.float64, graph.given(one)), both.run_as(torch.float64, both.given())
-    )
 
 
 def _first_example_agrees(alone: list[Tensor], in_a_pair: list[Tensor]) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from lightning_bounds.isolation.state import ATOMS
 
 Place = tuple[Any, ...]
+_PLAIN_SEQUENCES = (tuple, list)
 
 
 class Opaque:
@@ -22,7 +24,7 @@ class Opaque:
 def _children(tree: Any) -> Mapping[Any, Any]:
     if type(tree) in ATOMS or isinstance(tree, Opaque):
         return {}
-    if isinstance(tree, Mapping):
+    if type(tree) is dict or isinstance(tree, Mapping):
         return tree
     if isinstance(tree, list | tuple):
         return dict(enumerate(tree))
@@ -41,8 +43,19 @@ def placed_tensors(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor
         yield from placed_tensors(child, (*place, key))
 
 
+def leaves_in(tree: Any, leaf_type: Any) -> list[Any]:
+    """The leaves of the given type, in the order in which `map_leaves` visits them."""
+    if isinstance(tree, leaf_type):
+        return [tree]
+    found = []
+    for child in tree if type(tree) in _PLAIN_SEQUENCES else _children(tree).values():
+        if type(child) not in ATOMS:
+            found += leaves_in(child, leaf_type)
+    return found
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [tensor for _, tensor in placed_tensors(tree)]
+    return leaves_in(tree, Tensor)
 
 
 def placed_leaves(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
@@ -74,6 +87,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, leaf_type: Any = Tenso
     """A copy of the structure with `function` applied to each leaf of the given type."""
     if isinstance(tree, leaf_type):
         return function(tree)
+    if type(tree) in _PLAIN_SEQUENCES:  # The quick way, for the arguments of every operator.
+        items = [item if type(item) in ATOMS else map_leaves(function, item, leaf_type) for item in tree]
+        return tree if all(map(operator.is_, items, tree)) else type(tree)(items)
     mapped = {key: map_leaves(function, child, leaf_type) for key, child in _children(tree).items()}
     if not mapped or all(mapped[key] is child for key, child in _children(tree).items()):
         return tree

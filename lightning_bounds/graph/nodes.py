@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_bounds import torch_access
-from lightning_bounds.graph.inputs import Opaque, map_leaves
+from lightning_bounds.graph.inputs import Opaque, leaves_in, map_leaves
+from lightning_bounds.isolation.state import ATOMS
 
 
 class Kind(IntEnum):
@@ -36,10 +37,10 @@ class Node(Opaque):
     operands: tuple["Node", ...] = field(init=False)
 
     def __post_init__(self) -> None:
-        operands: dict[Node, Node] = {}
-        map_leaves(lambda node: operands.setdefault(node, node), (self.args, self.kwargs), Node)
-        self.operands = tuple(operands)
-        self.kind = max([self.kind, *(operand.kind for operand in self.operands)])
+        self.operands = tuple(dict.fromkeys(leaves_in((*self.args, *self.kwargs.values()), Node)))
+        for operand in self.operands:
+            if operand.kind > self.kind:
+                self.kind = operand.kind
 
     @property
     def is_float(self) -> bool:
@@ -47,7 +48,10 @@ class Node(Opaque):
 
     def run(self, value_of: Callable[["Node"], Any]) -> Any:
         """Call the function on the operands' values."""
-        args, kwargs = map_leaves(value_of, (self.args, self.kwargs), Node)
+        if not self.operands:
+            return self.function(*self.args, **self.kwargs)
+        args = map_leaves(value_of, self.args, Node)
+        kwargs = map_leaves(value_of, self.kwargs, Node) if self.kwargs else {}
         return self.function(*args, **kwargs)
 
 
@@ -62,19 +66,30 @@ class ModuleTensor:
     def __call__(self) -> Tensor:
         return getattr(self.owner, self.attribute)  # type: ignore[no-any-return]
 
+    def reads(self, tensor: Tensor) -> bool:
+        """Whether a call would give `tensor`. Where it can, this looks in the tables, which is much quicker."""
+        owner, name = self.owner, self.attribute
+        if type(owner).__getattr__ is nn.Module.__getattr__ and not (name in vars(owner) or hasattr(type(owner), name)):
+            tables = torch_access.parameter_table(owner), torch_access.buffer_table(owner)
+            return dict.get(tables[0], name) is tensor or dict.get(tables[1], name) is tensor
+        return self() is tensor
+
 
 def stored_tensors(module: nn.Module, path: str) -> Iterator[tuple[Tensor, ModuleTensor]]:
     """The tensors that `module` itself holds, each with its reader."""
-    held = torch_access.parameter_table(module), torch_access.buffer_table(module), vars(module)
-    for attribute, value in (item for table in held for item in table.items()):
-        if isinstance(value, Tensor):
-            yield value, ModuleTensor(module, attribute, f"{path}.{attribute}".lstrip("."))
+    held = {**torch_access.parameter_table(module), **torch_access.buffer_table(module)}.items()
+    attributes = vars(module)
+    others = [(name, attributes[name]) for name in attributes if name not in torch_access.MODULE_INTERNALS]
+    for attribute, value in (*held, *others):
+        if type(value) not in ATOMS and isinstance(value, Tensor):
+            yield value, ModuleTensor(module, attribute, f"{path}.{attribute}" if path else attribute)
 
 
 def module_paths(root: nn.Module) -> dict[nn.Module, str]:
     """Each module's dotted name, the same with and without `torch.compile`."""
+    compiled = torch_access.COMPILED_MODULE
     return {
-        module: ".".join(part for part in path.split(".") if part != torch_access.COMPILED_MODULE)
+        module: ".".join(part for part in path.split(".") if part != compiled) if compiled in path else path
         for path, module in root.named_modules()
     }
 
@@ -101,7 +116,8 @@ def ancestors(outputs: Iterable[Node], *, given: Iterable[Node] = ()) -> list[No
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend((operand, False) for operand in reversed(node.operands))
+            if node.operands:
+                stack += [(operand, False) for operand in reversed(node.operands)]
     return order
 
 

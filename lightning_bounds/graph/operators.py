@@ -1,7 +1,8 @@
 """Families of ATen operators, and access to a node's arguments by name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ def aten_names(*groups: str) -> frozenset[str]:
     return frozenset(f"aten.{name}" for group in groups for name in group.split())
 
 
+_VIEWS = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 CASTS = aten_names("_to_copy")
 RESHAPES = aten_names("view _unsafe_view squeeze unsqueeze alias clone detach")
 # Each entry of the result is one entry of a floating-point argument, chosen by shapes and integer arguments.
@@ -30,20 +32,56 @@ MOVES = RESHAPES | {"overlay"} | aten_names(
 )  # fmt: skip
 
 
+def operator_name(func: Any) -> str:
+    """`aten.add` for every overload of `add` and `add_`."""
+    name = str(func.overloadpacket if hasattr(func, "overloadpacket") else func)
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
 @dataclass(frozen=True)
 class Operator:
-    """An ATen operator that leaves its arguments alone: those it would overwrite are copied first."""
+    """An ATen operator that leaves its arguments alone: those it would overwrite are copied first.
+
+    The other fields hold what torch declares about it, which is slow to look up at every call.
+    """
 
     overload: Any
+    name: str
+    defaults: dict[str, Any] = field(compare=False)
+    tags: frozenset[torch.Tag]
+    is_composite: bool
+    is_mutable: bool
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if written := written_tensors(self.overload, args, kwargs):
+        if self.is_mutable and (written := written_tensors(self.overload, args, kwargs)):
             copies = {id(tensor): tensor.clone() for tensor in written}
             args, kwargs = map_leaves(lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
-        if self.overload in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
-            # A replayed tensor may have other strides than the recorded one.
+        if self.overload in _VIEWS:  # A replayed tensor may have other strides than the recorded one.
             return torch.ops.aten.reshape.default(*args, **kwargs)
         return self.overload(*args, **kwargs)
+
+
+@cache
+def operator_of(overload: Any) -> Operator:
+    schema = torch_access.schema_of(overload)
+    defaults = {argument.name: argument.default_value for argument in schema.arguments}
+    is_composite = overload.namespace == "aten" and torch_access.is_composite(overload)
+    return Operator(
+        overload, operator_name(overload), defaults, frozenset(overload.tags), is_composite, schema.is_mutable
+    )
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether torch declares that each entry of the result depends on that entry of the operands alone."""
+    return isinstance(node.function, Operator) and _has_pointwise_variant(node.function.overload)
+
+
+@cache
+def _has_pointwise_variant(overload: Any) -> bool:
+    # Some in-place variants lack the tag that the plain operator has.
+    packet = getattr(torch.ops.aten, overload.overloadpacket.__name__.removesuffix("_"), None)
+    overloads = [overload, *(getattr(packet, name) for name in packet.overloads())] if packet else []
+    return any(torch.Tag.pointwise in variant.tags for variant in overloads)
 
 
 def producer(node: Node) -> Node:
@@ -67,12 +105,8 @@ def named_arguments(node: Node) -> dict[str, Any]:
     source = producer(node)
     if not isinstance(source.function, Operator):
         return {}
-    return {
-        argument.name: source.args[position]
-        if position < len(source.args)
-        else source.kwargs.get(argument.name, argument.default_value)
-        for position, argument in enumerate(torch_access.schema_of(source.function.overload).arguments)
-    }
+    defaults = source.function.defaults
+    return {**defaults, **dict(zip(defaults, source.args, strict=False)), **source.kwargs}
 
 
 def data_operands(node: Node) -> tuple[list[Node], list[Node]]:

@@ -6,6 +6,7 @@ value to leave torch (a branch, `.item()`, NumPy) is noted, since the graph then
 
 import operator
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,16 +16,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from lightning_bounds import torch_access
 from lightning_bounds.errors import UnsupportedOperation
+from lightning_bounds.graph.calls import Call, CallLog
 from lightning_bounds.graph.cells import UNFUSED_CELLS
 from lightning_bounds.graph.indices import INDEXING, require_in_range
 from lightning_bounds.graph.inputs import cloned, map_leaves, tensors_in
 from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, module_paths, root_label, stored_tensors, unbound
-from lightning_bounds.graph.operators import Operator, aten_names
+from lightning_bounds.graph.operators import Operator, aten_names, operator_of
 from lightning_bounds.graph.stand_ins import StandIns
 from lightning_bounds.isolation.devices import is_host
 from lightning_bounds.isolation.model import storage_address, written_tensors
@@ -40,17 +40,18 @@ KEPT_WHOLE: set[str] = set() | aten_names(
 )
 _EMPTY = aten_names("empty empty_like new_empty empty_strided new_empty_strided")
 _SHAPE_ONLY = _EMPTY | aten_names("zeros_like ones_like full_like new_zeros new_ones new_full lift_fresh")
+_NEVER_VIEWS = aten_names("convolution linear batch_norm layer_norm mm addmm bmm")  # Not worth asking.
 _PROMOTING = aten_names("add sub rsub mul div cat")
 _READS_METADATA = ("prim.", "aten.sym_", "aten.is_same_size", "aten.is_contiguous", "aten.is_pinned")
+# Operators that are recorded as a simpler one, on the first of their arguments. TorchScript's tracer uses the first.
+_SIMPLER = {
+    aten._convolution.default: (aten.convolution.default, 9),
+    aten._reshape_alias.default: (aten.view.default, 2),
+}
 _READS_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _CONCEALABLE = {"numpy", "tolist", "item"}
 _LEAVES_TORCH = {"numpy", "tolist", "__array__", "__dlpack__"}
-
-
-def operator_name(func: Any) -> str:
-    """`aten.add` for every overload of `add` and `add_`."""
-    name = str(func.overloadpacket if hasattr(func, "overloadpacket") else func)
-    return name if name.endswith("__") else name.removesuffix("_")
+_UNDISPATCHED = {*_READS_LISTS, *_CONCEALABLE, *_LEAVES_TORCH, "__set__"}
 
 
 def _offsets(tensor: Tensor) -> Tensor:
@@ -62,16 +63,17 @@ def _overlay(old: Tensor, new: Tensor, index: Tensor) -> Tensor:
     return torch.cat([old.flatten(), new.flatten()])[index]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Entry:
     """A live tensor's node, and the writes to its memory, shared with its views, that the node already includes."""
 
+    tensor: weakref.ref[Tensor]
     node: Node
     writes: list[tuple[Node, Tensor]] = field(default_factory=list)
     writes_seen: int = 0
 
 
-class Tracer(torch_access.TorchDispatchMode):
+class Tracer(torch_access.EagerDispatchMode):
     """Builds a node for each operator that runs within `recording()`. `node_of` gives any tensor's node.
 
     With `stand_ins`, the model gets those in place of the input-dependent arrays and numbers that it asks for.
@@ -91,30 +93,47 @@ class Tracer(torch_access.TorchDispatchMode):
             for module, path in self._paths.items()
             for tensor, reader in stored_tensors(module, path)
         }
-        self._entries = WeakTensorKeyDictionary()
+        self.calls: (
+            list[Call] | None
+        ) = []  # None once an operator has run outside any torch function, as in TorchScript.
+        self.caller: FrameType | None = None  # The frame that has called the torch function now running.
+        self._entries: dict[int, _Entry] = {}
         self._memory_of_leaves: dict[int, list[tuple[Node, Tensor]]] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         # Below autograd, operators such as `linear` arrive whole. Inference mode would do the same, but the
         # tensors made in it cannot be used in training afterwards.
-        with torch_access.below_autograd(), _UndispatchedCalls(self), self:
+        log = _FunctionCalls(self)
+        with torch_access.below_autograd(), log, self:
             yield
+        self.calls = None if self.calls is None else log.calls
 
     def add_input(self, tensor: Tensor) -> Node:
         kind = Kind.VARIABLE if tensor.is_floating_point() or tensor.is_complex() else Kind.DISCRETE
         node = self._describe(Node(unbound, name="input", module=self._root_name, kind=kind), tensor)
-        self._entries[tensor] = _Entry(node)
+        self._entries[id(tensor)] = _Entry(weakref.ref(tensor), node)
         return node
 
     def node_of(self, tensor: Tensor) -> Node:
-        entry: _Entry = self._entries.get(tensor) or self._add_leaf(tensor)
+        entry = self._entries.get(id(tensor))
+        if entry is None or entry.tensor() is not tensor:  # The id of a freed tensor may be used again.
+            entry = self._add_leaf(tensor)
+        if entry.writes_seen == len(entry.writes):
+            return entry.node
         for written, target in entry.writes[entry.writes_seen :]:
             if target is not tensor:
                 written = self._overlaid(entry.node, tensor, written, target)
             entry.node = written
         entry.writes_seen = len(entry.writes)
         return entry.node
+
+    def varies(self, tensor: Tensor) -> bool:
+        """Whether the tensor may depend on the input."""
+        entry = self._entries.get(id(tensor))
+        if entry is None or entry.tensor() is not tensor:
+            return False
+        return entry.node.kind is not Kind.CONSTANT or any(node.kind is not Kind.CONSTANT for node, _ in entry.writes)
 
     def note_escape(self, name: str, tensor: Tensor, *, is_read: bool) -> None:
         """Record that the method `name` read or replaced the values of `tensor` without an ATen operator."""
@@ -130,41 +149,44 @@ class Tracer(torch_access.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is aten._convolution.default:  # As TorchScript's tracer spells it.
-            func, args = aten.convolution.default, args[:9]
-        elif func is aten._reshape_alias.default:
-            func, args = aten.view.default, args[:2]
-        name = operator_name(func)
+        if self.caller is None:
+            self.calls = None
+        if simpler := _SIMPLER.get(func):
+            func, args = simpler[0], args[: simpler[1]]
+        function = operator_of(func)
+        name = function.name
         if name in UNFUSED_CELLS and not is_host(args[0].device):
             with self, torch_access.below_autograd():
                 return UNFUSED_CELLS[name](*args, **kwargs)
-        if name not in KEPT_WHOLE and func.namespace == "aten" and torch_access.is_composite(func):
-            with self, torch_access.below_autograd():
-                return torch_access.call_as_parts(func, *args, **kwargs)
+        if function.is_composite and name not in KEPT_WHOLE:
+            return torch_access.call_as_parts(self, func, args, kwargs)
         if name in _SHAPE_ONLY:
             result = func(*args, **kwargs)
             value = torch.zeros_like(result) if name in _EMPTY else result.clone()
-            self._entries[result] = _Entry(self._describe(Node(partial(Tensor.detach, value), name="literal"), result))
+            node = self._describe(Node(partial(Tensor.detach, value), name="literal"), result)
+            self._entries[id(result)] = _Entry(weakref.ref(result), node)
             return result
-        recorded_args, recorded_kwargs = map_leaves(self.node_of, (tuple(args), kwargs))
+        recorded_args = map_leaves(self.node_of, tuple(args))
+        recorded_kwargs = map_leaves(self.node_of, kwargs) if kwargs else {}
         if name in INDEXING and any(self.node_of(index).kind is not Kind.CONSTANT for index in tensors_in(args[1:])):
             require_in_range(name, args)
         result = func(*args, **kwargs)
         if name in _PROMOTING and result.is_floating_point():
             recorded_args = map_leaves(partial(self._promoted, result.dtype), recorded_args, Node)
-        node = Node(Operator(func), recorded_args, recorded_kwargs, name=name, module=self._module_path())
-        if torch.Tag.nondeterministic_seeded in func.tags and name not in KEPT_WHOLE:
+        node = Node(function, recorded_args, recorded_kwargs, name, self._module_path())
+        if torch.Tag.nondeterministic_seeded in function.tags and name not in KEPT_WHOLE:
             node.kind, node.is_random = Kind.VARIABLE, True
-        if torch.Tag.dynamic_output_shape in func.tags:
+        if torch.Tag.dynamic_output_shape in function.tags:
             self._note_shape_from_values(node, args)
-        self._track(node, func, args, kwargs, result)
+        self._track(node, function, args, kwargs, result)
         return result
 
     def _promoted(self, dtype: torch.dtype, operand: Node) -> Node:
         """Spell out the cast in `pixels / 255`, since a cast is where an integer input becomes a source."""
         if operand.kind is not Kind.DISCRETE or operand.is_float:
             return operand
-        cast = Node(Operator(aten._to_copy.default), (operand,), {"dtype": dtype}, "aten._to_copy", self._module_path())
+        to_copy = operator_of(aten._to_copy.default)
+        cast = Node(to_copy, (operand,), {"dtype": dtype}, to_copy.name, self._module_path())
         return self._describe(cast, torch.empty(operand.shape, dtype=dtype, device="meta"))
 
     def _note_shape_from_values(self, node: Node, args: Any) -> None:
@@ -182,36 +204,39 @@ class Tracer(torch_access.TorchDispatchMode):
             name, reason = "a data-dependent branch or `.item()`", "other inputs may take other operations"
             self.branches.append(UnsupportedOperation(name, self._module_path(), reason))
 
-    def _track(self, node: Node, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        written = [] if torch.Tag.inplace_view in func.tags else written_tensors(func, args, kwargs)
-        if isinstance(result, bool | int | float | complex):
-            if not node.name.startswith(_READS_METADATA):
-                self._note_read(node, result)
-            return
-        outputs = [(node, result)] if isinstance(result, Tensor) else []
-        if isinstance(result, tuple | list):
+    def _track(self, node: Node, function: Operator, args: Any, kwargs: Any, result: Any) -> None:
+        outputs = []
+        if isinstance(result, Tensor):
+            outputs = [(node, result)]
+        elif isinstance(result, tuple | list):
             self._describe(node, None)
             outputs = [
                 (Node(operator.getitem, (node, index), name="getitem", module=node.module), tensor)
                 for index, tensor in enumerate(result)
                 if isinstance(tensor, Tensor)
             ]
+        elif isinstance(result, bool | int | float | complex):
+            if not node.name.startswith(_READS_METADATA):
+                self._note_read(node, result)
+            return
+        writes_values = function.is_mutable and torch.Tag.inplace_view not in function.tags
+        written = written_tensors(function.overload, args, kwargs) if writes_values else []
         for output_node, tensor in outputs:
             self._describe(output_node, tensor)
-            if any(tensor is target for target in written):
-                self._entries[tensor].writes.append((output_node, tensor))
+            if written and any(tensor is target for target in written):
+                self._entries[id(tensor)].writes.append((output_node, tensor))
                 continue
-            address = storage_address(tensor)
+            address = 0 if node.name in _NEVER_VIEWS else storage_address(tensor)
             base = next((given for given in tensors_in(args) if address and storage_address(given) == address), None)
-            writes = [] if base is None else self._entries[base].writes
-            self._entries[tensor] = _Entry(output_node, writes, len(writes))
+            writes = [] if base is None else self._entries[id(base)].writes
+            self._entries[id(tensor)] = _Entry(weakref.ref(tensor), output_node, writes, len(writes))
         for target in written:
             if node.kind is not Kind.CONSTANT and _is_shared_outside_torch(target):
                 self.escapes.append(UnsupportedOperation(node.name, node.module, "it writes to a NumPy array's memory"))
             if not any(tensor is target for _, tensor in outputs):
                 # The operator returns nothing for what it wrote, so the graph cannot know the new value.
                 unknown = Node(unbound, name=node.name, module=node.module, kind=Kind.VARIABLE)
-                self._entries[target].writes.append((self._describe(unknown, target), target))
+                self._entries[id(target)].writes.append((self._describe(unknown, target), target))
 
     def _overlaid(self, old: Node, tensor: Tensor, new: Node, target: Tensor) -> Node:
         mine, theirs = _offsets(tensor), _offsets(target)
@@ -228,7 +253,7 @@ class Tracer(torch_access.TorchDispatchMode):
     def _add_leaf(self, tensor: Tensor) -> _Entry:
         reader = self._stored.get(id(tensor))
         address = storage_address(tensor)
-        if (reader is None or reader() is not tensor) and (module := self._running_module()) is not None:
+        if (reader is None or not reader.reads(tensor)) and (module := self._running_module()) is not None:
             # A sharded module swaps its parameters in as it runs.
             held = stored_tensors(module, self._paths[module])
             reader = next((found for candidate, found in held if candidate is tensor), None)
@@ -237,7 +262,7 @@ class Tracer(torch_access.TorchDispatchMode):
         else:
             node = Node(lambda: tensor, name="literal")
         writes = self._memory_of_leaves.setdefault(address, []) if address else []
-        entry = self._entries[tensor] = _Entry(self._describe(node, tensor), writes)
+        entry = self._entries[id(tensor)] = _Entry(weakref.ref(tensor), self._describe(node, tensor), writes)
         return entry
 
     def _describe(self, node: Node, tensor: Tensor | None) -> Node:
@@ -250,9 +275,9 @@ class Tracer(torch_access.TorchDispatchMode):
 
     def _running_module(self) -> nn.Module | None:
         # Hooks would miss `module.forward(x)`, and would be one more thing to take off the model.
-        frame: FrameType | None = sys._getframe(1)
+        frame: FrameType | None = self.caller or sys._getframe(1)
         while frame is not None:
-            if frame.f_code.co_varnames[:1] == ("self",):
+            if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "self":
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, nn.Module) and owner in self._paths:
                     return owner
@@ -269,27 +294,36 @@ def _is_shared_outside_torch(tensor: Tensor) -> bool:
     return tensor.is_cpu and bool(storage_address(tensor)) and not tensor.untyped_storage().resizable()
 
 
-class _UndispatchedCalls(TorchFunctionMode):
-    """Reports the tensor methods that bypass the dispatcher. Any such mode also turns off fused transformer layers."""
+class _FunctionCalls(CallLog):
+    """Tells the tracer who calls each torch function, and of the tensor methods that bypass the dispatcher.
+
+    Its log has shapes only for the results that depend on the input.
+    """
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in _CONCEALABLE and (stand_ins := self._tracer.stand_ins) is not None:
-            with torch_access.without_dispatch_modes():
-                if self._tracer.node_of(args[0]).kind is not Kind.CONSTANT:
-                    return stand_ins.conceal(func(args[0].clone(), *args[1:], **(kwargs or {})))
+        kwargs, name, tracer = kwargs or {}, getattr(func, "__name__", ""), self._tracer
+        tracer.caller = sys._getframe(1)
+        try:
+            result = self._undispatched(func, name, args, kwargs) if name in _UNDISPATCHED else func(*args, **kwargs)
+        finally:
+            tracer.caller = None
+        self.note(func, args, kwargs, result.shape if isinstance(result, Tensor) and tracer.varies(result) else None)
+        return result
+
+    def _undispatched(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         replaces_data = name == "__set__" and func.__self__.__name__ == "data"
         escaping = list(args[:1]) if name in _LEAVES_TORCH or replaces_data else []
         if name in _READS_LISTS:
-            escaping = tensors_in(
-                [data for data in (*args, *(kwargs or {}).values()) if isinstance(data, list | tuple)]
-            )
-        for tensor in escaping:
-            with torch_access.without_dispatch_modes():
+            escaping = tensors_in([data for data in (*args, *kwargs.values()) if isinstance(data, list | tuple)])
+        with torch_access.without_dispatch_modes():
+            stand_ins = self._tracer.stand_ins if name in _CONCEALABLE else None
+            if stand_ins is not None and self._tracer.node_of(args[0]).kind is not Kind.CONSTANT:
+                return stand_ins.conceal(func(args[0].clone(), *args[1:], **kwargs))
+            for tensor in escaping:
                 label = "Tensor.data = ..." if replaces_data else f"Tensor.{name}"
                 self._tracer.note_escape(label, tensor, is_read=not replaces_data)
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)

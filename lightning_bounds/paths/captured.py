@@ -18,7 +18,7 @@ from lightning_bounds.graph.nodes import module_paths, root_label
 from lightning_bounds.isolation.devices import float64_device, is_host, read_together, without_cudnn
 from lightning_bounds.isolation.model import full_precision
 from lightning_bounds.paths.domains.base import Reader
-from lightning_bounds.paths.domains.norm import PathSums, log_path_sums
+from lightning_bounds.paths.domains.norm import PathSums, finite, log_path_sums
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities, Sensitivities
 from lightning_bounds.paths.numbers.logarithms import LogNumbers, in_logarithms, log_sum
 from lightning_bounds.paths.shortening import shortened
@@ -103,11 +103,8 @@ class CapturedPaths:
 
     def per_example(self, logs: Tensor) -> Tensor:
         """The logarithm of the sum of `exp(logs)`, for one example."""
-        total = log_sum(logs)
-        if not total.item() < math.inf:
-            self.require_finite_weights()
-            raise CannotMeasureError("A constant of the model is NaN or infinite, so it has no finite bound.")
-        return total - math.log(self.examples)
+        with self.naming_bad_weights():
+            return finite(log_sum(logs)) - math.log(self.examples)
 
     def log_output_sums(self, q: float, magnitudes: Reader | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """For each output entry, the logarithm of its own path-norm to the power q. Call within `computing()`."""
@@ -118,8 +115,9 @@ class CapturedPaths:
             return torch.cat([output.flatten() for output in self.program.run(PathSums(numbers, magnitudes))])
 
         with self.naming_bad_weights():
-            if not (is_host(self.device) or torch.is_grad_enabled()):  # Scaled floats would wait at every step.
-                return in_logarithms(self.device, in_one_pass, float(q))
+            # The shortened program's indices would each be copied to an accelerator, and each copy waits for it.
+            if not (is_host(self.device) or torch.is_grad_enabled()):
+                return finite(in_logarithms(self.device, in_one_pass, float(q)))
             return log_path_sums(self._shortened, q, self.device, dtype or self.dtype, magnitudes)
 
     def log10_norm(self, q: float, *, r: float | None = None) -> float:
@@ -128,7 +126,6 @@ class CapturedPaths:
         with self.computing():
             log_norms = self.log_output_sums(q) / q
             if r == math.inf:
-                self.per_example(log_norms)  # Refuses what is not finite.
                 return log_norms.max().item() / LN_10
             r = checked_number("r", r, above=0)
             return self.per_example(r * log_norms).item() / (r * LN_10)

@@ -1,5 +1,6 @@
 """A path-norm penalty to add to a training loss."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from lightning_bounds.graph.inputs import Arguments
 from lightning_bounds.graph.kept import kept_capture, uncompiled
 from lightning_bounds.isolation.devices import moved
+from lightning_bounds.paths.numbers.logarithms import log_sum
 from lightning_bounds.paths.path_graph import PathGraph
 
 
@@ -38,7 +40,7 @@ def _capture(model: nn.Module, inputs: Arguments) -> PathGraph:
 def _penalty(model: nn.Module, example_input: Any) -> Tensor:
     paths = kept_capture(model, example_input, _capture).current()
     with paths.computing(with_gradients=torch.is_grad_enabled()):
-        log_norm = paths.per_example(paths.log_output_sums(1.0))
+        log_norm = log_sum(paths.log_output_sums(1.0)) - math.log(paths.examples)
         penalty = torch.nn.functional.softplus(log_norm, threshold=50)
     return moved(
         penalty, paths.graph.device, torch.promote_types(paths.graph.outputs[0].dtype or torch.float32, torch.float32)

@@ -6,7 +6,6 @@ give one entry of its own. Steps that know nothing of this get their operands ba
 """
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,10 +18,19 @@ from lightning_bounds.program.steps import KernelAxis, Move, Sliding, Source, St
 Stretches = tuple[range, ...] | None
 
 
-def _select(indices: dict[int, list[int]], x: Tensor) -> Tensor:
-    for axis, index in indices.items():
-        x = x.index_select(axis, torch.tensor(index, device=x.device))
-    return x
+class _Select:
+    """Picks `indices` along each axis. They are copied to a device once, since every copy waits for it."""
+
+    def __init__(self, indices: dict[int, list[int]]) -> None:
+        self._indices = indices
+        self._tensors: dict[tuple[int, torch.device], Tensor] = {}
+
+    def __call__(self, x: Tensor) -> Tensor:
+        for axis, index in self._indices.items():
+            if (axis, x.device) not in self._tensors:
+                self._tensors[axis, x.device] = torch.tensor(index, device=x.device)
+            x = x.index_select(axis, self._tensors[axis, x.device])
+        return x
 
 
 def _held_positions(length: int, held: range, wanted: range, copies: int) -> list[int]:
@@ -67,7 +75,7 @@ class _Shortener:
             if len(index) != length - len(held[axis]) + 1:
                 indices[2 + axis] = index
         if indices:
-            made = Move(origin=step.origin, operands=(made,), function=partial(_select, indices))
+            made = Move(origin=step.origin, operands=(made,), function=_Select(indices))
             self.steps.append(made)
         return made
 

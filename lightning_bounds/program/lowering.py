@@ -11,8 +11,8 @@ from lightning_bounds import torch_access
 from lightning_bounds.arguments import plain
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.nodes import Kind, Node, ancestors
-from lightning_bounds.graph.operators import Operator, named_arguments, producer
-from lightning_bounds.graph.tracer import KEPT_WHOLE, operator_name
+from lightning_bounds.graph.operators import Operator, named_arguments, operator_name, producer
+from lightning_bounds.graph.tracer import KEPT_WHOLE
 from lightning_bounds.isolation.devices import float64_device
 from lightning_bounds.program import steps
 from lightning_bounds.program.activations import ACTIVATIONS, Activation

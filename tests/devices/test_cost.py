@@ -101,3 +101,16 @@ def test_a_measurement_of_resnet18_makes_few_syncs(build):
     assert history[-1].keys() >= ALL_KEYS
     syncs = devices.simulator.state.syncs
     assert 0 < syncs.total() <= 150, syncs.most_common(10)
+
+
+@needs_simulator
+@pytest.mark.parametrize("has_zeros", [False, True])
+def test_the_path_norm_penalty_makes_at_most_two_syncs_a_step(has_zeros):
+    model, x = resnet18(zero_init_residual=has_zeros), torch.zeros(2, 3, 32, 32)
+    expected = lb.path_norm_penalty(model, x).item()
+    model, x = model.to(DEVICE), x.to(DEVICE)
+    lb.path_norm_penalty(model, x)
+    (syncs := devices.simulator.state.syncs).clear()
+    (penalty := lb.path_norm_penalty(model, x)).backward()
+    assert 0 < syncs.total() <= 2, syncs
+    assert penalty.item() == pytest.approx(expected)

@@ -179,3 +179,84 @@ def test_tied_and_einsum_layers_are_correlated_and_others_listed():
     assert tied.within_layer["parts.0"] == plain.within_layer["parts.0"] != tied.within_layer["parts.0[1]"]
     from_the_left = Function(lambda x, a, b: b.weight.mm(a(x).T).T, first, second)
     assert "not applied as a linear layer" in str(layer_correlations(from_the_left, X).skipped)
+
+
+class Mixing(nn.Module):
+    """A plain layer, to which `mix` adds something too small for a comparison up to rounding to see."""
+
+    def __init__(self, mix):
+        super().__init__()
+        self.layer, self.mix, self.first_mean = nn.Linear(4, 4), mix, None
+
+    def forward(self, x):
+        hidden = self.layer(x)
+        return hidden + 2e-5 * self.mix(self, hidden)
+
+
+def first_batchs_mean(model, hidden):
+    if model.first_mean is None:
+        model.first_mean = hidden.mean(0)
+    return model.first_mean
+
+
+def scripted_mix(hidden: torch.Tensor) -> torch.Tensor:
+    return hidden.flip(0) if hidden.size(0) > 1 else hidden
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda _, h: h.mean(0, keepdim=True),
+        lambda _, h: h.mean(),
+        lambda _, h: h.cumsum(0),
+        lambda _, h: h.flip(0),
+        lambda _, h: h[:1],
+        lambda _, h: h.softmax(-2) * 10,
+        lambda _, h: h.sum_to_size(1, 4),
+        lambda _, h: h.flip(0) if len(h) > 1 else h,
+        lambda _, h: h.view(4, -1).t(),
+        lambda _, h: torch.kron(h, torch.ones(len(h), 1))[: len(h)],
+        lambda _, h: nn.functional.layer_norm(h, h.shape) * 10,
+        lambda _, h: nn.functional.batch_norm(h, torch.zeros(4), torch.ones(4), training=len(h) > 1) * 10,
+        lambda _, h: torch.jit.script(scripted_mix)(h),
+        first_batchs_mean,
+    ],
+)
+def test_a_faint_dependence_on_the_batch_passes_no_quick_check(mix):
+    torch.manual_seed(0)
+    with pytest.raises(UnsupportedModelError, match="rest of its batch"):
+        log10_measured_slope(Mixing(mix), X)
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "batch_sizes"),
+    [
+        (ResidualNet(4), torch.zeros(5, 1, 8, 8), [1, 2]),
+        (nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), torch.zeros(5, 3, 4), [1, 2, 2, 2]),
+    ],
+)
+def test_how_often_a_capture_and_its_check_run_the_model(model, x, batch_sizes, capsys):
+    model.register_forward_pre_hook(lambda _, inputs: print(len(inputs[0])))
+    PathGraph(model, x)
+    assert list(map(int, capsys.readouterr().out.split())) == batch_sizes
+
+
+def test_a_model_that_keeps_state_is_checked_from_the_same_state_each_time():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            return x * self.calls.add_(2)
+
+    assert 10 ** log10_lipschitz_bound(Counting(), X) == pytest.approx(8)
+
+
+def test_a_shared_input_of_length_three_is_not_taken_for_the_checks_examples():
+    class Shifted(nn.Module):
+        def forward(self, x, shift):
+            return 2 * x - shift
+
+    assert 10 ** log10_lipschitz_bound(Shifted(), (torch.zeros(5, 3), torch.ones(3))) == pytest.approx(6)

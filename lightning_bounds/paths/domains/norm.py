@@ -1,14 +1,17 @@
 """The domain of path-norms: a unit carries the sum of `abs(product of weights) ** q` over the paths to it."""
 
+import math
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.paths.domains.base import LipschitzFunction, PathDomain, Reader
 from lightning_bounds.paths.numbers.logarithms import LogNumbers
-from lightning_bounds.paths.numbers.scaled import OutOfRangeError, ScaledNumbers
+from lightning_bounds.paths.numbers.scaled import ScaledNumbers
+from lightning_bounds.paths.numbers.underflow import OutOfRangeError
 from lightning_bounds.program import steps
 from lightning_bounds.program.interpreter import Program
 
@@ -35,6 +38,10 @@ class PathSums(PathDomain[Any]):
 
     def affine(self, step: steps.Affine, x: Any, scale: Tensor | None, shift: Tensor | None) -> Any:
         return self.numbers.affine(x, scale, shift)
+
+    def linear(self, step: steps.Linear, x: Any, weight: Tensor) -> Any:
+        # A reader's magnitudes are whole already, and joining the gradients of blocks would copy them once more.
+        return super().linear(step, x, weight) if self._reader is None else self.linear_block(x, weight, step.function)
 
     def linear_block(self, x: Any, weight: Tensor, function: steps.Bilinear) -> Any:
         return self.numbers.linear(x, weight, function)
@@ -66,12 +73,20 @@ class PathSums(PathDomain[Any]):
         return self.numbers.affine(x, slope.abs().clamp(min=1), None)
 
 
+def finite(logs: Tensor) -> Tensor:
+    """The logarithms of path sums, unless one is infinite or NaN."""
+    if not logs.max().item() < math.inf:
+        raise CannotMeasureError("A constant of the model is NaN or infinite, so it has no finite bound.")
+    return logs
+
+
 def log_path_sums(
     program: Program, q: float, device: torch.device, dtype: torch.dtype, magnitudes: Reader | None = None
 ) -> Tensor:
     """The logarithm of each output's path sum, from the fastest numbers, starting at `dtype`, that lose nothing.
 
-    `magnitudes` reads the constants in place of the model, and gives the weights of linear steps without their signs.
+    All are `finite`. `magnitudes` reads the constants in place of the model, and gives the weights of linear steps
+    without their signs.
     """
 
     def run(numbers: LogNumbers | ScaledNumbers) -> Tensor:
@@ -79,6 +94,6 @@ def log_path_sums(
         return torch.cat([domain.numbers.logs(output).flatten() for output in program.run(domain)])
 
     for float_type in dict.fromkeys((dtype, torch.float64)):
-        with suppress(OutOfRangeError, OverflowError):
+        with suppress(OutOfRangeError):
             return run(ScaledNumbers(device, float_type, q, takes_magnitudes=magnitudes is not None))
-    return run(LogNumbers(device, q))
+    return finite(run(LogNumbers(device, q)))

@@ -69,6 +69,8 @@ def _adaptive_window_sums(operation: Operation) -> tuple[Reduction, Tensor]:
         lengths = [-(-(index + 1) * length // count) - index * length // count for index in range(count)]
         sizes = sizes[..., None] * sizes.new_tensor(lengths)
     average = getattr(functional, f"adaptive_avg_pool{dims}d")
+    if (size := sizes.max().item()) == sizes.min().item():  # A number needs no copy to the device.
+        return lambda x: average(x, output_size) * size, sizes.max()
     return lambda x: average(x, output_size) * sizes.to(x), sizes
 
 
