@@ -21,7 +21,14 @@ from lightning_bounds.errors import CannotMeasureError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["alignment_by_epoch", "class_gap_bars", "class_gap_by_epoch", "lipschitz_growth", "signal_by_layer"]
+__all__ = [
+    "alignment_by_epoch",
+    "class_gap_bars",
+    "class_gap_by_epoch",
+    "lipschitz_growth",
+    "lipschitz_l2_growth",
+    "signal_by_layer",
+]
 
 _MAX_COLUMNS = 300
 _BARS = {
@@ -140,11 +147,28 @@ def lipschitz_growth(history: Records) -> "Figure":
     Returns: A bar for each layer at the last measurement, with a mark for the first.
     """
     records = _records(history, "lipschitz_log10_growth", "PathNormMonitor")
-    first, last = (group_of(records[index], "lipschitz_log10_growth") for index in (0, -1))
     bound_name = "bound" if "lipschitz/log10_upper" in records[-1] else "bound on the data's box"
     ends = {bound_name: lipschitz_bound(records[-1]), "measured slope": records[-1].get("lipschitz/log10_measured")}
+    return _growth_bars(records, "lipschitz_log10_growth", "Lipschitz bound", ends)
+
+
+def lipschitz_l2_growth(history: Records) -> "Figure":
+    """Plot the factor by which each layer raises the l2 Lipschitz bound. The factors multiply to the bound.
+
+    Args:
+        history: The `history` of a PathNormMonitor or a BoundsMonitor, on a model that has a path-norm.
+    Returns: A bar for each layer at the last measurement, with a mark for the first.
+    """
+    records = _records(history, "lipschitz_l2_log10_growth", "PathNormMonitor")
+    keys = {"bound": "lipschitz_l2/log10_upper", "measured slope": "lipschitz_l2/log10_measured"}
+    ends = {name: records[-1].get(key) for name, key in keys.items()}
+    return _growth_bars(records, "lipschitz_l2_log10_growth", "l2 Lipschitz bound", ends)
+
+
+def _growth_bars(records: list[Record], group: str, title: str, ends: dict[str, float | None]) -> "Figure":
+    first, last = (group_of(records[index], group) for index in (0, -1))
     totals = [f"{name} {power_of_ten(value)}" for name, value in ends.items() if value is not None]
-    figure = drawing.new_figure(len(last) + 2, f"Where the Lipschitz bound grows (diagnostic)\n{', '.join(totals)}")
+    figure = drawing.new_figure(len(last) + 2, f"Where the {title} grows (diagnostic)\n{', '.join(totals)}")
     axes, rows = figure.subplots(), range(len(last))
     axes.barh(rows, list(last.values()), 0.7, color=drawing.BLUE, label=f"epoch {records[-1]['epoch']}")
     if len(records) > 1:

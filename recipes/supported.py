@@ -11,7 +11,7 @@ from torch import nn
 from common.options import RecipeError, Run, main
 from lightning_bounds import PathGraph
 from lightning_bounds.program.lowering import RULES
-from lightning_bounds.robustness.slope import steepest_slope
+from lightning_bounds.robustness.slope import steepest_slopes
 
 _SIDES = {"inception_v3": 80, "maxvit_t": 224, "vit_h_14": 56}
 
@@ -42,7 +42,7 @@ def examine(name: str) -> dict[str, Any]:
             layer.reset_parameters()  # The ViTs start with a head of zeros, which would make any bound true.
     example = torch.rand(1, 3, side, side)
     paths = PathGraph(model, example).current()
-    bound, slope = paths.log10_lipschitz_bound(1.0), steepest_slope([paths.graph], paths.graph)
+    bound, slope = paths.log10_lipschitz_bound(1.0), steepest_slopes([paths.graph], paths.graph).log10_l1
     if not slope <= bound < torch.inf:
         raise AssertionError(f"{name}: the measured slope 10^{slope} exceeds the bound 10^{bound}.")
     holds = "on a box" if paths.needs_box else "everywhere"

@@ -11,10 +11,10 @@ from lightning_bounds.quantities.paths import path_quantities
 
 
 class PathNormMonitor(MeasuringCallback):
-    """Logs the path-norms, a Lipschitz bound from the inputs (l-infinity) to the logits (l1), and the measured slope.
+    """Logs the path-norms, Lipschitz bounds from the inputs to the logits, and the measured slopes beside them.
 
-    A model with products, attention or LayerNorm has no path-norm. It gets a bound on the box that holds the probe
-    data.
+    One bound goes from l-infinity to l1, and one from l2 to l2. A model with products, attention or LayerNorm has no
+    path-norm and no l2 bound. It gets the first bound on the box that holds the probe data.
 
     Args:
         track_weights: Also bound and measure how far the outputs moved since the last measurement. This keeps one

@@ -63,6 +63,8 @@ KEYS = (
     Key("lipschitz/log10_upper_on_box", "bound", "log10 of the largest possible slope, for inputs in the data's box"),
     Key("lipschitz/box", "measurement", "the Lipschitz bound holds for inputs with no entry above this in size"),
     Key("lipschitz/log10_measured", "measurement", "log10 of the steepest slope found on training examples"),
+    Key("lipschitz_l2/log10_upper", "bound", "log10 of the most that float32 logits change per unit of input, in l2"),
+    Key("lipschitz_l2/log10_measured", "measurement", "log10 of the steepest l2 slope found on training examples"),
     Key("path_norm/log10_l1", "bound", "log10 of the l1 path-norm, a looser limit on the slope"),
     Key("path_norm/log10_l2", "diagnostic", "log10 of the l2 path-norm, a measure of the network's complexity"),
     Key("path_metric/log10_upper", "bound", "log10 of the distance in paths since the last measurement"),
@@ -112,6 +114,7 @@ KEYS = (
         "class_gap_probe/<property>", "measurement", "the training side's number of examples, and 1 if it is augmented"
     ),
     Key("lipschitz_log10_growth/<layer>", "diagnostic", "log10 of the factor by which a layer raises the bound"),
+    Key("lipschitz_l2_log10_growth/<layer>", "diagnostic", "log10 of the factor by which a layer raises the l2 bound"),
     Key("certified_accuracy/<class>", "bound", "certified accuracy of one class, for the network run in float32"),
     Key("cross_layer_alignment/<pair>", "diagnostic", "alignment (debiased CKA) of one pair of layers; 0 is chance"),
     Key("cross_layer_pearson/<pair>", "diagnostic", "signed correlation of one pair"),
@@ -144,6 +147,7 @@ HEADLINES = {key.name: key for key in KEYS if key.is_headline}
 NEVER_BELOW = (
     ("lipschitz/log10_upper", "lipschitz/log10_measured"),
     ("lipschitz/log10_upper_on_box", "lipschitz/log10_measured"),
+    ("lipschitz_l2/log10_upper", "lipschitz_l2/log10_measured"),
     ("path_norm/log10_l1", "lipschitz/log10_measured"),
     ("output_change/log10_upper", "output_change/log10_measured"),
     ("pruning/log10_output_change_upper", "pruning/log10_output_change_measured"),

@@ -15,6 +15,7 @@ _TOGETHER = {
         "lipschitz/log10_upper_on_box",
         "lipschitz/log10_measured",
     ),
+    "l2 Lipschitz bound above measured l2 slope (log10)": ("lipschitz_l2/log10_upper", "lipschitz_l2/log10_measured"),
     "Path-norm above measured slope (log10)": ("path_norm/log10_l1", "lipschitz/log10_measured"),
     "Output change: bound above measured (log10)": ("output_change/log10_upper", "output_change/log10_measured"),
     "Pruning: bound above measured (log10)": (

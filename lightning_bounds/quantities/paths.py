@@ -1,4 +1,4 @@
-"""Path-norms, the Lipschitz bound, and the slope that is measured beside it."""
+"""Path-norms, the Lipschitz bounds, and the slopes that are measured beside them."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,8 @@ from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
 from lightning_bounds.paths.growth import Growth
 from lightning_bounds.quantities.certification import Certification
 from lightning_bounds.quantities.movement import Movement
-from lightning_bounds.robustness.slope import steepest_slope
+from lightning_bounds.robustness.slope import steepest_slopes
+from lightning_bounds.spectral.bound import l2_bound
 
 
 class PathNorm(Quantity):
@@ -54,6 +55,12 @@ def _bound_and_growth(paths: CapturedPaths, input_bound: float | None) -> tuple[
     return bound, growth.log10_factors(bound)
 
 
+def _add_growth(reading: Reading, group: str, factors: dict[str, float]) -> None:
+    for position, (layer, factor) in enumerate(factors.items()):
+        values = reading.values if position < MAX_LOGGED_LAYERS else reading.unlogged
+        values[f"{group}/{layer}"] = factor
+
+
 class LipschitzBound(Quantity):
     """With several shapes of example, the largest of their bounds."""
 
@@ -74,9 +81,7 @@ class LipschitzBound(Quantity):
         input_bound = measurement.input_bound if needs_box else None
         bound, factors = max(measurement.shapes.each(_bound_and_growth, input_bound), key=lambda found: found[0])
         reading = Reading({self.keys[needs_box]: bound}, notes=measurement.scope_notes())
-        for position, (layer, factor) in enumerate(factors.items()):
-            values = reading.values if position < MAX_LOGGED_LAYERS else reading.unlogged
-            values[f"lipschitz_log10_growth/{layer}"] = factor
+        _add_growth(reading, "lipschitz_log10_growth", factors)
         if input_bound is not None:
             reading.values["lipschitz/box"] = input_bound
             reading.note(
@@ -91,9 +96,37 @@ class LipschitzBound(Quantity):
         return reading
 
 
+def _l2_bound_and_growth(paths: CapturedPaths) -> tuple[float, dict[str, float]]:
+    require_path_norm(paths)
+    growth = Growth()
+    bound = l2_bound(paths, growth).log10_upper
+    return bound, growth.log10_factors(bound)
+
+
+class L2LipschitzBound(Quantity):
+    """With several shapes of example, the largest of their bounds. It is refused with the path-norm, in one warning."""
+
+    title = "l2 bound"
+    keys = ("lipschitz_l2/log10_upper",)
+    essential = False
+    covers_shapes = True
+    in_other_modes = "refused"
+
+    def check(self, measurement: Measurement) -> tuple[str, ...]:
+        require_path_norm(measurement.paths)
+        return self.keys
+
+    def measure(self, measurement: Measurement) -> Reading:
+        self.check(measurement)
+        bound, factors = max(measurement.shapes.each(_l2_bound_and_growth), key=lambda found: found[0])
+        reading = Reading({self.keys[0]: bound})
+        _add_growth(reading, "lipschitz_l2_log10_growth", factors)
+        return reading
+
+
 class MeasuredSlope(Quantity):
     title = "measured slope"
-    keys = ("lipschitz/log10_measured",)
+    keys = ("lipschitz/log10_measured", "lipschitz_l2/log10_measured")
     in_other_modes = "refused"
     essential = False
     uses_training_data = True
@@ -106,13 +139,13 @@ class MeasuredSlope(Quantity):
     def measure(self, measurement: Measurement) -> Reading:
         self.check(measurement)
         chunks = measurement.points_in_chunks(with_gradients=True)
-        return Reading({self.keys[0]: steepest_slope(chunks, measurement.shapes.of_points.graph)})
+        return Reading(dict(zip(self.keys, steepest_slopes(chunks, measurement.shapes.of_points.graph), strict=True)))
 
 
 def path_quantities(
     track_weights: bool, certified_radius: float | None, class_names: Iterable[str] | None
 ) -> list[Quantity]:
-    quantities = [LipschitzBound(), PathNorm(), MeasuredSlope()]
+    quantities = [LipschitzBound(), PathNorm(), L2LipschitzBound(), MeasuredSlope()]
     if track_weights:
         quantities.append(Movement())
     if certified_radius is not None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,22 @@ _ROUNDS = 2
 # Taken off the result, so that rounding cannot lift an underestimate above a tight bound. Some of torch's
 # derivatives use float32 constants even in float64.
 _ROUNDING = 8 * torch.finfo(torch.float32).eps
+# The l2 bound is exact on linear layers even where their weights cancel, and a device may have only float32.
+_L2_ROUNDING = 1e-4
 
 
-def steepest_slope(chunks: Sequence[Graph], single: Graph) -> float:
-    """log10 of the largest `||J(x)^T u||_1` found over sign vectors u and the examples x in chunks of one size."""
+class Slopes(NamedTuple):
+    """log10 of the steepest slopes found: from l-infinity to l1, and from l2 to l2."""
+
+    log10_l1: float
+    log10_l2: float
+
+
+def steepest_slopes(chunks: Sequence[Graph], single: Graph) -> Slopes:
+    """The largest `||J(x)^T u||_1` found over sign vectors u and the examples x in chunks of one size.
+
+    The l2 slope is `||J(x)^T u||_2 / ||u||_2`, for the largest change u of an example's outputs during that search.
+    """
     if not chunks[0].sources:
         raise CannotMeasureError("The outputs depend on no floating-point input or embedding, so they have no slope.")
     with differentiable_kernels(has_recurrence=chunks[0].has_recurrence):
@@ -28,9 +40,11 @@ def steepest_slope(chunks: Sequence[Graph], single: Graph) -> float:
         step = 1e-2 * size.masked_fill(size == 0, 1.0)
         starts = _random_signs([node.shape.numel() for node in chunks[0].outputs], len(chunks)).to(size)
         slopes = [_steepest_in(points, single, signs, step) for points, signs in zip(chunks, starts, strict=True)]
-    if not (steepest := float(torch.stack(slopes).max())) < math.inf:
+    in_l1, changes, in_l2 = torch.stack(slopes).cpu().T
+    if not (steepest := float(in_l1.max())) < math.inf:
         raise CannotMeasureError("The model's outputs or their gradient contain NaN or infinity.")
-    return math.log10(steepest * (1 - _ROUNDING)) if steepest else -math.inf
+    found = steepest * (1 - _ROUNDING), float(in_l2[changes.argmax()]) * (1 - _L2_ROUNDING)
+    return Slopes(*(math.log10(slope) if 0 < slope < math.inf else -math.inf for slope in found))
 
 
 def _source_values(points: Graph, dtype: torch.dtype) -> Tensor:
@@ -43,8 +57,33 @@ def _random_signs(output_sizes: list[int], chunks: int) -> Tensor:
     return torch.cat([part.view(chunks, -1) for part in drawn.split([chunks * size for size in output_sizes])], 1)
 
 
+def _lengths(rows: Tensor) -> Tensor:
+    """The l2 norms along the last axis, without squares that overflow or vanish."""
+    top = rows.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(rows.dtype).tiny)
+    return (rows / top).square().sum(-1).sqrt() * top[..., 0]
+
+
+def _largest_change(change: Tensor, signs: Tensor, points: Graph, single: Graph) -> tuple[Tensor, Tensor]:
+    """The length of the largest change of one example's outputs, and `change` with only that one, at length 1.
+
+    `signs` stand in for a change too small for float32. An entry that is given to the wrong example only makes the
+    direction less steep.
+    """
+    count, sizes = example_count(points.example), [node.shape.numel() for node in points.outputs]
+    places = torch.arange(len(change), device=change.device)
+    outputs = zip(places.split(sizes), points.outputs, single.outputs, strict=True)
+    parts = [
+        by_example(own.view(a.shape), b.shape, count) for own, a, b in outputs if len(own) and not len(own) % count
+    ]
+    rows = torch.cat(parts, 1) if parts else places[None]
+    change = change.nan_to_num(0.0, 0.0, 0.0)
+    length, example = _lengths(change[rows]).max(0, keepdim=True)
+    direction = torch.where(length > 0, change / length, signs)
+    return length[0], direction * torch.zeros_like(change).scatter_(0, rows[example][0], 1.0)
+
+
 def _steepest_in(points: Graph, single: Graph, signs: Tensor, step: Tensor) -> Tensor:
-    """The largest slope among one chunk's examples, and NaN if an output is not finite."""
+    """For one chunk: the largest l1 slope or, if an output is not finite, NaN; the largest change; its l2 slope."""
     source, given = points.sources[0], points.given()
 
     def outputs_at(x: Tensor) -> Tensor:
@@ -65,10 +104,13 @@ def _steepest_in(points: Graph, single: Graph, signs: Tensor, step: Tensor) -> T
             change = outputs_at(x + step * gradient.sign()) - outputs
             signs = torch.where(change.abs() > 0, change.sign(), signs)
     del outputs
+    length, direction = _largest_change(change, signs, points, single)
     x, outputs = differentiable(widest_float(points.device))
+    direction = direction.to(outputs)
+    in_l2 = _lengths(torch.autograd.grad(outputs, x, direction, retain_graph=True)[0].flatten()) / _lengths(direction)
     (gradient,) = torch.autograd.grad(outputs, x, signs.to(outputs))
     slopes = by_example(gradient, single.sources[0].shape, example_count(points.example)).abs().sum(1)
-    return torch.where(outputs.isfinite().all(), slopes.max(), torch.nan)
+    return torch.stack([torch.where(outputs.isfinite().all(), slopes.max(), torch.nan), length.to(in_l2), in_l2])
 
 
 def log10_measured_slope(model: nn.Module, inputs: Any) -> float:
@@ -91,4 +133,4 @@ def log10_measured_slope(model: nn.Module, inputs: Any) -> float:
     single = network.capture(inputs)
     if problems := discrepancies(network, single):
         raise UnsupportedModelError(problems)
-    return steepest_slope([network.trace(network.arguments(inputs))], single)
+    return steepest_slopes([network.trace(network.arguments(inputs))], single).log10_l1

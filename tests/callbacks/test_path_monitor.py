@@ -47,7 +47,7 @@ def test_the_copy_of_the_weights_is_not_stored_and_can_be_turned_off():
 @pytest.mark.parametrize(
     "front", [lambda: [nn.LayerNorm(6)], lambda: [Function(lambda x: (x > 0).long()), nn.Embedding(2, 1), nn.Flatten()]]
 )
-@pytest.mark.may_warn("Skipped the path-norm", "Skipped the Lipschitz bound and the path-norm", "not differentiable")
+@pytest.mark.may_warn("Skipped the path-norm", "Skipped the Lipschitz bound, the path-norm", "not differentiable")
 def test_movement_is_measured_where_it_has_no_bound(front):
     fit(Classifier(nn.Sequential(*front(), mlp())), monitor := BoundsMonitor())
     assert "output_change/log10_measured" in monitor.history[-1]

@@ -21,6 +21,7 @@ def history(classes, layers, epochs):
             record |= {f"class_gap_error{end}/{name}": gap + d for end, d in (("", 0), ("_low", -0.1), ("_high", 0.05))}
         for layer in range(layers):
             record[f"lipschitz_log10_growth/block{layer}"] = 3.0 if layer == layers // 2 else generator.random()
+            record[f"lipschitz_l2_log10_growth/block{layer}"] = layer % 3 - 0.5
             record[f"cross_layer_alignment/block{layer}-block{layer + 1}"] = generator.random()
             for group in ("log10_variance", "correlation", "log10_gradient", "correlation_predicted"):
                 record[f"signal_{group}/block{layer}"] = generator.random()

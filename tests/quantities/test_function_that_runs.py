@@ -83,7 +83,12 @@ def test_too_many_shapes_are_refused_and_the_measurements_go_on():
     data = of_lengths(*range(2, MAX_SHAPES + 3)), of_lengths(2)
     with pytest.warns(MonitorWarning, match=f"more than {MAX_SHAPES}"):
         fit(Classifier(Summing()), monitor := PathNormMonitor(), data=data)
-    measured = {"lipschitz/log10_measured", "output_change/log10_measured", "path_metric/flipped_signs"}
+    measured = {
+        "lipschitz/log10_measured",
+        "lipschitz_l2/log10_measured",
+        "output_change/log10_measured",
+        "path_metric/flipped_signs",
+    }
     assert monitor.history[-1].keys() - {"stage", "epoch", "step"} == measured
 
 
