@@ -26,6 +26,9 @@ from lightning_bounds.experiments.supersample import SupersampleExperiment
 from lightning_bounds.gaussian.criticality import edge_of_chaos, mean_field
 from lightning_bounds.gaussian.kernels import convolutional_nngp_kernel, nngp_kernel
 from lightning_bounds.gaussian.posterior import gp_posterior
+from lightning_bounds.local.certify import certify
+from lightning_bounds.local.lipschitz import log10_local_lipschitz_bound
+from lightning_bounds.local.loss import certified_loss
 from lightning_bounds.pac_bayes.certificate import Certificate
 from lightning_bounds.pac_bayes.examples import split_for_prior
 from lightning_bounds.paths.certified import certified_accuracy, certified_radii
@@ -65,7 +68,9 @@ __all__ = [
     "SupersampleExperiment",
     "UnsupportedModelError",
     "certified_accuracy",
+    "certified_loss",
     "certified_radii",
+    "certify",
     "class_cmi_bounds",
     "class_gaps",
     "class_kl_bound",
@@ -82,6 +87,7 @@ __all__ = [
     "layer_correlations",
     "log10_l2_lipschitz_bound",
     "log10_lipschitz_bound",
+    "log10_local_lipschitz_bound",
     "log10_measured_slope",
     "log10_path_metric_bound",
     "log10_path_norm",

@@ -219,6 +219,15 @@ CALLS = {
     "certified_accuracy": (on_box(lb.certified_accuracy, LOADER), {"radius": 2**-20, "input_bound": 1.5}),
     "generalization_bounds": (on_model(lb.generalization_bounds, LOADER), {"margin": 0.375, "input_bound": 1.5}),
     "projected_gradient_attack": (on_model(lb.projected_gradient_attack, X, Y), ATTACK | UNITS | {"seed": 3}),
+    "certify": (
+        on_model(lb.certify, X, Y),
+        {"radius": 0.125, "norm": "l2", "input_range": (0.0, 1.0), "method": "splitting", "effort": 0.0625},
+    ),
+    "certified_loss": (on_model(lb.certified_loss, X, Y), {"radius": 0.125, "input_range": (0.0, 1.0)}),
+    "log10_local_lipschitz_bound": (
+        on_model(lb.log10_local_lipschitz_bound, X),
+        {"radius": 0.125, "input_range": (0.0, 1.0)},
+    ),
     "split_for_prior": (
         lambda **given: [part.indices for part in lb.split_for_prior(examples(24, 1), **given)],
         {"prior_share": 0.25, "seed": 3},

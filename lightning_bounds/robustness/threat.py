@@ -25,10 +25,10 @@ def _numbers(name: str, value: Any, expected: str) -> Tensor:
     raise ConfigurationError(f"`{name}` must be {expected}, got {value!r}.")
 
 
-def checked_radii(epsilon: Any) -> Tensor:
-    radii = _numbers("epsilon", epsilon, expected := "a finite number of at least 0, such as 8 / 255")
+def checked_radii(epsilon: Any, name: str = "epsilon") -> Tensor:
+    radii = _numbers(name, epsilon, expected := "a finite number of at least 0, such as 8 / 255")
     if not bool(((radii >= 0) & (radii < math.inf)).all()):
-        raise ConfigurationError(f"`epsilon` must be {expected}, got {epsilon!r}.")
+        raise ConfigurationError(f"`{name}` must be {expected}, got {epsilon!r}.")
     return radii
 
 

@@ -1,0 +1,1 @@
+"""Bounds around examples: intervals, linear relaxations and splitting."""
