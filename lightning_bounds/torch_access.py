@@ -138,3 +138,8 @@ def functional_collectives() -> dict[Any, list[str]]:
         if namespace.startswith("_c10d_functional"):
             found.setdefault(getattr(torch.ops, namespace), []).append(name.partition(".")[0])
     return {namespace: list(dict.fromkeys(names)) for namespace, names in found.items()}
+
+
+def added_backend_name() -> str:
+    """The device type under which a backend from outside torch has registered, or a placeholder."""
+    return torch._C._get_privateuse1_backend_name()

@@ -95,8 +95,10 @@ def observed_network(observer: StepObserver, output: Node | None) -> tuple[Netwo
     if output is None or not (inputs := _network_inputs(observer, output)):
         raise CannotMeasureError(NO_MODULE_CALLED)
 
+    size = observer.size  # The function must not keep the observer alive, with all of the step's tensors.
+
     def function(*values: Tensor) -> Any:
-        return replay([output], {**dict(zip(inputs, values, strict=True)), observer.size: example_count(values)})[0]
+        return replay([output], {**dict(zip(inputs, values, strict=True)), size: example_count(values)})[0]
 
     inside = ancestors([output], given=[*inputs, observer.size])
     names = dict.fromkeys(f"`{node.name}`" for node in inside if node.name not in ("pick", "stored", "number"))

@@ -26,7 +26,7 @@ class Shapes:
         self._call, self._capture = call, capture
         self._examples: dict[str, Arguments] = {}
         for inputs in (call.example, *points.by_shape.values()):
-            add_shape(self._examples, inputs)
+            add_shape(self._examples, inputs, copy=False)  # They are copies already.
         self._captured = {next(iter(self._examples)): first}
         self._results: dict[tuple[Any, ...], Any] = {}
         self._points_shape = next(iter(points.by_shape))

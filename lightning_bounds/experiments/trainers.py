@@ -14,6 +14,7 @@ import torch
 
 from lightning_bounds import torch_access
 from lightning_bounds.errors import ConfigurationError
+from lightning_bounds.isolation.devices import started_gpus
 from lightning_bounds.isolation.state import preserved, reachable
 from lightning_bounds.reporting.loggers import is_a
 
@@ -58,8 +59,7 @@ def new_trainer(module: Any, recorder: Any, options: Mapping[str, Any], *, root:
 @contextmanager
 def seeded(owners: list[Any], seed: int) -> Iterator[None]:
     """Seeds the global generators and those that `owners` hold, and puts them back afterwards."""
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    with preserved(reachable(owners), devices=[torch.device("cuda", index) for index in gpus], seed=seed):
+    with preserved(reachable(owners), devices=started_gpus(), seed=seed):
         torch.manual_seed(seed)  # For the accelerators.
         yield
 

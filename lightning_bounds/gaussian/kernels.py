@@ -11,12 +11,12 @@ from torch import Tensor
 from lightning_bounds.arguments import checked_integer, checked_number, plain_values, require_finite_tensor
 from lightning_bounds.gaussian.activations import as_activation
 from lightning_bounds.gaussian.stages import FilterAxis, Stage, input_directions, input_variance
-from lightning_bounds.isolation.devices import has_float64
+from lightning_bounds.isolation.devices import has_float64, is_host
 from lightning_bounds.isolation.model import full_precision
 from lightning_bounds.program.activations import Elementwise
 
 # On the CPU a block stays in the cache through all layers. An accelerator needs larger ones to be kept busy.
-_BLOCK_BYTES = {"cpu": 1 << 19}
+_HOST_BLOCK_BYTES = 1 << 19
 _ACCELERATOR_BLOCK_BYTES = 1 << 25
 
 
@@ -154,7 +154,7 @@ def _kernel(x1: Tensor, x2: Tensor, stages: list[Stage]) -> Tensor:
         _require_range(variance, kernel.dtype if layer == len(stages) else torch.float64, layer)
         maps.append(stage.correlation_map(before, variance, dtype))
     deviation, first = variance.sqrt(), _first_occurrences(inputs, kernel.dtype)
-    entries = _BLOCK_BYTES.get(x1.device.type, _ACCELERATOR_BLOCK_BYTES) // dtype.itemsize
+    entries = (_HOST_BLOCK_BYTES if is_host(x1.device) else _ACCELERATOR_BLOCK_BYTES) // dtype.itemsize
     side = max(16, math.isqrt(entries // x1.shape[2:].numel()))
 
     for top in range(0, len(x1), side):

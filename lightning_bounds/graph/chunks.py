@@ -49,6 +49,8 @@ def chunk_size(single: Graph, count: int, batch_size: int, *, with_gradients: bo
 
 def traced_in_chunks(trace: Callable[[Arguments], Graph], inputs: Arguments, size: int) -> list[Graph]:
     """A graph for each `size` examples. One trace serves them all, unless it depends on their values."""
-    first = trace(take_examples(inputs, slice(size)))
-    rest = (take_examples(inputs, slice(start, start + size)) for start in range(size, example_count(inputs), size))
-    return [first, *(trace(chunk) if first.branches else replace(first, example=chunk, batch=chunk) for chunk in rest)]
+    chunks = [take_examples(inputs, slice(start, start + size)) for start in range(0, example_count(inputs), size)]
+    first = trace(chunks[0])
+    graphs = [first, *(trace(chunk) if first.branches else first for chunk in chunks[1:])]
+    # A trace copies its inputs, and these need no copy.
+    return [replace(graph, example=chunk, batch=chunk) for graph, chunk in zip(graphs, chunks, strict=True)]

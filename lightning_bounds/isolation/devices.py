@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from lightning_bounds import torch_access
+
 HOST = torch.device("cpu")
 # On an accelerator a weight is worked on in this many blocks, so that float64 copies of one stay below its own size.
 _BLOCKS = 16
@@ -92,6 +94,17 @@ def new_generator(device: torch.device) -> torch.Generator:
         return torch.Generator(device)
     except RuntimeError:
         return torch.Generator()
+
+
+def autocast_types() -> set[str]:
+    """The device types whose autocast may be on: the CPU's, those that torch ships with, and any added backend's."""
+    added = torch_access.added_backend_name()
+    return {"cpu", "cuda", "mps", "xpu", *([added] if hasattr(torch, added) else [])}
+
+
+def started_gpus() -> list[torch.device]:
+    """The GPUs whose generators can be read without starting CUDA."""
+    return [torch.device("cuda", i) for i in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)]
 
 
 def hardware_name(device: torch.device) -> str:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from lightning_bounds.isolation.devices import autocast_types
+
 _KERNELS = {"cuda": ("matmul",), "cudnn": ("conv", "rnn"), "mkldnn": ("matmul", "conv", "rnn")}
 
 
@@ -51,7 +53,7 @@ def full_precision() -> Iterator[None]:
         for kernels in flags:
             if kernels.fp32_precision not in ("none", "ieee"):
                 kernels.fp32_precision = "ieee"
-        for device_type in ("cpu", "cuda", "mps"):
+        for device_type in autocast_types():
             if torch.is_autocast_enabled(device_type):
                 stack.enter_context(torch.autocast(device_type, enabled=False))
         yield

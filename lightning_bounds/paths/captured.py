@@ -66,7 +66,8 @@ class CapturedPaths:
         return [*self.graph.branches, *self.discrepancies, *without_rule]
 
     @cached_property
-    def _shortened(self) -> Program:
+    def shortened(self) -> Program:
+        """The program for passes from an input of ones, without the positions that are equal there."""
         return shortened(self.program)
 
     @property
@@ -112,13 +113,12 @@ class CapturedPaths:
         self.require(PathSums)
 
         def in_one_pass(numbers: LogNumbers) -> Tensor:
-            return torch.cat([output.flatten() for output in self.program.run(PathSums(numbers, magnitudes))])
+            return torch.cat([output.flatten() for output in self.shortened.run(PathSums(numbers, magnitudes))])
 
         with self.naming_bad_weights():
-            # The shortened program's indices would each be copied to an accelerator, and each copy waits for it.
             if not (is_host(self.device) or torch.is_grad_enabled()):
                 return finite(in_logarithms(self.device, in_one_pass, float(q)))
-            return log_path_sums(self._shortened, q, self.device, dtype or self.dtype, magnitudes)
+            return log_path_sums(self.shortened, q, self.device, dtype or self.dtype, magnitudes)
 
     def log10_norm(self, q: float, *, r: float | None = None) -> float:
         q = checked_number("q", q, above=0)

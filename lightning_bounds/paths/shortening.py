@@ -5,7 +5,9 @@ axis. A shortened tensor keeps one entry of that stretch, and a convolution or p
 give one entry of its own. Steps that know nothing of this get their operands back at full length.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,24 +21,24 @@ Stretches = tuple[range, ...] | None
 
 
 class _Select:
-    """Picks `indices` along each axis. They are copied to a device once, since every copy waits for it."""
+    """Picks positions along each axis. They are computed on the device once, since a copy would wait for it."""
 
-    def __init__(self, indices: dict[int, list[int]]) -> None:
-        self._indices = indices
+    def __init__(self, positions: dict[int, Callable[[torch.device], Tensor]]) -> None:
+        self._positions = positions
         self._tensors: dict[tuple[int, torch.device], Tensor] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
-        for axis, index in self._indices.items():
+        for axis, positions_on in self._positions.items():
             if (axis, x.device) not in self._tensors:
-                self._tensors[axis, x.device] = torch.tensor(index, device=x.device)
+                self._tensors[axis, x.device] = positions_on(x.device)
             x = x.index_select(axis, self._tensors[axis, x.device])
         return x
 
 
-def _held_positions(length: int, held: range, wanted: range, copies: int) -> list[int]:
+def _held_positions(length: int, held: range, wanted: range, copies: int, device: torch.device) -> Tensor:
     """Where to read a tensor that keeps one of `held`, for one that keeps `copies` of `wanted`, which lies in it."""
-    positions = (*range(wanted.start + copies), *range(wanted.stop, length))
-    return [min(at, held.start) if at < held.stop else at - len(held) + 1 for at in positions]
+    at = torch.cat([torch.arange(*ends, device=device) for ends in ((0, wanted.start + copies), (wanted.stop, length))])
+    return torch.where(at < held.stop, at.clamp(max=held.start), at - (len(held) - 1))
 
 
 def _through(stretch: range, axis: KernelAxis) -> range:
@@ -68,12 +70,11 @@ class _Shortener:
         made, held = self._made[step]
         if held is None:
             return made
-        indices = {}
+        indices: dict[int, Callable[[torch.device], Tensor]] = {}
         for axis, length in enumerate(step.origin.shape[2:]):
             stretch, count = (range(1), 1) if wanted is None else (wanted[axis], copies[axis] if copies else 1)
-            index = _held_positions(length, held[axis], stretch, count)
-            if len(index) != length - len(held[axis]) + 1:
-                indices[2 + axis] = index
+            if count - len(stretch) != 1 - len(held[axis]):  # The lengths differ.
+                indices[2 + axis] = partial(_held_positions, length, held[axis], stretch, count)
         if indices:
             made = Move(origin=step.origin, operands=(made,), function=_Select(indices))
             self.steps.append(made)

@@ -22,26 +22,30 @@ from lightning_bounds.paths.domains.difference import Differences
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.numbers.logarithms import in_logarithms
 from lightning_bounds.paths.path_graph import PathGraph
+from lightning_bounds.program.interpreter import Program
 from lightning_bounds.program.steps import Linear, Step
 
 
-def log10_distance(paths: CapturedPaths, other: Reader) -> float:
+def log10_distance(paths: CapturedPaths, other: Reader, program: Program | None = None) -> float:
     """log10 U between the captured model's current constants and those that `other` gives for the same steps."""
     paths.require(PathSums)
     paths.require_finite_weights()
+    program = program or paths.program
 
     def own(step: Step) -> list[Any]:
         return step.read_constants({})
 
     with paths.computing():
-        outputs = in_logarithms(paths.device, lambda numbers: paths.program.run(Differences(numbers, own, other)))
+        outputs = in_logarithms(paths.device, lambda numbers: program.run(Differences(numbers, own, other)))
         excesses = torch.cat([excess.flatten() for output in outputs for excess in output[1:]])
         return rounded_up(paths.per_example(excesses)).item() / LN_10
 
 
 def log10_distance_to(paths: CapturedPaths, replaced: Mapping[Node, Tensor]) -> float:
     """log10 U to the same model with other values at some of its constant nodes."""
-    return log10_distance(paths, lambda step: step.read_constants(replaced))
+    # This pass holds ten tensors in float64 for each of the model's, which on large images outweighs a small batch.
+    paths.require(PathSums)
+    return log10_distance(paths, lambda step: step.read_constants(replaced), paths.shortened)
 
 
 def log10_input_factor(graph: Graph, input_bound: float) -> float:

@@ -22,12 +22,13 @@ def shape_of(batch: Any) -> str:
     return ", ".join(str(tuple(t.shape[t.shape[:1] == (count,) :])) for t in tensors_in(batch))
 
 
-def add_shape(examples: dict[str, Arguments], inputs: Arguments) -> None:
+def add_shape(examples: dict[str, Arguments], inputs: Arguments, *, copy: bool = True) -> None:
     """Keep a few examples of each shape and set of Python arguments, up to one more than the limit."""
     settings = settings_in(inputs)
     shape = shape_of(inputs) + f" with the arguments {settings}" * bool(settings)
     if shape not in examples and len(examples) <= MAX_SHAPES:
-        examples[shape] = cloned(take_examples(inputs, slice(POINTS)))
+        few = take_examples(inputs, slice(POINTS))
+        examples[shape] = cloned(few) if copy else few
 
 
 @dataclass

@@ -10,8 +10,8 @@ DEVICE = (torch.accelerator.is_available() and torch.accelerator.current_acceler
 
 
 def now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize()
     return time.perf_counter()
 
 

@@ -1,5 +1,7 @@
 """What `BoundsMonitor()` costs an accelerator: memory, and waits of the host."""
 
+import gc
+
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -70,7 +72,8 @@ def slow(*values):
         (full_resnet, True, 4, 32),
         (convolutions, False, 16, 16),
         slow(full_resnet, False, 4, 32),
-        *(slow(full_resnet, is_frozen, *size) for is_frozen in (False, True) for size in ((32, 32), (16, 64))),
+        slow(full_resnet, False, 32, 32),
+        *(slow(full_resnet, True, *size) for size in ((32, 32), (4, 128), (16, 128))),
     ],
 )
 def test_the_peak_memory_is_near_that_of_training(build, is_frozen, batch_size, side):
@@ -79,6 +82,24 @@ def test_the_peak_memory_is_near_that_of_training(build, is_frozen, batch_size, 
     monitored = peak_bytes(lambda: two_epochs(DEVICE, build, monitor, **options))
     assert monitor.history[-1].keys() >= ALL_KEYS
     assert monitored <= 1.25 * alone
+
+
+@needs_simulator
+def test_between_measurements_one_batch_and_the_probe_points_stay_on_the_device():
+    held = []
+
+    class Noting(PlainDescent):
+        def on_train_epoch_start(self):
+            gc.collect()
+            held.append(devices.simulator.state.live_bytes)
+
+    def build():
+        return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 3))
+
+    for callback in (Callback(), lb.BoundsMonitor(summary=False)):
+        two_epochs(DEVICE, build, callback, batch_size=64, side=16, module=Noting)
+    _, alone, _, monitored = held
+    assert monitored - alone < 1.1 * (64 + 16) * 3 * 16 * 16 * 4
 
 
 def test_blocks_and_chunks_give_the_cpus_values(monkeypatch):

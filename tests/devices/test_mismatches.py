@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import lightning_bounds as lb
 from lightning_bounds.isolation import devices
+from lightning_bounds.isolation.precision import full_precision
 from lightning_bounds.isolation.state import preserved
 from tests.helpers.devices import DEVICE, HOST, assert_same, needs_simulator, trained
 from tests.helpers.harness import Classifier, blobs
@@ -170,6 +171,18 @@ def test_bounds_ignore_tf32():
     finally:
         torch.set_float32_matmul_precision("highest")
     torch.testing.assert_close(found.cpu(), expected, rtol=2e-5, atol=0)
+
+
+def test_full_precision_switches_off_the_devices_autocast():
+    with torch.autocast(DEVICE.type, torch.float16), full_precision():
+        assert not torch.is_autocast_enabled(DEVICE.type)
+
+
+def test_full_precision_reaches_cudnns_recurrent_layers(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    with full_precision():
+        assert torch.backends.cudnn.rnn.fp32_precision != "tf32"
+    assert torch.backends.cudnn.rnn.fp32_precision == "tf32"
 
 
 def test_a_seed_reaches_the_devices_generator():

@@ -91,6 +91,12 @@ for name in ("cross_layer_penalty", "path_norm_penalty", "within_layer_penalty")
     case(name)(partial(with_gradients, getattr(lb, name)))
 
 
+@case("Finding")
+def findings(device):
+    records(device, monitor := lb.ClassGapMonitor(summary=False))
+    return monitor.findings, monitor.examples("train"), monitor.examples("validation")
+
+
 @case("PathMagnitudePruning")
 def pruning(device):
     return records(device, lb.PathMagnitudePruning(0.5, after_epochs=1, rewind_to_epoch=0), max_epochs=2)

@@ -40,7 +40,7 @@ def test_against_quadrature_pair_by_pair(name, tolerance, device):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.float32, 1e-5)])
 @pytest.mark.parametrize("depth", [0, 1, 20])
 def test_relu_across_blocks(depth, dtype, tolerance, monkeypatch):
-    monkeypatch.setitem(kernels._BLOCK_BYTES, "cpu", 1)
+    monkeypatch.setattr(kernels, "_HOST_BLOCK_BYTES", 1)
     x, chosen = examples(37, 4).to(dtype), [0, 15, 16, 36]
     kernel = partial(nngp_kernel, depth=depth, activation="relu", **VARIANCES)
     expected = oracle.kernel(x[chosen], x[::4], depth, None, 1.7, 0.1, product=oracle.relu_product).to(dtype)
