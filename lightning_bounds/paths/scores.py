@@ -1,6 +1,7 @@
 """Path-magnitude scores, and the masks that prune by them."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,35 @@ from lightning_bounds.isolation.devices import moved
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.program.steps import Linear, Step
+
+# The whole gradient of a larger weight would cost more in fresh memory than its layer does in arithmetic.
+_LARGE_WEIGHT = 1 << 23
+
+
+class _ScoreInPlace(torch.autograd.Function):
+    """Passes on a block of magnitudes. The backward pass toward `anchor` multiplies the block by its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, block: Tensor) -> Tensor:
+        ctx.block = block.data
+        return block.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        ctx.block.mul_(gradient)
+        return None, None
+
+
+class _InBlocks:
+    """The magnitudes of a large weight that one layer uses. They turn into its scores a block of rows at a time."""
+
+    def __init__(self, magnitudes: Tensor, anchor: Tensor) -> None:
+        self._magnitudes, self._anchor = magnitudes, anchor
+        self.shape, self.device = magnitudes.shape, magnitudes.device
+
+    def split(self, rows: int) -> Iterator[Tensor]:
+        # Lazily: autograd works back in the order of creation, and so frees each block's gradient before the next.
+        return (_ScoreInPlace.apply(self._anchor, block) for block in self._magnitudes.split(rows))
 
 
 def scored_weights(graph: Graph, modules: Mapping[str, nn.Module]) -> dict[Node, tuple[str, Node]]:
@@ -34,21 +64,33 @@ def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None) -> 
             if name not in leaves:
                 with torch.no_grad():
                     weight = evaluate([node])[0]
-                leaves[name] = moved(weight.detach(), paths.device, dtype or paths.dtype).abs().requires_grad_()
+                leaves[name] = moved(weight.detach(), paths.device, dtype or paths.dtype).abs()
+        in_blocks, anchor = _scored_in_blocks(paths, weights), torch.zeros((), device=paths.device, requires_grad=True)
+        whole = [leaf.requires_grad_() for name, leaf in leaves.items() if name not in in_blocks]
 
         def read(step: Step) -> list[Any]:
             if isinstance(step, Linear) and step.origin in weights:
                 name, node = weights[step.origin]
+                if name in in_blocks:
+                    return [_InBlocks(leaves[name], anchor)]
                 return step.read_constants({node: leaves[name]})
             with torch.no_grad():
                 constants = [None if value is None else value.detach() for value in step.read_constants({})]
             return [constants[0].abs()] if isinstance(step, Linear) and constants[0] is not None else constants
 
         log_norm = paths.per_example(paths.log_output_sums(1.0, read, dtype))
-        gradients = torch.autograd.grad(log_norm, list(leaves.values()), materialize_grads=True)
-    return {
-        name: leaf.detach().mul_(gradient) for (name, leaf), gradient in zip(leaves.items(), gradients, strict=True)
-    }
+        gradients = torch.autograd.grad(log_norm, [*whole, anchor], materialize_grads=True)
+    for leaf, gradient in zip(whole, gradients, strict=False):
+        leaf.detach().mul_(gradient)
+    return {name: leaf.detach() for name, leaf in leaves.items()}
+
+
+def _scored_in_blocks(paths: CapturedPaths, weights: Mapping[Node, tuple[str, Node]]) -> set[str]:
+    """The names of the large weights that a single layer applies as they are, row by row."""
+    uses = Counter(name for name, _ in weights.values())
+    layers = (step for step in paths.program.steps if isinstance(step, Linear) and step.origin in weights)
+    by_rows = (weights[s.origin] for s in layers if s.axis is not None and s.constants[0] is weights[s.origin][1])
+    return {name for name, node in by_rows if uses[name] == 1 and node.shape.numel() > _LARGE_WEIGHT}
 
 
 def masks_for(

@@ -141,3 +141,14 @@ def test_the_penalty_keeps_a_straight_through_gradient():
     model = Function(lambda x, a: x @ (a.weight + (a.weight.round() - a.weight).detach()).T, layer)
     path_norm_penalty(model, torch.zeros(1, 2)).backward()
     torch.testing.assert_close(layer.weight.grad, torch.tensor([[1.0, -1.0]]) / (1 + 3))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_scores_computed_in_blocks_are_the_same(seed, monkeypatch):
+    shared = nn.Linear(6, 6)
+    tied = nn.Sequential(shared, nn.ReLU(), shared, nn.Linear(6, 5)), torch.zeros(1, 6)
+    model, x = random_network(seed) if seed else tied
+    expected = path_magnitude_scores(model, x)
+    monkeypatch.setattr("lightning_bounds.paths.domains.base._BLOCK_ENTRIES", 8)
+    monkeypatch.setattr("lightning_bounds.paths.scores._LARGE_WEIGHT", 8)
+    torch.testing.assert_close(path_magnitude_scores(model, x), expected)

@@ -39,9 +39,11 @@ class PathSums(PathDomain[Any]):
     def affine(self, step: steps.Affine, x: Any, scale: Tensor | None, shift: Tensor | None) -> Any:
         return self.numbers.affine(x, scale, shift)
 
-    def linear(self, step: steps.Linear, x: Any, weight: Tensor) -> Any:
-        # A reader's magnitudes are whole already, and joining the gradients of blocks would copy them once more.
-        return super().linear(step, x, weight) if self._reader is None else self.linear_block(x, weight, step.function)
+    def linear(self, step: steps.Linear, x: Any, weight: Any) -> Any:
+        # A reader's tensor of magnitudes is whole already, and joining the gradients of blocks would copy it once more.
+        if self._reader is not None and isinstance(weight, Tensor):
+            return self.linear_block(x, weight, step.function)
+        return super().linear(step, x, weight)
 
     def linear_block(self, x: Any, weight: Tensor, function: steps.Bilinear) -> Any:
         return self.numbers.linear(x, weight, function)
