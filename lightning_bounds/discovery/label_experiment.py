@@ -5,6 +5,7 @@ rises against its rivals, and a metric has to count right predictions. A regress
 action in reinforcement learning does neither.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -24,6 +25,8 @@ from lightning_bounds.targets.outcomes import Form
 # Logits at which a prediction is certain, and the number of classes whose mistakes a metric is shown.
 _CERTAIN = 20.0
 _TRIED_CLASSES = 4
+# Twice this leaves a float32 sigmoid below 1, so a hand-written `log(1 - p)` stays finite.
+_NEARLY_CERTAIN = 7.5
 
 
 @dataclass(frozen=True)
@@ -197,11 +200,12 @@ class LabelExperiment:
 
     def _has_boundary_at_zero(self, labels: Tensor, masks: dict[Node, Tensor]) -> bool:
         """A regression on 0 and 1 would punish certainty, and a ranking loss would not mind a common shift."""
-        right = self._predicting(labels, _CERTAIN)
-        undecided, certain, more_certain, shifted = (
-            float(self._value(logits, labels, masks))
-            for logits in (0 * right, right, 2 * right, right + 1.1 * _CERTAIN)
-        )
+        for margin in (_CERTAIN, _NEARLY_CERTAIN):
+            right = self._predicting(labels, margin)
+            values = [float(self._value(z, labels, masks)) for z in (0 * right, right, 2 * right, right + 1.1 * margin)]
+            if all(map(math.isfinite, values)):
+                break
+        undecided, certain, more_certain, shifted = values
         gain = undecided - certain
         return gain > 0 and abs(more_certain - certain) < 1e-3 * gain < shifted - certain
 

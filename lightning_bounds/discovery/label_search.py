@@ -102,6 +102,8 @@ def _trials(observer: StepObserver) -> Iterator[_Trial]:
     """Each pair of a tensor from the batch and a network's output that meet on the way to an objective."""
     ends = objectives(observer)
     regressed = [c.scores for c in observer.candidates if c.criterion.kind is Criterion.REGRESSION]
+    # The squared error of probabilities may be Brier's loss, which the experiment can tell.
+    regressed = [scores for scores in regressed if not logits.is_distribution(observer.values[scores])]
     regressed = [node for scores in regressed for node in chain_behind(observer, scores)]
     possible_scores = cache(partial(_possible_scores, observer))
     for labels in observer.current_nodes:

@@ -77,6 +77,7 @@ LOSSES = {
     "arange": lambda z, y: -z.log_softmax(1)[torch.arange(z.size(0)), y].mean(),
     "range": lambda z, y: -torch.log(z.softmax(1)[range(len(y)), y] + 1e-9).mean(),
     "eye": lambda z, y: (z.softmax(1) - torch.eye(3, device=z.device)[y]).square().mean(),
+    "Brier": lambda z, y: functional.mse_loss(z.softmax(1), one_hot(y, 3).float()),
     "scatter": smoothed,
     "focal": focal,
     "hinge": hinge,
@@ -153,6 +154,7 @@ def test_labels_that_a_loss_module_shifts():
 
 BINARY = {
     "logistic": lambda z, y: -(y * logsigmoid(z[:, 0]) + (1 - y) * logsigmoid(-z[:, 0])).mean(),
+    "unguarded": lambda z, y: -(y * z[:, 0].sigmoid().log() + (1 - y) * (1 - z[:, 0].sigmoid()).log()).mean(),
     "stable": lambda z, y: (z[:, 0].clamp(min=0) - z[:, 0] * y + (-z[:, 0].abs()).exp().log1p()).mean(),
     "hinge": lambda z, y: (1 - (2 * y - 1) * z.squeeze(1)).relu().mean(),
     "typed like the logits": lambda z, y: functional.binary_cross_entropy_with_logits(z[:, 0], y.type_as(z)),
