@@ -92,7 +92,12 @@ class StandIn:
         return self._read(np.asarray, self, *args, **kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return (self._summary if function.__name__ in _SUMMARIES and args else self._read)(function, *args, **kwargs)
+        name, options = function.__name__, (*args[1:], *kwargs.values())
+        # A rule such as "auto" takes the number of bins from the values, and `overwrite_input` reorders them.
+        has_rule = name == "histogram" and any(type(option) is str for option in options)
+        may_reorder = name in ("median", "percentile", "quantile") and (len(args) > 3 or "overwrite_input" in kwargs)
+        is_summary = name in _SUMMARIES and args and not (has_rule or may_reorder)
+        return (self._summary if is_summary else self._read)(function, *args, **kwargs)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
         # A power of integers raises for some values, and a user's ufunc may do anything.

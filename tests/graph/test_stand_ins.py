@@ -143,6 +143,8 @@ def hand_to_an_operand(model, hidden):
         lambda m, h: 1 + torch.from_numpy(h.sub(1e6).relu().numpy()),
         lambda m, h: 1 + torch.as_tensor(np.asarray(h.sub(1e6).relu().numpy())),
         lambda m, h: m.log.append(np.clip(h.numpy(), -1e6, 1e6, out=h.numpy())),
+        lambda m, h: len(np.histogram(h.numpy(), bins="auto")[0]),
+        lambda m, h: m.log.append(np.median(h.numpy(), overwrite_input=True)),
         clip_through_the_array,
         scale_a_view_in_place,
         use_the_previous_call,
