@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_bounds import BoundsMonitor, log10_path_norm
+from lightning_bounds import BoundsMonitor, MonitorWarning, log10_path_norm
 from tests.helpers.harness import Classifier, assert_has, fit, gaps_of, said, seed_all, training_state
 from tests.oracles.gaps import expected_gaps
 
@@ -79,7 +79,9 @@ def test_distilbert(method):
 
     train, val = rows[:8], rows[8:]
     data = DataLoader(train, 4, shuffle=True, collate_fn=collate), DataLoader(val, 3, collate_fn=collate)
-    net, monitor = fine_tune(build, data)
+    # Hugging Face's attention looks at the mask's values to choose its kernel.
+    with pytest.warns(MonitorWarning, match="Skipped the Lipschitz bound and the path-norm"):
+        net, monitor = fine_tune(build, data)
     record, batches = monitor.history[-1], [collate(split) for split in (train, val)]
     assert_has(record, expected_gaps(*(t for b in batches for t in (net(**b).logits, b["labels"]))), 1e-4)
     assert sum(key.startswith("cross_layer_alignment/") and "lin1-" in key and "lin2" in key for key in record) == 6
