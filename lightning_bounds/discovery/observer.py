@@ -17,7 +17,7 @@ from lightning_bounds import torch_access
 from lightning_bounds.discovery.attributes import Attribute, held_tensors, tensor_in
 from lightning_bounds.discovery.criteria import Candidate, Criterion, CriterionCall, loss_call, metric_call
 from lightning_bounds.discovery.numbers import BatchNumbers
-from lightning_bounds.discovery.recording import Evaluating, RecordedCall, Recording, hooked, replaced
+from lightning_bounds.discovery.recording import Evaluating, RecordedCall, Recording, hooked
 from lightning_bounds.errors import users_code
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import (
@@ -32,6 +32,7 @@ from lightning_bounds.graph.inputs import (
     tensors_in,
 )
 from lightning_bounds.graph.nodes import Kind, Node, ancestors, module_paths, stored_tensors, unbound
+from lightning_bounds.isolation.patches import replaced
 from lightning_bounds.isolation.state import ATOMS
 
 _DECISIONS = {"argmax", "max", "gt", "ge", "__gt__", "__ge__", "round"}
@@ -104,6 +105,7 @@ class StepObserver(TorchFunctionMode):
         self.part_arguments: Arguments | None = None
         self._error: Exception | None = None
         self._part = part
+        self._live_dropouts: set[Node] = set()
         self._paths = module_paths(root)
         self._held = held_tensors(self._paths)
         self._stored: dict[int, Callable[[], Tensor]] = {
@@ -162,6 +164,12 @@ class StepObserver(TorchFunctionMode):
     def current_nodes(self) -> list[Node]:
         """The tensors of the step, in their order, with the insides of opened modules in place of their calls."""
         return [node for node in self.values if node not in self.superseded]
+
+    @property
+    def scores_have_live_dropout(self) -> bool:
+        """Whether the step's own code dropped values at random between the weights and the scores."""
+        ends = [candidate.scores for candidate in self.candidates] or filter(None, [self.last_output])
+        return not self.weighted.isdisjoint(self._live_dropouts.intersection(ancestors(ends)))
 
     def value_of(self, node: Node) -> Any:
         """The tensor or number that `node` stood for in the observed step."""
@@ -272,6 +280,8 @@ class StepObserver(TorchFunctionMode):
         if not tensors_in(result):
             return
         node = Node(*self._repeatable(func, name, args, kwargs, result), name=name)
+        if "dropout" in name and kwargs.get("training") and kwargs.get("p"):
+            self._live_dropouts.add(node)
         if name not in CONVERSIONS:
             self._note_python_values(node, (*args, *kwargs.values()))
         if name in ("__getitem__", "index_select") and self._picks_frozen_rows(name, node):

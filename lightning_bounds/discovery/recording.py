@@ -11,6 +11,8 @@ from torch import nn
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import Arguments, cloned, placed_tensors, settings_in
+from lightning_bounds.isolation.patches import replaced, temporary
+from lightning_bounds.isolation.precision import autocast_devices
 
 # Gives the conditions under which the model may run without leaving a trace.
 Evaluating = Callable[[], AbstractContextManager[Any]]
@@ -18,19 +20,6 @@ Evaluating = Callable[[], AbstractContextManager[Any]]
 
 class CallMismatchError(CannotMeasureError):
     """The step called its modules with other arguments than the `ModelCall` would."""
-
-
-@contextmanager
-def replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of one instance for the duration of the context."""
-    attributes = vars(owner)
-    previous = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        attributes.pop(name, None)
-        attributes.update(previous)
 
 
 @contextmanager
@@ -67,8 +56,8 @@ def hooked(
                 # A hook would miss `self.forward(x)`, and would fire when DDP routes a whole step through `forward`.
                 stack.enter_context(replaced(root, "forward", forward))
             elif not isinstance(module, torch.jit.ScriptModule):
-                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
-                stack.enter_context(module.register_forward_hook(leave, always_call=True))
+                stack.enter_context(temporary(module.register_forward_pre_hook(enter, with_kwargs=True, prepend=True)))
+                stack.enter_context(temporary(module.register_forward_hook(leave, always_call=True)))
         yield
 
 
@@ -77,6 +66,7 @@ class RecordedCall:
     module: nn.Module
     arguments: Arguments
     in_training_mode: list[nn.Module]
+    is_autocast: bool
     output: Any = None
 
     def has_arguments(self, arguments: Arguments) -> bool:
@@ -96,7 +86,7 @@ class Recording:
         self.depth += 1
         if self.depth == 1:
             in_training_mode = [part for part in module.modules() if part.training]
-            self.calls.append(RecordedCall(module, cloned(arguments), in_training_mode))
+            self.calls.append(RecordedCall(module, cloned(arguments), in_training_mode, bool(autocast_devices())))
 
     def after(self, module: nn.Module, output: Any) -> None:
         self.depth -= 1

@@ -6,18 +6,18 @@ from typing import Any
 
 from lightning_bounds.discovery.attributes import Attribute
 from lightning_bounds.discovery.observer import StepObserver
-from lightning_bounds.discovery.recording import replaced
 from lightning_bounds.errors import UserCodeError
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, tensors_in
+from lightning_bounds.isolation.patches import assigned
 
 
 @contextmanager
 def _holding(state: dict[Attribute, Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for (module, name), value in state.items():
-            stack.enter_context(replaced(module, name, value))
+            stack.enter_context(assigned(module, name, value))
         yield
 
 

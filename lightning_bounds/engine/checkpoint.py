@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_bounds.discovery.recording import replaced
+from lightning_bounds.isolation.patches import replaced
 
 
 class EvaluatedCheckpoint:

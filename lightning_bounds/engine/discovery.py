@@ -41,6 +41,7 @@ class _HeldOutCall:
     # The batch and the module calls of a step that called no known loss, until a training step explains them.
     unexplained: tuple[Any, Recording] | None = None
     is_contradicted: bool = False
+    has_live_dropout: bool = False
 
 
 class Discovery:
@@ -68,6 +69,11 @@ class Discovery:
     @property
     def saw_held_out(self) -> bool:
         return 0 in self._held_out and not self._held_out[0].is_contradicted
+
+    @property
+    def saw_live_dropout(self) -> bool:
+        """Whether the held-out step itself applies dropout on the way to its scores. The known call has it off."""
+        return 0 in self._held_out and self._held_out[0].has_live_dropout
 
     @property
     def is_settled(self) -> bool:
@@ -124,7 +130,8 @@ class Discovery:
         if pending.loader is not None:
             has_no_loss = not observer.candidates and self._options.batch_fn is None
             unexplained = (observer.original_batch, observer.recording) if has_no_loss else None
-            self._held_out[pending.loader] = _HeldOutCall(call, unexplained)
+            has_live_dropout = self._options.batch_fn is None and observer.scores_have_live_dropout
+            self._held_out[pending.loader] = _HeldOutCall(call, unexplained, has_live_dropout=has_live_dropout)
         else:
             self._training = call
             if 0 in self._held_out and self.may_be_outdated() and _updates(call, self.known()):

@@ -6,13 +6,14 @@ from functools import cached_property, partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_bounds.discovery.call import ModelCall
-from lightning_bounds.discovery.recording import CallMismatchError, Recording, hooked
+from lightning_bounds.discovery.recording import CallMismatchError, RecordedCall, Recording, hooked
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.discovery import Discovery
 from lightning_bounds.engine.failures import result_of
+from lightning_bounds.engine.modes import StepConditions
 from lightning_bounds.engine.ranks import is_spread_over_ranks, padding_in_batch
 from lightning_bounds.engine.splits import Probe
 from lightning_bounds.engine.steps import WrappedStep, evaluating
@@ -68,7 +69,7 @@ class HeldOutPass:
     def __init__(self, trainer: Trainer, discovery: Discovery) -> None:
         self._trainer, self._discovery = trainer, discovery
         self.examples_seen = Counter[int]()
-        self.in_training_mode: set[nn.Module] = set()
+        self.conditions = StepConditions()
         # Of the running step: its batch before the step could edit it, and its module calls.
         self._batch: Any = None
         self._recording: Recording | None = None
@@ -93,13 +94,13 @@ class HeldOutPass:
         """The step's batch with its scores. Raises if the call is not known, or is not the one that the step made."""
         batch, recording = batch if self._batch is None else self._batch, self._recording
         self.cancel()
-        if not self.examples_seen:
-            self.in_training_mode = {module for module in self._trainer.lightning_module.modules() if module.training}
-            self.in_training_mode.update(*(call.in_training_mode for call in (recording.calls if recording else ())))
+        if loader == 0 or not self.examples_seen:
+            self._note_conditions(recording.calls if recording else [])
         source, examples = trainer_access.held_out_loaders(self._trainer)[loader], max(1, example_count(batch))
         padding = padding_in_batch(source, self.examples_seen[loader], examples)
         self.examples_seen[loader] += examples
         self._discovery.conclude()
+        self.conditions.has_live_dropout = self._discovery.saw_live_dropout
         call = result_of(self._discovery.known(loader))
         found = HeldOutBatch(self._trainer, call, batch, loader, is_spread_over_ranks(source), padding)
         if recording is not None and recording.is_usable:
@@ -115,6 +116,11 @@ class HeldOutPass:
             except CannotMeasureError:
                 pass  # A quantity that needs the scores will meet this refusal itself.
         return found
+
+    def _note_conditions(self, calls: list[RecordedCall]) -> None:
+        afterwards = (module for module in self._trainer.lightning_module.modules() if module.training)
+        self.conditions.in_training_mode.update(afterwards, *(call.in_training_mode for call in calls))
+        self.conditions.is_autocast |= any(call.is_autocast for call in calls)
 
     def cancel(self) -> None:
         if self._step is not None:

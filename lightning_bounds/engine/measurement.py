@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,7 +18,7 @@ from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.failures import attempt, first_error, result_of
 from lightning_bounds.engine.held_out import HeldOutBatch
-from lightning_bounds.engine.modes import module_that_differs
+from lightning_bounds.engine.modes import StepConditions, module_that_differs
 from lightning_bounds.engine.parts import with_boundable_part
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.engine.ranks import Ranks
@@ -29,6 +29,7 @@ from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.chunks import chunk_size, traced_in_chunks
 from lightning_bounds.graph.inputs import Arguments, example_count
+from lightning_bounds.isolation.precision import has_coarse_kernels
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.sampling.loaders import batch_size_of, is_indexable
 from lightning_bounds.sampling.points import ProbePoints
@@ -56,12 +57,13 @@ class Measurement:
     splits: Splits
     ranks: Ranks
     validates: bool
-    in_training_mode: Collection[nn.Module]  # During the last held-out pass.
+    conditions: StepConditions  # Of the last held-out pass, which may still be running.
     ends_epoch: bool = False
     # Stand in for the model's own, by module and name, where the first step ran before they could be measured.
     initial_weights: InitialWeights | None = None
     notes: list[Note] = field(default_factory=list)  # Those that belong to no single quantity.
     _chunks: dict[int, list[Graph]] = field(default_factory=dict)
+    _other_modes: dict[int, str | None] = field(default_factory=dict)  # By the number of modules in training mode.
     _parts: dict[Quantity, Any] = field(default_factory=dict)
     _errors: dict[int, dict[Quantity, Exception]] = field(default_factory=lambda: {0: {}})
 
@@ -134,17 +136,29 @@ class Measurement:
             raise CannotMeasureError("The probe data contain NaN or infinity.")
         return bound
 
-    @cached_property
-    def _other_modes(self) -> str | None:
-        with self.trainer.precision_plugin.forward_context():
-            module = module_that_differs(self.call, self.in_training_mode)
-        return module and f"Validation runs `{module}` in training mode, and monitors measure the model in eval mode."
+    def _check_modes(self, quantity: Quantity) -> None:
+        """Refuse the quantity, or warn, if validation runs another network than the one that is measured."""
+        if quantity.in_other_modes == "unaffected":
+            return
+        modules = self.conditions.in_training_mode
+        if len(modules) not in self._other_modes:
+            with self.trainer.precision_plugin.forward_context():
+                self._other_modes[len(modules)] = module_that_differs(self.call, modules)
+        if module := self._other_modes[len(modules)] or "dropout" * self.conditions.has_live_dropout:
+            text = f"Validation runs `{module}` in training mode, and monitors measure the model in eval mode."
+            if quantity.in_other_modes == "refused":
+                raise CannotMeasureError(f"{text} That is another network. Validate in eval mode.")
+            text += " Their numbers can differ from your own metrics."
+            self.notes.append(Note(NoteKind.RESERVATION, "modes", text))
 
     def scope_notes(self) -> list[Note]:
         """What a bound's reading has to say about the shapes and the arithmetic that it holds for."""
         notes = [Note(NoteKind.SCOPE, "shapes", self.shapes.description)]
         is_narrow = any(node.dtype in (torch.float16, torch.bfloat16) for node in self.graph.nodes)
-        if is_narrow or self.trainer.precision not in ("32-true", "64-true"):
+        is_narrow |= self.conditions.is_autocast or self.trainer.precision not in ("32-true", "64-true")
+        has_float32 = any(node.dtype == torch.float32 for node in self.graph.nodes)
+        uses_cudnn = self.graph.has_recurrence or any("conv" in node.name for node in self.graph.nodes)
+        if is_narrow or (has_float32 and has_coarse_kernels(self.graph.device, uses_cudnn=uses_cudnn)):
             notes.append(Note(NoteKind.PRECISION, "precision", _FOR_FLOAT32))
         return notes
 
@@ -163,11 +177,7 @@ class Measurement:
             )
         if self.ranks.rank and not quantity.on_every_rank:
             return None
-        if quantity.in_other_modes != "unaffected" and self._other_modes:
-            if quantity.in_other_modes == "refused":
-                raise CannotMeasureError(f"{self._other_modes} That is another network. Validate in eval mode.")
-            text = f"{self._other_modes} Their numbers can differ from your own metrics."
-            self.notes.append(Note(NoteKind.RESERVATION, "modes", text))
+        self._check_modes(quantity)
         return quantity.check(self) if only_check else quantity.measure(self)
 
     def _guarded(self, quantity: Quantity, loader: int, function: Callable[..., Any], *args: Any) -> Any:
@@ -189,6 +199,9 @@ class Measurement:
     def add(self, loader: int, held_out: HeldOutBatch | Exception) -> None:
         """Take in a batch of a held-out loader, or the error that made it useless."""
         self._errors.setdefault(loader, {})
+        if self._other_modes and len(self.conditions.in_training_mode) not in self._other_modes:
+            for quantity in [q for q in self.quantities if q not in self._errors[0]]:
+                self._guarded(quantity, 0, self._check_modes, quantity)
         self._cover_new_shapes()
         for quantity in self.readers(loader):
             self._guarded(quantity, loader, lambda q: q.add(self._parts[q], result_of(held_out), self), quantity)

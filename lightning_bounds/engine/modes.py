@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,15 @@ from torch import nn
 from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.outline import outline
+
+
+@dataclass
+class StepConditions:
+    """How the steps of a held-out pass have run the model so far."""
+
+    in_training_mode: set[nn.Module] = field(default_factory=set)
+    has_live_dropout: bool = False  # In the step's own code, where no module's mode shows it.
+    is_autocast: bool = False
 
 
 def module_that_differs(call: ModelCall, in_training_mode: Collection[nn.Module]) -> str | None:

@@ -269,11 +269,11 @@ class MonitorRun:
 
     def _started(self, error: Exception | None = None, *, only_check: bool = False, **occasion: Any) -> Measurement:
         call = error or self._discovery.known()
-        modes = self._held_out.in_training_mode
+        conditions = self._held_out.conditions
         if any(quantity.uses_training_data for quantity in self._quantities):
             self._splits.find_loaders()
         measurement = Measurement(
-            self._quantities, self._trainer, call, self._splits, self._ranks, self._validates, modes, **occasion
+            self._quantities, self._trainer, call, self._splits, self._ranks, self._validates, conditions, **occasion
         )
         measurement.start(only_check=only_check)
         return measurement

@@ -74,4 +74,5 @@ class Shapes:
 
     @property
     def description(self) -> str:
-        return f"The bounds hold for examples of shape {' or '.join(self._examples)}, and for no others."
+        masks = " A padding mask must hold only 0 and 1." * any(paths.graph.masks for paths in self._captured.values())
+        return f"The bounds hold for examples of shape {' or '.join(self._examples)}, and for no others.{masks}"

@@ -6,9 +6,9 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_bounds.discovery.recording import replaced
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.isolation.model import untouched
+from lightning_bounds.isolation.patches import replaced
 
 
 @contextmanager

@@ -5,8 +5,8 @@ whole, the first time that the attribute is read. So the cost depends on what th
 a cache is never restored without the flags that go with it.
 """
 
+import array
 import enum
-import functools
 import io
 import operator
 import os
@@ -28,7 +28,17 @@ from torch.jit import ScriptModule
 from lightning_bounds import torch_access
 from lightning_bounds.isolation import snapshots
 from lightning_bounds.isolation.iterators import stand_in_for
-from lightning_bounds.isolation.members import attributes_of, cell_values, names_in, slot_values, slots_of, variables_in
+from lightning_bounds.isolation.members import (
+    METHODS,
+    attributes_of,
+    cell_values,
+    functions_of,
+    imported_by,
+    names_in,
+    slot_values,
+    slots_of,
+    variables_in,
+)
 from lightning_bounds.isolation.origins import is_foreign, is_library
 from lightning_bounds.isolation.reads import AttributeWatch, WatchedTable, can_be_watched
 from lightning_bounds.isolation.state import (
@@ -37,14 +47,19 @@ from lightning_bounds.isolation.state import (
     is_generator,
     preserved,
     save_generator,
+    save_seed_sequence,
     seed_generator,
 )
 from lightning_bounds.isolation.tensors import SavedTensors, WatchedTensors
 
 ARRAY_BYTES = 256 << 20
 _RESOURCES = (io.IOBase, socket.socket, threading.Thread, type(threading.Lock()), type(threading.RLock()))
-_CALLED_BY_SYNTAX = ("__call__", "__getitem__", "__setitem__", "__getattr__", "__iter__", "__next__", "__len__")
-_METHODS = (types.FunctionType, functools.cached_property, property, staticmethod, classmethod)
+_CALLED_BY_SYNTAX = (
+    *("__call__", "__getitem__", "__setitem__", "__getattr__", "__setattr__"),
+    *("__iter__", "__next__", "__len__", "__contains__", "__enter__", "__exit__"),
+)
+# What runs, without being named, when code makes an instance or applies an autograd function.
+_CALLED_ON_CLASS = ("__new__", "__init__", "__post_init__", "forward", *_CALLED_BY_SYNTAX)
 
 Undo = list[Callable[[], object]]
 
@@ -82,9 +97,17 @@ class Journal:
                 self._undo += self._undo_globals
             for table in filter(None, self._empty_tables):
                 table.clear()
+            self._undo_all()
+            self._readers.clear()
+
+    def _undo_all(self) -> None:
+        """An error or a Ctrl-C in one step does not stop the others, since a checkpoint may be saved after it."""
+        try:
             while self._undo:
                 self._undo.pop()()
-            self._readers.clear()
+        finally:
+            if self._undo:
+                self._undo_all()
 
     def protect(self, value: Any) -> None:
         self._protected(value, self._undo)
@@ -127,6 +150,10 @@ class Journal:
             self._save_module(value, undo)
         elif is_generator(value):
             self._save_generator(value)
+        elif issubclass(kind, np.random.SeedSequence):
+            self._undo.append(save_seed_sequence(value))
+        elif issubclass(kind, array.array):
+            undo.append(partial(value.__setitem__, slice(None), value[:]))
         elif issubclass(kind, np.ndarray):
             return self._save_array(value, undo)
         elif issubclass(kind, tuple):
@@ -139,15 +166,19 @@ class Journal:
             self._save_function(value, undo)
         elif kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
             return self._save_method(value, undo)
-        elif kind is functools.partial or kind in _METHODS:
-            for name in ("func", "args", "keywords", "fget", "__func__"):
-                self._protected(getattr(value, name, None), undo)
+        elif kind is partial:
+            return self._save_partial(value, undo)
+        elif kind in METHODS:
+            for function in functions_of(value):
+                self._protected(function, undo)
         elif hasattr(kind, "__next__") and is_library(kind.__module__) and not _is_file(value):
             return stand_in_for(value, partial(self._protected, undo=undo))
         elif _is_frame(kind):
             return value.copy() if 8 * value.size <= ARRAY_BYTES else None
         elif not _is_left_alone(value):
             self._save_instance(value, undo)
+        else:  # Of what the Trainer holds, this is the user's.
+            self._protected((attributes_of(value) or {}).get("datamodule"), undo)
         return None
 
     def _save_generator(self, generator: Any) -> None:
@@ -156,14 +187,16 @@ class Journal:
             seed_generator(generator, self._next_seed)
             self._next_seed += 1
 
-    def _save_array(self, array: np.ndarray[Any, Any], undo: Undo) -> Any:
-        if not array.flags.writeable:
+    def _save_array(self, values: np.ndarray[Any, Any], undo: Undo) -> Any:
+        if values.dtype == object:
+            self._save_tuple(tuple(values.flat), undo)
+        if not values.flags.writeable:
             return None
-        if self._array_bytes + array.nbytes <= ARRAY_BYTES:
-            self._array_bytes += array.nbytes
-            undo.append(snapshots.of_array(array))
+        if self._array_bytes + values.nbytes <= ARRAY_BYTES:
+            self._array_bytes += values.nbytes
+            undo.append(snapshots.of_array(values))
         elif self._locks_large_arrays:
-            (view := array.view()).flags.writeable = False
+            (view := values.view()).flags.writeable = False
             return view
         return None
 
@@ -189,6 +222,10 @@ class Journal:
         self._protected(getattr(method, "__func__", None), undo)
         return None if owner is method.__self__ else getattr(owner, method.__name__, None)
 
+    def _save_partial(self, call: partial[Any], undo: Undo) -> Any:
+        function, args, _ = (self._protected(part, undo) for part in (call.func, call.args, call.keywords))
+        return None if function is call.func and args is call.args else partial(function, *args, **call.keywords)
+
     def _save_function(self, function: types.FunctionType, undo: Undo) -> None:
         """Its closure, defaults and attributes, and the globals that it names. A library's globals are not undone."""
         self._protected(vars(function).get("__wrapped__"), undo)
@@ -202,6 +239,8 @@ class Journal:
             self._protected(held, undo)
         code = function.__code__
         self._save_globals(function.__globals__, variables_in(code, "LOAD_GLOBAL", "STORE_GLOBAL"), names_in(code))
+        for module in imported_by(function):
+            self._save_globals(vars(module), names_in(code), names_in(code))
 
     def _save_globals(self, namespace: dict[str, Any], names: Iterable[str], attributes: tuple[str, ...]) -> None:
         """The globals of these `names` and, of those that are classes or Python modules, these `attributes`."""
@@ -216,7 +255,7 @@ class Journal:
             value = namespace[name]
             self._lend(value, self._undo_globals, partial(namespace.__setitem__, name))
             if issubclass(type(value), type):
-                self._save_members(value, attributes)
+                self._save_members(value, attributes + _CALLED_ON_CLASS * (not is_library(value.__module__)))
             elif type(value) is types.ModuleType and any((id(vars(value)), a) not in self._reads for a in attributes):
                 self._save_globals(vars(value), attributes, attributes)
 
@@ -238,8 +277,8 @@ class Journal:
                 if is_library(base.__module__) and not (is_generator(member) or type(member) is types.FunctionType):
                     continue
                 self._lend(member, self._undo_globals, partial(type.__setattr__, base, name))
-                if type(member) is types.FunctionType and not is_library(base.__module__):
-                    self._save_members(kind, names_in(member.__code__))
+                for function in () if is_library(base.__module__) else functions_of(member):
+                    self._save_members(kind, names_in(function.__code__))
 
     def _save_instance(self, owner: Any, undo: Undo) -> None:
         kind, attributes = type(owner), attributes_of(owner)
@@ -301,7 +340,7 @@ class Journal:
         if kind not in self._is_saved_outright:
             own = [base for base in kind.__mro__ if not is_library(base.__module__)]
             members = {name: member for base in own for name, member in vars(base).items() if not name.startswith("__")}
-            self._is_saved_outright[kind] = all(type(m) in _METHODS or _is_constant(m) for m in members.values())
+            self._is_saved_outright[kind] = all(type(m) in METHODS or _is_constant(m) for m in members.values())
             if self._is_saved_outright[kind]:
                 self.protect(kind)
                 self._save_members(kind, ["forward", *members, *_CALLED_BY_SYNTAX])

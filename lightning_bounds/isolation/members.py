@@ -1,10 +1,14 @@
 """What an object or function holds, read without running any of its own code."""
 
 import dis
+import sys
 import types
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
+
+METHODS = (types.FunctionType, cached_property, property, staticmethod, classmethod)
 
 
 def attributes_of(owner: Any) -> dict[str, Any] | None:
@@ -38,6 +42,26 @@ def cell_values(function: types.FunctionType) -> dict[int, Any]:
         with suppress(ValueError):
             values[position] = cell.cell_contents
     return values
+
+
+def functions_of(member: Any) -> Iterator[types.FunctionType]:
+    """The functions that a class's member runs: itself, or what its decorators wrap."""
+    if type(member) is types.FunctionType:
+        yield member
+        yield from functions_of(vars(member).get("__wrapped__"))
+    elif type(member) in METHODS:
+        for name in ("func", "fget", "fset", "__func__"):
+            yield from functions_of(getattr(member, name, None))
+
+
+def imported_by(function: types.FunctionType) -> list[types.ModuleType]:
+    """The loaded Python modules that an `import` inside the function may mean, also a relative one."""
+    if not (names := variables_in(function.__code__, "IMPORT_NAME")):
+        return []
+    parts = (function.__globals__.get("__package__") or "").split(".")
+    packages = {".".join(parts[:length]) for length in range(len(parts) + 1)}
+    found = (sys.modules.get(f"{package}.{name}".strip(".")) for package in packages for name in names)
+    return [module for module in found if type(module) is types.ModuleType]
 
 
 @lru_cache(maxsize=4096)

@@ -19,7 +19,7 @@ def is_foreign(definition: Any) -> bool:
 
 @cache
 def _is_foreign(module: str) -> bool:
-    return module.partition(".")[0] in _FOREIGN and not module.startswith("torch.utils.data")
+    return module.partition(".")[0] in _FOREIGN and not module.startswith(("torch.utils.data", "torch.quasirandom"))
 
 
 @cache

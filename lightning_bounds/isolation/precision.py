@@ -1,6 +1,6 @@
 """Switches off the kernels that round float32 more coarsely."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,11 +11,11 @@ from lightning_bounds.isolation.devices import autocast_types
 _KERNELS = {"cuda": ("matmul",), "cudnn": ("conv", "rnn"), "mkldnn": ("matmul", "conv", "rnn")}
 
 
-def _kernel_flags() -> list[Any]:
+def _kernel_flags(backends: Iterable[str] = tuple(_KERNELS)) -> list[Any]:
     """The objects with an `fp32_precision` flag. Before torch 2.9 there are none."""
     if not hasattr(torch.backends, "fp32_precision"):
         return []
-    return [getattr(getattr(torch.backends, backend), name) for backend, names in _KERNELS.items() for name in names]
+    return [getattr(getattr(torch.backends, backend), name) for backend in backends for name in _KERNELS[backend]]
 
 
 def _restore(kernels: Any, precision: str) -> None:
@@ -31,6 +31,20 @@ def _older_flag(read: Callable[[], Any]) -> Any:
         return read()
     except RuntimeError:
         return None
+
+
+def autocast_devices() -> list[str]:
+    """The types of device on which autocast is on."""
+    return list(filter(torch.is_autocast_enabled, autocast_types()))
+
+
+def has_coarse_kernels(device: torch.device, *, uses_cudnn: bool) -> bool:
+    """Whether torch's flags allow TF32 or bfloat16 for float32 there. For cuDNN's convolutions they do by default."""
+    if not _kernel_flags():
+        has_coarse_cudnn = device.type == "cuda" and uses_cudnn and torch.backends.cudnn.allow_tf32
+        return has_coarse_cudnn or torch.get_float32_matmul_precision() != "highest"
+    backends = {"cuda": ("cuda", "cudnn")[: 1 + uses_cudnn], "cpu": ("mkldnn",)}.get(device.type, ())
+    return any(kernels.fp32_precision not in ("none", "ieee") for kernels in _kernel_flags(backends))
 
 
 @contextmanager
@@ -53,7 +67,6 @@ def full_precision() -> Iterator[None]:
         for kernels in flags:
             if kernels.fp32_precision not in ("none", "ieee"):
                 kernels.fp32_precision = "ieee"
-        for device_type in autocast_types():
-            if torch.is_autocast_enabled(device_type):
-                stack.enter_context(torch.autocast(device_type, enabled=False))
+        for device_type in autocast_devices():
+            stack.enter_context(torch.autocast(device_type, enabled=False))
         yield

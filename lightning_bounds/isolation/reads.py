@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_bounds import torch_access
+from lightning_bounds.isolation.origins import is_library
 
 _IS_IMMUTABLE, _IS_HEAP_TYPE = 1 << 8, 1 << 9
 _LAYERS = "torch.nn.modules."
@@ -54,6 +55,9 @@ class AttributeWatch:
         def read_and_report(owner: Any, name: str) -> Any:
             if name not in _UNREPORTED and id(owner) in watched:
                 report(owner, name)
+            elif name == "__dict__" and not is_library(sys._getframe(1).f_globals.get("__name__")):
+                for held in list(read(owner, name)) if id(owner) in watched else ():
+                    report(owner, held)
             return read(owner, name)
 
         read_and_report.without_report = read  # type: ignore[attr-defined]

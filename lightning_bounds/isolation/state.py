@@ -23,7 +23,7 @@ __all__ = ["ATOMS", "SEARCH_WIDTH", "is_foreign", "preserved", "reachable"]
 ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 SEARCH_WIDTH = 256
 GLOBAL_GENERATORS = (torch.default_generator, np.random, random)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 _SEARCH_LIMIT = 200_000
 _devices_in_use = ContextVar[frozenset[torch.device]]("devices_in_use", default=frozenset())
 
@@ -72,10 +72,28 @@ def reachable(owners: Iterable[Any]) -> Iterator[Any]:
             queue.extend(_referents(owner))
 
 
+def save_seed_sequence(sequence: Any) -> Callable[[], object]:
+    """A function that resets the count of its children, which decides what it spawns next."""
+    if not isinstance(sequence, np.random.SeedSequence):  # An old-style seed leaves none.
+        return lambda: None
+    names = ("spawn_key", "pool_size", "n_children_spawned")
+    settings = {name: getattr(sequence, name) for name in names}
+
+    def restore() -> None:
+        if sequence.n_children_spawned != settings["n_children_spawned"]:  # It has no setter.
+            np.random.SeedSequence.__init__(sequence, sequence.entropy, **settings)
+
+    return restore
+
+
 def save_generator(generator: Any) -> Callable[[], object]:
     """A function that puts the generator back into its present state."""
     if isinstance(generator, np.random.Generator):
-        return partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+        return save_generator(generator.bit_generator)
+    if isinstance(generator, np.random.BitGenerator):
+        restore_state = partial(setattr, generator, "state", generator.state)
+        restore_children = save_seed_sequence(generator.seed_seq)
+        return lambda: (restore_state(), restore_children())
     if generator is random or isinstance(generator, random.Random):
         return partial(generator.setstate, generator.getstate())
     if isinstance(generator, torch.Generator):
@@ -87,7 +105,9 @@ def seed_generator(generator: Any, seed: int) -> None:
     if isinstance(generator, torch.Generator):
         generator.manual_seed(seed)
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        seed_generator(generator.bit_generator, seed)
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = type(generator)(seed).state
     else:
         generator.seed(seed)
 

@@ -48,14 +48,14 @@ class SavedTensors:
 
     def __init__(self) -> None:
         self.bytes_given = 0
-        self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
+        self._aliases: dict[int, tuple[Tensor, Tensor, bool]] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
 
     def protect(self, tensor: Tensor) -> None:
         if id(tensor) not in self._aliases:
             with torch_access.unobserved():
                 if _is_plain(tensor) and not tensor.is_nested:
-                    self._aliases[id(tensor)] = tensor, tensor.data
+                    self._aliases[id(tensor)] = tensor, tensor.data, tensor.requires_grad
                     self._save(_without_repeats(tensor.data))
 
     def _save(self, data: Tensor) -> None:
@@ -73,10 +73,12 @@ class SavedTensors:
                 if storage_address(data) and not (may_be_read_only and torch.equal(data, copy)):
                     with torch.inference_mode(data.is_inference()):
                         data.copy_(copy)
-            for tensor, data in self._aliases.values():
+            for tensor, data, requires_grad in self._aliases.values():
                 is_moved = storage_address(tensor) != storage_address(data) or tensor.shape != data.shape
                 if is_moved and (storage_address(data) or not data.numel()):
                     tensor.data = data
+                if tensor.requires_grad != requires_grad and tensor.is_leaf:
+                    tensor.requires_grad = requires_grad
 
 
 class WatchedTensors(SavedTensors, torch_access.TorchDispatchMode):

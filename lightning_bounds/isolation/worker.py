@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.isolation.shared_memory import unshare
 
 # A worker is taken to be stuck after this long without using the CPU, or this many such periods without a result.
 PATIENCE_SECONDS = 5.0
@@ -101,6 +102,7 @@ def _serve(produce: Callable[[], Iterable[Any]], connection: Connection) -> NoRe
             if callable(signal.getsignal(number)):  # Such as Lightning's, which saves a checkpoint and requeues.
                 signal.signal(number, signal.SIG_IGN)
         torch.set_num_threads(1)  # OpenMP's threads were not forked, and waiting for them would never end.
+        unshare()
         _separate_files(keep=connection.fileno())
         for item in produce():
             buffer = io.BytesIO()

@@ -38,7 +38,8 @@ def has_weight_bound(measurement: Measurement) -> bool:
 
 
 def _fingerprint(tensors: list[Tensor]) -> float:
-    return math.fsum(float(tensor.abs().sum(dtype=torch.float64)) for tensor in tensors)
+    magnitudes = (tensor if tensor.dtype == torch.bool else tensor.abs() for tensor in tensors)
+    return math.fsum(float(magnitude.sum(dtype=torch.float64)) for magnitude in magnitudes)
 
 
 def _is_same(first: Tensor, second: Tensor) -> bool:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from lightning_bounds.discovery.recording import replaced
+from lightning_bounds.isolation.patches import replaced
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _WRITING_METHODS = ("log_metrics", "save", "finalize")

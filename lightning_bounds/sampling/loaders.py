@@ -15,6 +15,7 @@ from torch.utils import data
 
 from lightning_bounds import progress
 from lightning_bounds.isolation.data import isolated, users_items
+from lightning_bounds.isolation.shared_memory import unshare
 from lightning_bounds.isolation.state import GLOBAL_GENERATORS, is_generator, preserved, reachable, seed_generator
 
 _THE_DATA = "The data set or its `collate_fn`"
@@ -101,13 +102,14 @@ def is_plain(loader: data.DataLoader[Any]) -> bool:
 
 @dataclass(frozen=True)
 class _WorkerSetUp:
-    """Seeds the generators that a worker's data set holds, which torch does not, before the user's own set-up."""
+    """Before the user's own set-up, parts a worker from shared memory and seeds its data set's generators."""
 
     seed: int
     collate_fn: Any
     users_set_up: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
+        unshare()
         generators = filter(
             is_generator, reachable([getattr(data.get_worker_info(), "dataset", None), self.collate_fn])
         )

@@ -1,5 +1,6 @@
 """Each kind of state that a user's model or data code may keep. `build()` gives a function with such a state."""
 
+import array
 import functools
 import itertools
 import random
@@ -11,6 +12,7 @@ import torch
 
 GLOBAL = {}
 CALLS = 0
+APPLIED = []
 
 
 class Cache:
@@ -108,6 +110,67 @@ def in_containers():
     return draw
 
 
+def in_class_methods():
+    class Registry:
+        seen = []  # noqa: RUF012
+
+        @classmethod
+        def note(cls, key):
+            cls.seen.append(key)
+            return len(cls.seen)
+
+    GLOBAL.update(seen=[]), APPLIED.clear()
+    registry = Registry()
+    return lambda key: registry.note(key) + Ticket().number + int(Counting.apply(torch.zeros(())))
+
+
+class Ticket:
+    def __init__(self):
+        GLOBAL["seen"].append(1)
+        self.number = len(GLOBAL["seen"])
+
+
+class Counting(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        APPLIED.append(1)
+        return x + len(APPLIED)
+
+
+def imported_in_the_function():
+    def draw(key):
+        from tests.helpers import stateful
+
+        stateful.CALLS += 1
+        return stateful.CALLS
+
+    in_globals()
+    return draw
+
+
+class ThroughItsTable:
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, key):
+        self.__dict__["seen"].append(key)
+        return len(vars(self)["seen"])
+
+
+def appending(items):
+    return lambda key: (items().append(key), len(items()))[1]
+
+
+def in_an_array_of_objects():
+    lists = np.empty(1, object)
+    lists[0] = []
+    return appending(lambda: lists[0])
+
+
+def drawing(source, draw):
+    return lambda key: float(draw(source))
+
+
 def advancing(iterator):
     return lambda key: next(iterator)
 
@@ -124,6 +187,16 @@ STATEFUL = {
     "many generators": many_generators,
     "bound method of a generator": lambda: functools.partial(np.random.default_rng(0).normal, 0.0),
     "containers": in_containers,
+    "class methods and constructors": in_class_methods,
+    "imported in the function": imported_in_the_function,
+    "through __dict__": ThroughItsTable,
+    "array of objects": in_an_array_of_objects,
+    "array.array": lambda: appending(lambda numbers=array.array("i"): numbers),  # noqa: B008
+    "Sobol sequence": lambda: drawing(torch.quasirandom.SobolEngine(1), lambda engine: engine.draw()),
+    "bit generator": lambda: drawing(np.random.PCG64(0), lambda bits: bits.random_raw()),
+    "spawning generator": lambda: drawing(np.random.default_rng(0), lambda parent: parent.spawn(1)[0].random()),
+    "seed sequence": lambda: drawing(np.random.SeedSequence(0), lambda seeds: seeds.spawn(1)[0].generate_state(1)[0]),
+    "partial of next": lambda: drawing(functools.partial(next, itertools.count()), lambda count: count()),
     "cycle": lambda: advancing(itertools.cycle(range(7))),
     "chain": lambda: advancing(itertools.chain([5, 3], map(abs, range(10**6)))),
     "the user's own iterator": lambda: advancing(Countdown()),

@@ -98,6 +98,7 @@ WRITES = {
     "to a view, with out=": lambda module, x: torch.add(x[0], 1, out=module.bank[1]),
     "resizing": lambda module, x: module.bank.resize_(9, 9).fill_(1),
     "in a norm that is switched to training": lambda module, x: module.norm.train()(x),
+    "freezing": lambda module, x: module.layer.requires_grad_(False),
     "a new parameter": lambda module, x: setattr(module.layer, "weight", nn.Parameter(x)),
     "a new buffer": lambda module, x: module.layer.register_buffer("late", x),
     "a new child": lambda module, x: module.layer.add_module("late", nn.Linear(1, 1)),
@@ -111,7 +112,7 @@ WRITES = {
 def test_writes_to_tensors_and_tables_are_undone(write, handed_out_bytes, monkeypatch):
     def state():
         tensors = [*module.state_dict().items(), *module.hidden[0].state_dict().items()]
-        return [(name, tensor.tolist()) for name, tensor in tensors], module.layer(X).tolist()
+        return [(name, tensor.tolist()) for name, tensor in tensors], repr(module.layer(X))
 
     monkeypatch.setattr(model, "HANDED_OUT_BYTES", handed_out_bytes)
     module = Running(WRITES[write], hidden=[nn.BatchNorm1d(3)])
@@ -124,6 +125,17 @@ def test_writes_to_tensors_and_tables_are_undone(write, handed_out_bytes, monkey
 
 
 @pytest.mark.filterwarnings("ignore:.*not writable")
+def test_an_interrupted_undoing_is_completed(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(journal.snapshots, "of_array", lambda _: interrupt)
+    module = Running(lambda module, x: (module.seen.append(x), module.array), seen=[], array=np.zeros(1))
+    with pytest.raises(KeyboardInterrupt), untouched(module):
+        module(X)
+    assert (module.seen, module.training, "__getattribute__" in vars(Running)) == ([], True, False)
+
+
 def test_expanded_and_read_only_tensors_are_not_written_back(tmp_path):
     np.save(tmp_path / "table.npy", np.ones(3, np.float32))
     mapped = torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r"))

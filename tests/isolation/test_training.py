@@ -2,9 +2,10 @@
 
 import lightning as L
 import pytest
+from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from lightning_bounds import ClassGapMonitor, progress
+from lightning_bounds import ClassGapMonitor, PathNormMonitor, progress
 from lightning_bounds.isolation import worker
 from tests.helpers.harness import TRAIN, VAL, Classifier, fit, make_trainer, said, seed_all, training_state
 from tests.helpers.stateful import STATEFUL
@@ -65,6 +66,21 @@ def test_state_anywhere_leaves_training_as_it_was(kind, can_fork, monkeypatch):
     assert run(monitor) == run()
     assert all("class_gap/worst" in record for record in monitor.history)
     assert ("read in the training process, because this platform" in said(monitor)) != can_fork
+
+
+def test_the_data_module_is_restored_where_forward_reaches_it_through_the_trainer():
+    class Reaching(Classifier):
+        def forward(self, x):
+            self.trainer.datamodule.draw("forward", 0)
+            return self.net(x)
+
+    def run(*callbacks):
+        seed_all()
+        module = Reaching(loss=lambda self, batch: functional.cross_entropy(self(batch[0]), batch[1]))
+        make_trainer(*callbacks).fit(module, datamodule=(data := Stateful("slots")))
+        return data.drawn
+
+    assert run(PathNormMonitor()) == run()
 
 
 @pytest.mark.parametrize("has_bar", [True, False])

@@ -21,6 +21,7 @@ from lightning_bounds import (
     log10_path_norm,
 )
 from lightning_bounds.errors import InternalErrorWarning
+from lightning_bounds.isolation.precision import full_precision
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.quantities import movement
 from lightning_bounds.sampling.points import MAX_SHAPES
@@ -122,6 +123,33 @@ def test_a_network_that_validation_runs_in_training_mode_gets_no_bound(module, n
     assert "can differ from your own metrics" in said(monitor)
 
 
+class TurnsOnLater(Classifier):
+    def validation_step(self, batch, batch_idx):
+        self.net[3].train(batch_idx > 0)
+        self.loss(batch)
+
+
+def dropping(is_on):
+    def loss(self, batch):
+        hidden = nn.functional.dropout(self.net[0](batch[0]), training=is_on(self))
+        return nn.functional.cross_entropy(self.net[4](hidden), batch[1])
+
+    return Classifier(loss=loss)
+
+
+@pytest.mark.parametrize(("module", "name"), [(TurnsOnLater, "net.3"), (lambda: dropping(lambda _: True), "dropout")])
+def test_nor_does_one_with_dropout_in_later_batches_or_in_the_step_itself(module, name):
+    monitor = PathNormMonitor(on_unsupported="warn")
+    with pytest.warns(MonitorWarning, match=f"Validation runs `{name}` in training mode"):
+        fit(module(), monitor)
+    assert not any(UPPER in record for record in monitor.history)
+
+
+def test_a_steps_dropout_that_follows_the_mode_costs_nothing():
+    fit(dropping(lambda module: module.training), monitor := PathNormMonitor())
+    assert UPPER in monitor.history[-1]
+
+
 @pytest.mark.parametrize("monitor", [PathNormMonitor, lambda: RobustGapMonitor(0.1)])
 def test_that_is_a_start_up_error_where_refusals_are_raised(monitor):
     with pytest.raises(CannotMeasureError, match="training mode"):
@@ -166,6 +194,16 @@ def test_no_movement_is_logged_across_a_change_besides_the_weights(change, resum
     assert "more than the weights has changed" in said(monitor)
 
 
+def test_a_boolean_buffer_leaves_the_movement_bounded():
+    class Masking(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.masked_fill(self.hidden, 0.0))
+
+    (net := Masking(6, 3)).register_buffer("hidden", torch.arange(6) > 3)
+    fit(Classifier(net), monitor := PathNormMonitor())
+    assert monitor.history[-1][MOVED] >= monitor.history[-1]["output_change/log10_measured"]
+
+
 def test_an_argument_that_batch_fn_changes_is_followed():
     class Tempered(nn.Linear):
         def forward(self, x, factor=1.0):
@@ -183,6 +221,25 @@ def test_lower_precision_is_named_in_the_notes_and_the_summary(precision, capsys
     summary = " ".join(capsys.readouterr().out.split())
     assert ("lower precision" in said(monitor), "lower precision" in summary) == ("16" in precision,) * 2
     assert "certified for the network run in float32" in summary
+
+
+def test_so_is_the_steps_own_autocast():
+    def loss(self, batch):
+        with torch.autocast(self.device.type, torch.bfloat16):
+            return nn.functional.cross_entropy(self.net(batch[0]), batch[1])
+
+    fit(Classifier(loss=loss), monitor := PathNormMonitor(), max_epochs=1)
+    assert "lower precision" in said(monitor)
+
+
+def test_so_are_coarser_matrix_products():
+    with full_precision():  # Puts the flags back.
+        torch.set_float32_matmul_precision("medium")
+        try:
+            fit(Classifier(), monitor := PathNormMonitor(), max_epochs=1)
+        finally:
+            torch.set_float32_matmul_precision("highest")
+    assert "lower precision" in said(monitor)
 
 
 @pytest.mark.provokes_internal_error
