@@ -173,7 +173,7 @@ CALLS = {
     "PathMagnitudePruning": (
         partial(trained, lb.PathMagnitudePruning),
         PRUNING | {"after_epochs": 1},
-        {"after_epochs": [0, 1]},
+        {"after_epochs": [0, 1], "q": 2.0, "refresh_batch_norm": True},
     ),
     "ClassGradientNoise": (
         partial(trained, lb.ClassGradientNoise),
@@ -208,6 +208,8 @@ CALLS = {
         on_graph(lb.PathGraph.log10_lipschitz_bound, normalised_mlp),
         {"input_bound": 1.5},
     ),
+    "PathGraph.magnitude_scores": (on_graph(lb.PathGraph.magnitude_scores), {"q": 2.0}),
+    "path_magnitude_scores": (on_model(lb.path_magnitude_scores, X[:1]), {"q": 2.0}),
     "log10_path_norm": (on_model(lb.log10_path_norm, X[:1]), {"q": 2.0, "r": 1.5}, {"q": 3}),
     "log10_lipschitz_bound": (on_box(lb.log10_lipschitz_bound, X[:1]), {"input_bound": 1.5}),
     "log10_quantization_bound": (on_model(lb.log10_quantization_bound, X[:1]), {"quantize": 4, "input_bound": 1.5}),

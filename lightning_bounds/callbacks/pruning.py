@@ -13,8 +13,10 @@ from lightning_bounds.engine.failures import Phase
 from lightning_bounds.engine.options import Options
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.inputs import host_copy
+from lightning_bounds.paths.scores import checked_order
 from lightning_bounds.quantities.pruning.masks import Masks
 from lightning_bounds.quantities.pruning.quantity import Pruning, PruningPlan
+from lightning_bounds.quantities.pruning.statistics import load_statistics
 from lightning_bounds.reporting.loggers import is_a
 
 
@@ -35,6 +37,10 @@ class PathMagnitudePruning(MeasuringCallback):
             share of the remaining weights.
         rewind_to_epoch: After each step, set all weights and buffers back to what they were after this many epochs,
             and clear the optimizers' state. That copy is kept in checkpoints until the last step.
+        q: The order of the path-norm whose scores rank the weights. 2 usually keeps more accuracy. The logged bound
+            holds for either.
+        refresh_batch_norm: After each step, estimate BatchNorm's running statistics anew on 512 training examples. The
+            logged bound and the measured change include that. It cannot be combined with `rewind_to_epoch`.
         submodule, batch_fn, output_fn, prefix: As for `ClassGapMonitor`.
     """
 
@@ -44,6 +50,8 @@ class PathMagnitudePruning(MeasuringCallback):
         *,
         after_epochs: int | Sequence[int] = 1,
         rewind_to_epoch: int | None = None,
+        q: float = 1.0,
+        refresh_batch_norm: bool = False,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
         output_fn: Callable[[Any], Tensor] | None = None,
@@ -57,15 +65,28 @@ class PathMagnitudePruning(MeasuringCallback):
             raise ConfigurationError(
                 f"`rewind_to_epoch` must be from 0 to before {epochs[0]}, got {rewind_to_epoch!r}."
             )
-        # Supersample records describe this callback by these attributes.
+        q, refresh_batch_norm = checked_order(q), plain(refresh_batch_norm)
+        if not isinstance(refresh_batch_norm, bool):
+            raise ConfigurationError(f"`refresh_batch_norm` must be True or False, got {refresh_batch_norm!r}.")
+        if refresh_batch_norm and rewind_to_epoch is not None:
+            raise ConfigurationError(
+                "`refresh_batch_norm` fits the statistics to the pruned weights, which `rewind_to_epoch` then "
+                "replaces. Use one or the other; the training after a rewind renews the statistics."
+            )
+        # Supersample records describe this callback by these attributes. They leave out None, so that records from
+        # before `q` and `refresh_batch_norm` existed still match.
+        self._q, self._refresh_batch_norm = None if q == 1 else q, refresh_batch_norm or None
         self._amount, self._after_epochs, self._rewind_to_epoch = amount, epochs, rewind_to_epoch
         self._masks, self._plan = Masks(), PruningPlan(amount, epochs)
         self._rewind: dict[str, Tensor] = {}
         self._was_loaded = False
-        super().__init__(Options.among(locals(), schedule=self._plan), [Pruning(self._masks, self._plan)])
+        pruning = Pruning(self._masks, self._plan, q, refresh_batch_norm)
+        super().__init__(Options.among(locals(), schedule=self._plan), [pruning])
 
     def state_dict(self) -> dict[str, Any]:
         own = {"steps_done": self._plan.steps_done, "kept_zeros": self._masks.kept_zeros(), "rewind": self._rewind}
+        if self._plan.pending and self._plan.statistics:
+            own["statistics"] = self._plan.statistics
         return {**super().state_dict(), "pruning": {**own, "pending": self._plan.pending}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -73,6 +94,7 @@ class PathMagnitudePruning(MeasuringCallback):
         own = state_dict["pruning"]
         self._plan.steps_done, self._rewind = own["steps_done"], own["rewind"]
         self._plan.pending, self._was_loaded = own["pending"], True
+        self._plan.statistics = own.get("statistics", {})
         self._masks.expect(own["kept_zeros"])
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -148,7 +170,8 @@ class PathMagnitudePruning(MeasuringCallback):
         if not self._plan.pending:
             return
         self._masks.apply_packed(trainer.lightning_module, self._plan.pending)
-        self._plan.pending = {}
+        load_statistics(trainer.lightning_module, self._plan.statistics)
+        self._plan.pending, self._plan.statistics = {}, {}
         if self._rewind:
             self._masks.load_weights(trainer.lightning_module, self._rewind)
             for optimizer in trainer.optimizers:

@@ -63,17 +63,29 @@ def _class_gaps(record: Record) -> Iterator[Finding]:
         )
 
 
+def _tightest_bound(record: Record) -> tuple[str, float, float] | None:
+    """The keys' group, the bound and the measured slope, in the norms in which those two are closest."""
+    bounds = {"lipschitz": lipschitz_bound(record), "lipschitz_l2": record.get("lipschitz_l2/log10_upper")}
+    found = [
+        (group, bound, record[f"{group}/log10_measured"])
+        for group, bound in bounds.items()
+        if bound is not None and f"{group}/log10_measured" in record
+    ]
+    return min(found, key=lambda pair: pair[1] - pair[2], default=None)
+
+
 def _lipschitz(record: Record) -> Iterator[Finding]:
-    bound, measured = lipschitz_bound(record), record.get("lipschitz/log10_measured")
-    if bound is not None and measured is not None:
-        where = "No" if "lipschitz/log10_upper" in record else "For inputs no larger than the data's, no"
-        text = f"{where} slope exceeds {power_of_ten(bound)}, and the steepest found is {power_of_ten(measured)}."
+    if tightest := _tightest_bound(record):
+        group, bound, measured = tightest
+        where = "No" if f"{group}/log10_upper" in record else "For inputs no larger than the data's, no"
+        slope = "l2 slope" if group == "lipschitz_l2" else "slope"
+        text = f"{where} {slope} exceeds {power_of_ten(bound)}, and the steepest found is {power_of_ten(measured)}."
         if bound - measured < _LOOSE:
             yield Finding(
                 "lipschitz_bound", f"{text} The bound is at most {power_of_ten(bound - measured)} times too high."
             )
         else:
-            growth = group_of(record, "lipschitz_log10_growth")
+            growth = group_of(record, f"{group}_log10_growth")
             layers = listed(sorted(growth, key=lambda name: -growth[name])[:3])
             yield Finding(
                 "lipschitz_bound",

@@ -18,7 +18,7 @@ from lightning_bounds.engine.sources import Sources
 from lightning_bounds.engine.steps import evaluating
 from lightning_bounds.engine.training_data import TrainingData
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
-from lightning_bounds.graph.inputs import host_copy, map_leaves, settings_in, take_examples
+from lightning_bounds.graph.inputs import Arguments, host_copy, map_leaves, settings_in, take_examples
 from lightning_bounds.isolation.journal import unchanged
 from lightning_bounds.isolation.state import preserved
 from lightning_bounds.sampling import loaders, samples
@@ -214,6 +214,13 @@ class Splits:
         if points.inputs is None:
             points.include(call.example)
         return points
+
+    def visit_inputs(self, call: ModelCall, visitor: Callable[[Arguments], None]) -> None:
+        """The model's inputs in each batch of that sample or, where it cannot be fed, those of the observed step."""
+        if call.inputs is None:
+            visitor(call.example)
+        else:
+            self._uniform(call).visit(lambda batch: visitor(call.inputs_of(batch)))
 
     def _uniform(self, call: ModelCall) -> Probe:
         if self.copies_training_batches and self._data.own():

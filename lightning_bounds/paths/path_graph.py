@@ -75,12 +75,14 @@ class PathGraph:
         """
         return self.current().log10_lipschitz_bound(input_bound)
 
-    def magnitude_scores(self) -> dict[str, Tensor]:
+    def magnitude_scores(self, *, q: float = 1.0) -> dict[str, Tensor]:
         """The pruning scores of the current weights.
 
+        Args:
+            q: The order of the path-norm, at least 1.
         Returns: Scores by weight, as `path_magnitude_scores` gives them.
         """
-        return magnitude_scores(self.current())
+        return magnitude_scores(self.current(), q=q)
 
 
 def log10_path_norm(model: nn.Module, example_input: Any, *, q: float = 1.0, r: float | None = None) -> float:
@@ -136,7 +138,7 @@ def log10_lipschitz_bound(model: nn.Module, example_input: Any, *, input_bound: 
     return PathGraph(model, example_input).log10_lipschitz_bound(input_bound=input_bound)
 
 
-def path_magnitude_scores(model: nn.Module, example_input: Any) -> dict[str, Tensor]:
+def path_magnitude_scores(model: nn.Module, example_input: Any, *, q: float = 1.0) -> dict[str, Tensor]:
     """For each weight of a linear layer or convolution, the share of the l1 path-norm that runs through it.
 
     Scores are `abs(w) * d||Phi||_1 / d abs(w)`, all divided by `||Phi||_1` to stay in range. Rescaling neurons leaves
@@ -144,9 +146,13 @@ def path_magnitude_scores(model: nn.Module, example_input: Any) -> dict[str, Ten
     `max(||x||_inf, 1) * ||Phi||_1` times the sum of their scores. A layer that computes its weight itself, as with
     weight standardisation, has none, and neither has a weight that is also used outside its layer.
 
+    With `q=2` a score is the weight's share of the squared l2 path-norm. Rescaling leaves that unchanged too, and it
+    prunes better, but it is a diagnostic and bounds nothing.
+
     Args:
         model: A module that has a path-norm.
         example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
+        q: The order of the path-norm, at least 1.
 
     Returns:
         Scores in the shape of each weight, keyed `<module>.weight`, also after pruning.
@@ -157,4 +163,4 @@ def path_magnitude_scores(model: nn.Module, example_input: Any) -> dict[str, Ten
     >>> path_magnitude_scores(model, torch.zeros(1, 2))["0.weight"].round(decimals=6).tolist()
     [[0.25, 0.75]]
     """
-    return PathGraph(model, example_input).magnitude_scores()
+    return PathGraph(model, example_input).magnitude_scores(q=q)

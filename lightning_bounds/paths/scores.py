@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_bounds.arguments import checked_number
+from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.adjacency import find_layers, read_outside_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.nodes import ModuleTensor, Node, ancestors, evaluate
@@ -52,8 +54,16 @@ def scored_weights(graph: Graph, modules: Mapping[str, nn.Module]) -> dict[Node,
     return {node: weight for node, weight in named.items() if elsewhere.isdisjoint(ancestors([weight[1]]))}
 
 
-def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+def checked_order(q: float) -> float:
+    """The order of the path-norm behind the scores. Below 1, its derivative at a weight of 0 is infinite."""
+    if (q := checked_number("q", q, above=0)) < 1:
+        raise ConfigurationError(f"`q` must be at least 1, such as 1 or 2, got {q!r}.")
+    return float(q)
+
+
+def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None, q: float = 1.0) -> dict[str, Tensor]:
     """The scores of `path_magnitude_scores`, computed in `dtype` or wider."""
+    q = checked_order(q)
     paths.require(PathSums)
     weights = scored_weights(paths.graph, paths.modules)
     if not weights:
@@ -78,7 +88,7 @@ def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None) -> 
                 constants = [None if value is None else value.detach() for value in step.read_constants({})]
             return [constants[0].abs()] if isinstance(step, Linear) and constants[0] is not None else constants
 
-        log_norm = paths.per_example(paths.log_output_sums(1.0, read, dtype))
+        log_norm = paths.per_example(paths.log_output_sums(q, read, dtype)) / q
         gradients = torch.autograd.grad(log_norm, [*whole, anchor], materialize_grads=True)
     for leaf, gradient in zip(whole, gradients, strict=False):
         leaf.detach().mul_(gradient)

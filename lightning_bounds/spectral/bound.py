@@ -129,8 +129,9 @@ def log10_l2_lipschitz_bound(model: nn.Module, example_input: Any) -> float:
 
     It follows a matrix over each tensor's channels through the model, and so uses how successive layers align. That
     usually puts it far below the product of their spectral norms, and rescaling neurons leaves it unchanged. For one
-    linear layer it is the spectral norm. `x` is the first floating-point input, or the first embedding of a model on
-    tokens; other inputs stay fixed.
+    linear layer it is the spectral norm, or a little more if that has over 2,048 inputs and over 2,048 outputs or 2^24
+    weights. `x` is the first floating-point input, or the first embedding of a model on tokens; other inputs stay
+    fixed.
 
     Args:
         model: A module that has a path-norm. It is taken in eval mode.

@@ -16,6 +16,9 @@ from lightning_bounds import (
     path_magnitude_scores,
     path_norm_penalty,
 )
+from lightning_bounds.experiments.identity import learner_settings
+from lightning_bounds.graph.capture import Network
+from lightning_bounds.quantities.pruning.statistics import Statistics
 from tests.helpers.harness import (
     FIXTURES,
     TRAIN,
@@ -60,8 +63,9 @@ def test_one_shot_pruning_removes_the_lowest_scores_for_good_and_logs_its_bound(
 
 
 @pytest.mark.parametrize("name", ["bf16-mixed", "bf16-true", "accumulation", "manual optimisation", "no validation"])
-def test_pruned_weights_stay_zero_in_other_set_ups(name):
-    module, _ = train(SETUPS[name], [pruning := PathMagnitudePruning(0.5)], sanity_steps=2)
+@pytest.mark.parametrize("arguments", [{}, {"q": 2, "refresh_batch_norm": True}])
+def test_pruned_weights_stay_zero_in_other_set_ups(name, arguments):
+    module, _ = train(SETUPS[name], [pruning := PathMagnitudePruning(0.5, **arguments)], sanity_steps=2)
     (record,) = pruning.history
     assert zeros(module.net).sum() == 36
     assert record["pruning/log10_output_change_measured"] < record["pruning/log10_output_change_upper"]
@@ -81,9 +85,50 @@ def test_iterative_pruning_with_rewinding():
     assert pruning.state_dict()["pruning"]["rewind"] == {}
 
 
+def test_l2_scores_choose_the_masks_and_the_bound_includes_the_refreshed_statistics():
+    module, states = Classifier(), []
+    dense = copy.deepcopy(module.net).eval()
+    keep = LambdaCallback(on_train_epoch_start=lambda _, m: states.append(copy.deepcopy(m.net.state_dict())))
+    fit(module, pruning := PathMagnitudePruning(0.5, after_epochs=0, q=2, refresh_batch_norm=True), keep, max_epochs=1)
+    (pruned := mlp().eval()).load_state_dict(states[0])
+    scores = torch.cat([score.flatten() for score in path_magnitude_scores(dense, X, q=2).values()])
+    assert torch.equal(zeros(pruned), scores <= scores.sort().values[35])
+    torch.testing.assert_close((pruned[1].running_var, pruned[1].running_mean), torch.var_mean(pruned[0](X), 0))
+    (record,) = pruning.history
+    bound = log10_path_metric_bound(dense, pruned, X) + math.log10(X.abs().max())
+    assert_has(record, {"pruning/log10_output_change_upper": bound})
+    changes = (dense(X) - pruned(X)).abs().sum(1).log10()
+    assert (changes - record["pruning/log10_output_change_measured"]).abs().min() < 1e-4
+
+
+def test_refreshed_statistics_are_those_of_torchs_own_update():
+    blocks = ((nn.Conv1d(2, 2, 3, padding=1), nn.BatchNorm1d(2), nn.Tanh()) for _ in range(3))
+    net = nn.Sequential(nn.Unflatten(1, (2, 3)), *(part for block in blocks for part in block))
+    statistics, network = Statistics(), Network(net)
+    statistics.add(network.trace(network.arguments(X)), {})
+    torch.optim.swa_utils.update_bn([X], net)
+    expected = {name: buffer for name, buffer in net.named_buffers() if "running" in name}
+    torch.testing.assert_close(statistics.by_name(), expected, check_dtype=False, rtol=1e-4, atol=1e-5)
+
+
+def test_a_refresh_without_batch_norm_says_so():
+    fit(Classifier(mlp(noisy=False)), pruning := PathMagnitudePruning(refresh_batch_norm=True), max_epochs=1)
+    assert "no BatchNorm" in pruning.notes[-1]
+
+
+def test_supersample_records_name_the_new_arguments_only_where_they_are_used():
+    def described(**arguments):
+        return learner_settings(Classifier(), {"callbacks": [PathMagnitudePruning(**arguments)]})["callbacks"]
+
+    assert described(q=1, refresh_batch_norm=False) == "PathMagnitudePruning(after_epochs=[1], amount=0.5)"
+    assert described(q=2, refresh_batch_norm=True).endswith("amount=0.5, q=2.0, refresh_batch_norm=True)")
+
+
 def run(folder, ckpt_path=None, *, at_epoch_end=True, **arguments):
     seed_all()
     module, pruning = Classifier(mlp(noisy=False)), PathMagnitudePruning(0.6, after_epochs=[2, 4], **arguments)
+    if "refresh_batch_norm" in arguments:
+        module.net.insert(1, nn.BatchNorm1d(8))
     checkpoint = ModelCheckpoint(folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=at_epoch_end)
     fit(module, pruning, checkpoint, data=(DataLoader(TRAIN, 16), loaders()[1]), max_epochs=5, ckpt_path=ckpt_path)
     return module, pruning
@@ -99,6 +144,12 @@ def test_a_resumed_run_ends_with_the_same_weights(arguments, tmp_path):
     torch.load(tmp_path / "epoch=4.ckpt", weights_only=True)
     plain = Classifier.load_from_checkpoint(tmp_path / "epoch=4.ckpt", net=mlp(noisy=False))
     assert torch.equal(zeros(plain.net), zeros(module.net))
+
+
+def test_a_checkpoint_holds_the_statistics_that_wait_for_the_next_epoch(tmp_path):
+    module, _ = run(tmp_path, q=2, refresh_batch_norm=True)
+    resumed, _ = run(tmp_path / "again", tmp_path / "epoch=3.ckpt", q=2, refresh_batch_norm=True)
+    torch.testing.assert_close(resumed.state_dict(), module.state_dict(), rtol=0, atol=0)
 
 
 def test_a_run_that_resumes_just_before_a_step_catches_up(tmp_path):
@@ -151,8 +202,15 @@ def test_frozen_layers_are_left_alone():
     assert "net.0.weight" in pruning.notes[-1]
 
 
-def test_two_processes_apply_the_same_masks():
-    module, pruning = Classifier(), PathMagnitudePruning(0.5)
+class SameOnAllRanks(Classifier):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            first, second = self.all_gather(self.net[1].running_var)
+            assert torch.equal(first, second)
+
+
+def test_two_processes_apply_the_same_masks_and_statistics():
+    module, pruning = SameOnAllRanks(), PathMagnitudePruning(0.5, refresh_batch_norm=True)
     fit(module, pruning, strategy="ddp_spawn", devices=2, accelerator="cpu")
     assert (zeros(module.net).sum(), len(pruning.history)) == (36, 1)
 
@@ -161,6 +219,9 @@ def test_two_processes_apply_the_same_masks():
     ("start", "message"),
     [
         (lambda: PathMagnitudePruning(50), "`amount`"),
+        (lambda: PathMagnitudePruning(q=0.5), "`q`"),
+        (lambda: PathMagnitudePruning(refresh_batch_norm=256), "`refresh_batch_norm`"),
+        (lambda: PathMagnitudePruning(rewind_to_epoch=0, refresh_batch_norm=True), "one or the other"),
         (lambda: PathMagnitudePruning(after_epochs=[2, 1]), "`after_epochs`"),
         (lambda: PathMagnitudePruning(rewind_to_epoch=1), "`rewind_to_epoch`"),
         (lambda: fit(Classifier(), PathMagnitudePruning(after_epochs=3)), "`max_epochs` is 2"),

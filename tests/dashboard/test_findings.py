@@ -17,6 +17,12 @@ def gaps(**classes):
     return record
 
 
+def both_bounds(by_paths, in_l2):
+    uppers = {"lipschitz/log10_upper": by_paths, "lipschitz_l2/log10_upper": in_l2}
+    growth = {"lipschitz_log10_growth/path": by_paths, "lipschitz_l2_log10_growth/spectral": in_l2}
+    return uppers | growth | {"lipschitz/log10_measured": 1.0, "lipschitz_l2/log10_measured": 0.0}
+
+
 @pytest.mark.parametrize(
     ("record", "said", "not_said"),
     [
@@ -39,6 +45,8 @@ def gaps(**classes):
             "no larger than the data's",
             "No slope",
         ),
+        (both_bounds(9.0, 5.0), "It grows most in spectral", "No slope"),
+        (both_bounds(4.0, 5.0), "It grows most in path", "l2"),
         (gaps(cat=0.0) | {"class_gap/reweighted": 0.0}, "different class frequencies", "Regularise"),
         ({"certified/accuracy": 0.0}, "is vacuous", "correct"),
         ({"certified/accuracy": 0.66666}, "66.6%", "vacuous"),

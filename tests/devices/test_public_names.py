@@ -99,7 +99,8 @@ def findings(device):
 
 @case("PathMagnitudePruning")
 def pruning(device):
-    return records(device, lb.PathMagnitudePruning(0.5, after_epochs=1, rewind_to_epoch=0), max_epochs=2)
+    options = {"rewind_to_epoch": 0}, {"q": 2, "refresh_batch_norm": True}
+    return [records(device, lb.PathMagnitudePruning(0.5, **own), max_epochs=2) for own in options]
 
 
 @case("ClassGradientNoise")

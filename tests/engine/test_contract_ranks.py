@@ -95,7 +95,8 @@ def test_values_equal_those_of_one_process_and_training_is_identical(ranks, name
         assert "Under FSDP2" in first["notes"]
         expected = {key: value for key, value in expected.items() if not key.startswith(("path", "lipschitz"))}
     if "own shards" in name:
-        del expected["lipschitz/log10_measured"]  # Found on the first rank's own examples.
+        # Found on the first rank's own examples.
+        del expected["lipschitz/log10_measured"], expected["lipschitz_l2/log10_measured"]
     assert_has(first["history"][-1], expected)
     if "failure" in name:
         assert "the disk is gone" in first["notes"]

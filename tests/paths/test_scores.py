@@ -14,17 +14,18 @@ from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_score_is_the_share_of_the_enumerated_paths_that_removing_the_weight_takes(seed):
+@pytest.mark.parametrize(("seed", "q"), [*((seed, 1) for seed in range(12)), *((seed, 2) for seed in range(4))])
+def test_a_score_is_the_share_of_the_enumerated_paths_that_removing_the_weight_takes(seed, q):
     model, x = random_network(seed, depth=5)
-    whole, scores = oracle.path_norm(model, x, 1), path_magnitude_scores(model, x)
+    whole, scores = oracle.path_norm(model, x, q), path_magnitude_scores(model, x, q=q)
     layers = {name for name, m in model.named_modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd)}
     assert scores.keys() == {f"{name}.weight" for name in layers}
     for name, score in scores.items():
         for position in torch.randperm(score.numel())[:2]:
             other = copy.deepcopy(model)
             other.get_parameter(name).data.view(-1)[position] = 0
-            assert score.view(-1)[position].item() == pytest.approx(1 - oracle.path_norm(other, x, 1) / whole, abs=1e-9)
+            share = 1 - (oracle.path_norm(other, x, q) / whole) ** q
+            assert score.view(-1)[position].item() == pytest.approx(share, abs=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -40,11 +41,12 @@ def test_removing_weights_moves_the_output_by_at_most_their_scores(seed):
 
 
 @pytest.mark.parametrize(("dtype", "decades"), [(torch.float32, 12), (torch.float64, 12), (torch.float64, 200)])
-def test_rescaling_changes_no_score_and_no_mask(dtype, decades, device):
+@pytest.mark.parametrize("q", [1, 2])
+def test_rescaling_changes_no_score_and_no_mask(dtype, decades, q, device):
     model, x = randomised(ResidualNet(64)).eval().to(device, dtype), torch.zeros(1, 1, 8, 8).to(device, dtype)
-    before = path_magnitude_scores(model, x)
+    before = path_magnitude_scores(model, x, q=q)
     rescale_hidden_units(model, decades)
-    after = path_magnitude_scores(model, x)
+    after = path_magnitude_scores(model, x, q=q)
     torch.testing.assert_close(after, before, rtol=1e-4, atol=0, check_dtype=False)
     if dtype == torch.float64:
         torch.testing.assert_close(masks_for(after, 0.6), masks_for(before, 0.6))
@@ -144,11 +146,12 @@ def test_the_penalty_keeps_a_straight_through_gradient():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_scores_computed_in_blocks_are_the_same(seed, monkeypatch):
+@pytest.mark.parametrize("q", [1, 2])
+def test_scores_computed_in_blocks_are_the_same(seed, q, monkeypatch):
     shared = nn.Linear(6, 6)
     tied = nn.Sequential(shared, nn.ReLU(), shared, nn.Linear(6, 5)), torch.zeros(1, 6)
     model, x = random_network(seed) if seed else tied
-    expected = path_magnitude_scores(model, x)
+    expected = path_magnitude_scores(model, x, q=q)
     monkeypatch.setattr("lightning_bounds.paths.domains.base._BLOCK_ENTRIES", 8)
     monkeypatch.setattr("lightning_bounds.paths.scores._LARGE_WEIGHT", 8)
-    torch.testing.assert_close(path_magnitude_scores(model, x), expected)
+    torch.testing.assert_close(path_magnitude_scores(model, x, q=q), expected)

@@ -86,7 +86,12 @@ def test_certify(run, tmp_path):
 def test_prune(run):
     rows = run(prune.compare, "pruning", "--dataset", "digits", "--epochs", 2, "--amounts", [0.6])
     changed = {row["method"]: float(row["mask changed by rescaling (%)"]) for row in rows}
-    assert changed["path magnitude, rescaled"] == 0 < changed["magnitude, rescaled"]
+    assert (
+        changed["path magnitude, rescaled"]
+        == changed["l2 path magnitude, rescaled"]
+        == 0
+        < changed["magnitude, rescaled"]
+    )
 
 
 def test_the_benchmarks_run(run, tmp_path):

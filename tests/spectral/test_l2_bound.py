@@ -268,3 +268,12 @@ def test_growth_is_laid_at_the_layer_that_causes_it():
         nn.init.orthogonal_(layer.weight, gain)
     factors = growth.log10_factors(l2_bound(captured(model, torch.zeros(1, 4)), growth).log10_upper)
     assert factors == pytest.approx({"0": 0, "2": 3, "4": -1}, abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "most"), [("resnet18.a1_in1k", 18.5), ("resnet50.a1_in1k", 36.5)])
+def test_pretrained_resnets(name, most):
+    import timm
+
+    model = timm.create_model(name, pretrained=True).eval()
+    assert 1 < log10_l2_lipschitz_bound(model, torch.zeros(1, 3, 224, 224)) <= most
