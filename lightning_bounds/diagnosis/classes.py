@@ -87,13 +87,17 @@ def rare_classes(evidence: Evidence, level: float) -> Iterator[Weighed]:
         yield _about(evidence, "rare_class", unjudged, text, "Hold out more of them, with a stratified split."), 0.0
 
 
-def hard_classes(evidence: Evidence, level: float, explained: Collection[int]) -> Iterator[Weighed]:
-    """Classes with much more error than the typical one on both splits, unless another finding has `explained` it."""
+def hard_classes(
+    evidence: Evidence, level: float, *, rare: Collection[int] = (), noisy: Collection[int] = ()
+) -> Iterator[Weighed]:
+    """Classes with much more error than the typical one on both splits, unless they are `rare` or `noisy`."""
     train, held_out = evidence.train, evidence.held_out
     is_hard = _is_always_wrong(evidence)
     if train.record is not None:  # Pixels and tokens are not independent, and allow no test.
-        is_hard |= _is_surely_worse(held_out, level) & _is_much_worse(train)
-    found = [label for label in np.flatnonzero(is_hard).tolist() if label not in explained]
+        is_hard |= (
+            _is_surely_worse(held_out, level) & _is_much_worse(train) & ~np.isin(np.arange(len(is_hard)), list(noisy))
+        )
+    found = [label for label in np.flatnonzero(is_hard).tolist() if label not in rare]
     for classes, weight in grouped(found, _harm(evidence)):
         text, typical = evidence.errors_of(classes), held_out.typical_rates[classes[0]]
         text += f", against {typical:.0%} for the typical class" * bool(np.isfinite(typical))

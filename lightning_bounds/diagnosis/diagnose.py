@@ -14,7 +14,7 @@ from lightning_bounds.diagnosis.input_shift import InputShift, input_shift
 from lightning_bounds.diagnosis.label_noise import label_noise
 from lightning_bounds.diagnosis.remarks import class_shares, overconfidence
 from lightning_bounds.diagnosis.shift import shift
-from lightning_bounds.diagnosis.significance import level_at
+from lightning_bounds.diagnosis.significance import LABEL_NOISE_FACTOR, level_at
 
 # Faults in the data make the other numbers mislead, so they come first.
 _FAULTS = ("leakage", "shift", "label_noise")
@@ -55,18 +55,18 @@ class Diagnosis:
         course.measurements += 1
         level = level_at(course.measurements)
         if evidence.train.record is None or evidence.held_out.record is None:
-            return in_order_of_harm(hard_classes(evidence, level, ()))
+            return in_order_of_harm(hard_classes(evidence, level))
         if evidence.epochs is not None:
             course.extend_curve(Point(evidence.epochs, *evidence.overall_errors))
-        noise = list(label_noise(evidence, course, level))
+        noise = list(label_noise(evidence, course, LABEL_NOISE_FACTOR * level))
         small = set(np.flatnonzero(is_small(evidence.class_sizes)).tolist())
         noisy = {mixup.label for mixup in course.mixups}
         inputs = self._input_shift(evidence, level / 2)
         shifts = list(shift(evidence, course, inputs, level / 2, small=small, noisy=noisy))
         rare = list(rare_classes(evidence, level))
         found = [*noise, *shifts, *rare, *equal_inputs(evidence, level)]
-        found += hard_classes(evidence, level, _classes_of(rare))
+        found += hard_classes(evidence, level, rare=_classes_of(rare), noisy=_classes_of(noise))
         if all(finding.classes for finding, _ in shifts):  # A shift of all classes explains every gap.
-            found += overfitting(evidence, course, level, _classes_of([*noise, *shifts, *rare]))
+            found += overfitting(evidence, course, level, _classes_of(f for f in found if f[0].kind != "leakage"))
         found += [*underfitting(evidence, course, level), *class_shares(evidence, level)]
         return in_order_of_harm([*found, *overconfidence(evidence, level)])

@@ -13,9 +13,10 @@ from lightning_bounds.diagnosis.evidence import OWN_FINDINGS, Evidence, Weighed
 from lightning_bounds.diagnosis.examples import UNKNOWN, ExampleRecord, Integers, Mask
 from lightning_bounds.diagnosis.finding import Finding
 
-# An example counts as taken for its rival when that leads by this much probability. Each value is tested: wrong
-# labels stand out from hard examples by a large lead, which a model that is still unsure never gives.
-_LEADS = (0.0, 0.4)
+# An example counts as taken for its rival when that leads by enough probability. Two leads are tested: wrong labels
+# stand out from hard examples by a large one, which a model that is still unsure never gives. Each has its shares of
+# the false-alarm rate: for the pairs of classes, for the classes with any rival, and for all classes together.
+_SHARES_BY_LEAD = {0.0: (0.5, 0.05, 0.1), 0.3: (0.2, 0.05, 0.1)}
 # Augmentation may multiply the rate of a mistake by this much.
 _AUGMENTATION = 2.0
 _KEPT_MIXUPS = 100
@@ -49,7 +50,7 @@ def _cells(record: ExampleRecord, lead: float, classes: int) -> Integers:
 def _mixups(evidence: Evidence, train: ExampleRecord, held_out: ExampleRecord, level: float) -> Iterator[Mixup]:
     classes, allowance = len(evidence.gaps), _AUGMENTATION if evidence.may_be_augmented else 1.0
     sizes, held_out_sizes = (np.bincount(record.latest.label, minlength=classes) for record in (train, held_out))
-    for lead in _LEADS:
+    for lead, (for_pairs, for_classes, for_all) in _SHARES_BY_LEAD.items():
         found = [_cells(record, lead, classes) for record in (train, held_out)]
         cells, places = np.unique(np.concatenate(found), return_inverse=True)
         hits, others = (np.bincount(part, minlength=len(cells)) for part in np.split(places, [len(found[0])]))
@@ -57,12 +58,15 @@ def _mixups(evidence: Evidence, train: ExampleRecord, held_out: ExampleRecord, l
         table = np.stack([hits, sizes[labels], others, held_out_sizes[labels]])
         # The same hits among fewer held-out examples stand for a rate that is higher by the allowance.
         allowed = np.vstack([table[:3], np.maximum(others, np.ceil(table[3] / allowance))])
+        is_significant = np.zeros(len(cells), dtype=bool)
+        for family, share in ((rivals != UNKNOWN, for_pairs), (rivals == UNKNOWN, for_classes)):
+            is_significant[family] = significance.significant_among(*allowed[:, family], level=share * level)
         candidates = [
             (int(labels[cell]), int(rivals[cell]), float(significance.fisher(*allowed[:, cell])), table[:, cell])
-            for cell in np.flatnonzero(significance.significant_among(*allowed, level=0.75 * level / len(_LEADS)))
+            for cell in np.flatnonzero(is_significant)
         ]
         by_class = (rivals == UNKNOWN) & (table[3] > 0)
-        if (p_value := significance.stratified(*allowed[:, by_class])) <= 0.25 * level / len(_LEADS):
+        if (p_value := significance.stratified(*allowed[:, by_class])) <= for_all * level:
             # The held-out rate is given for the class frequencies of training.
             rate = (others[by_class] / table[3, by_class] * table[1, by_class]).sum() / sizes[held_out_sizes > 0].sum()
             totals = [hits[by_class].sum(), sizes[held_out_sizes > 0].sum(), rate * len(held_out.latest)]
@@ -95,6 +99,14 @@ def _not_explained(mixups: list[Mixup]) -> list[Mixup]:
     return narrow
 
 
+def _by_label(mixups: list[Mixup]) -> list[list[Mixup]]:
+    """One finding covers a label, since wrongly labelled examples are also taken for their true class's neighbours."""
+    groups: dict[int, list[Mixup]] = {}
+    for mixup in mixups:
+        groups.setdefault(mixup.label, []).append(mixup)
+    return list(groups.values())
+
+
 def _suspects(record: ExampleRecord, mixup: Mixup) -> Mask:
     """Those that the averages still take for the rival, and at least as many as there once were."""
     members = _members(record, mixup.label, mixup.rival)
@@ -106,17 +118,20 @@ def _suspects(record: ExampleRecord, mixup: Mixup) -> Mask:
     return np.asarray(members & ((record.rival_lead > 0) | (record.rival_lead >= least)))
 
 
-def _finding(evidence: Evidence, record: ExampleRecord, mixups: list[Mixup]) -> Weighed:
-    first, held_out = mixups[0], evidence.held_out.word
+def _finding(evidence: Evidence, record: ExampleRecord, groups: list[list[Mixup]]) -> Weighed:
+    first, held_out = groups[0][0], evidence.held_out.word
     labelled = "" if first.label == UNKNOWN else f" labelled {evidence.name_of(first.label)}"
     rival = "another class" if first.rival == UNKNOWN else evidence.name_of(first.rival)
-    more = f", and there are {len(mixups) - 1:,} more such mix-ups" if len(mixups) > 1 else ""
+    main = [mixup for group in groups for mixup in group if 2 * _excess(mixup) >= _excess(group[0])]
+    others = [mixup.rival for mixup in main[1:] if mixup.label == first.label and mixup.rival != UNKNOWN]
+    more = f"; others were taken for {evidence.named(others)}" if others else ""
+    more += f"; and {len(groups) - 1:,} more labels have such mix-ups" if len(groups) > 1 else ""
     text = (
         f"{first.hits:,} of {first.trials:,} training examples{labelled} ({first.hits / first.trials:.0%}) were taken "
         f"for {rival}, against {first.held_out_hits / first.held_out_trials:.0%} in {held_out}{more}."
     )
-    classes = dict.fromkeys(label for mixup in mixups for label in mixup[:2] if label != UNKNOWN)
-    examples = record.positions(np.any([_suspects(record, mixup) for mixup in mixups], axis=0))
+    classes = dict.fromkeys(label for mixup in main for label in mixup[:2] if label != UNKNOWN)
+    examples = record.positions(np.any([_suspects(record, mixup) for group in groups for mixup in group], axis=0))
     advice = _ADVICE.format(held_out=held_out)
     if unseen := evidence.unseen(evidence.train):
         advice += " `probe_size=None` looks at all of them."
@@ -135,7 +150,7 @@ def label_noise(evidence: Evidence, course: Course, level: float) -> Iterator[We
     for mixup in sorted([*still_there, *_mixups(evidence, *_comparable(train, held_out), level)], key=lambda m: m[2]):
         strongest.setdefault((mixup.label, mixup.rival), mixup)
     course.mixups = list(strongest.values())[:_KEPT_MIXUPS]
-    found = _not_explained(course.mixups)
-    for mixups in [*([mixup] for mixup in found[:OWN_FINDINGS]), found[OWN_FINDINGS:]]:
-        if mixups:
-            yield _finding(evidence, train, mixups)
+    found = _by_label(_not_explained(course.mixups))
+    for groups in [*([group] for group in found[:OWN_FINDINGS]), found[OWN_FINDINGS:]]:
+        if groups:
+            yield _finding(evidence, train, groups)

@@ -11,8 +11,11 @@ from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.diagnosis.input_shift import InputShift
 from lightning_bounds.diagnosis.significance import least_difference, median_of_others
 
-# Memorising takes many passes over the data, so it explains little of a gap within this many.
+# Memorising takes several passes over the data. It explains no large gap in the first ones, and no nearly total
+# failure of one class in the early ones.
+_FIRST_EPOCHS = 2
 _EARLY_EPOCHS = 5
+_SLIGHT_GAP = 0.03
 _LARGE_GAP = 0.2
 _LITTLE_ERROR = 0.25
 
@@ -31,6 +34,10 @@ def _note_early_gaps(evidence: Evidence, course: Course, small: Collection[int],
     counts = held_out.errors, held_out.examples, train.errors, train.examples
     least = least_difference(*counts, level / (2 * len(evidence.gaps)))
     is_large = (least > _LARGE_GAP + median_of_others(evidence.gaps).clip(0)) & (train.rates < _LITTLE_ERROR)
+    if passes > 1:  # From the second pass on examples can be memorised, and the other classes would show it.
+        is_large &= median_of_others(evidence.gaps) <= np.maximum(_SLIGHT_GAP, held_out.typical_rates / 2)
+    if passes > _FIRST_EPOCHS:
+        is_large &= held_out.rates > 1 - _LITTLE_ERROR
     found = [label for label in np.flatnonzero(is_large).tolist() if label not in small]
     if passes == 1 and np.nanmedian(evidence.gaps) > _LARGE_GAP:
         train_error, error = evidence.overall_errors

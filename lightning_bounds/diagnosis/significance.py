@@ -10,6 +10,8 @@ from lightning_bounds.diagnosis.examples import Floats, Mask
 
 # For each kind of finding: the chance that sampling noise raises it at any measurement of a run, for any class.
 FALSE_ALARM_RATE = 0.01
+# Label noise gets this many times as much. With shift and leakage that makes 5% for all faults in the data.
+LABEL_NOISE_FACTOR = 3
 _HALF_SPENT_AFTER = 10
 
 
