@@ -1,6 +1,7 @@
 """Classes with too few examples, and classes that are hard on both splits."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -67,7 +68,7 @@ def rare_classes(evidence: Evidence, level: float) -> Iterator[Weighed]:
         text = f"{held_out.examples[is_absent].sum():,.0f} {held_out.word} examples and none in training"
         finding = _about(evidence, "rare_class", absent, text, "Check the split and the mapping of the labels.")
         unseen = evidence.unseen(evidence.train)
-        yield Finding(**{**vars(finding), "text": finding.text + unseen}), float(evidence.shares[is_absent].sum())
+        yield replace(finding, text=finding.text + unseen), float(evidence.shares[is_absent].sum())
     is_rare = (sizes > 0) & is_small(sizes) & ((sizes < _FEW_TO_LEARN) | _is_surely_worse(held_out, level))
     for classes, weight in grouped(np.flatnonzero(is_rare), harm):
         chosen, typical = list(classes), _typical_sizes(sizes)[classes[0]]

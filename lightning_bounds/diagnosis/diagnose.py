@@ -11,6 +11,7 @@ from lightning_bounds.diagnosis.evidence import Evidence, Weighed
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.diagnosis.fit import overfitting, underfitting
 from lightning_bounds.diagnosis.input_shift import InputShift, input_shift
+from lightning_bounds.diagnosis.inputs import MEAN, SPREAD
 from lightning_bounds.diagnosis.label_noise import label_noise
 from lightning_bounds.diagnosis.remarks import class_shares, overconfidence
 from lightning_bounds.diagnosis.shift import shift
@@ -39,11 +40,14 @@ class Diagnosis:
         self._compared_inputs: tuple[object, InputShift] | None = None
 
     def _input_shift(self, evidence: Evidence, level: float) -> InputShift:
-        """The same inputs are compared only once."""
+        """The same inputs are compared only once, in whatever order they come."""
         train, held_out = evidence.train.profiles, evidence.held_out.profiles
         if train is None or held_out is None:
             return InputShift()
-        digest = [hash(array.tobytes()) for side in (train, held_out) for array in (side.labels, side.values[:, -1])]
+        digest = [
+            hash(np.sort(side.values[:, MEAN] + side.values[:, SPREAD] + side.labels).tobytes())
+            for side in (train, held_out)
+        ]
         if self._compared_inputs is None or self._compared_inputs[0] != digest:
             found = input_shift(train, held_out, level, may_be_augmented=evidence.may_be_augmented)
             self._compared_inputs = digest, found

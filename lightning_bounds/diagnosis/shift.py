@@ -39,7 +39,7 @@ def _note_early_gaps(evidence: Evidence, course: Course, small: Collection[int],
     if passes > _FIRST_EPOCHS:
         is_large &= held_out.rates > 1 - _LITTLE_ERROR
     found = [label for label in np.flatnonzero(is_large).tolist() if label not in small]
-    if passes == 1 and np.nanmedian(evidence.gaps) > _LARGE_GAP:
+    if passes == 1 and (evidence.gaps > _LARGE_GAP).sum() > np.isfinite(evidence.gaps).sum() / 2:
         train_error, error = evidence.overall_errors
         size, train_size = held_out.examples.sum(), train.examples.sum()
         if least_difference(error * size, size, train_error * train_size, train_size, level / 2) > _LARGE_GAP:

@@ -8,6 +8,7 @@ import numpy as np
 from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.diagnosis.evidence import Profiles
 from lightning_bounds.diagnosis.examples import UNKNOWN, ExampleRecord, Scores, combined, occurrences, places_in
+from lightning_bounds.diagnosis.inputs import MEAN
 from lightning_bounds.engine.quantity import Reading
 from lightning_bounds.quantities.class_gap.log import ExampleLog
 
@@ -63,7 +64,7 @@ def _joined(logs: Sequence[ExampleLog], parts: list[Scores], is_distinct: bool) 
 
 def _joined_profiles(parts: Sequence[Profiles]) -> Profiles | None:
     """Ranks that saw the same examples must not make a test more certain."""
-    distinct = list({np.sort(part.values[:, -2]).tobytes(): part for part in parts}.values())
+    distinct = list({np.sort(part.values[:, MEAN]).tobytes(): part for part in parts}.values())
     if len(distinct) < 2:
         return distinct[0] if distinct else None
     labels, values = np.concatenate([p.labels for p in distinct]), np.concatenate([p.values for p in distinct])
