@@ -99,6 +99,7 @@ def equal_inputs(evidence: Evidence, level: float) -> Iterator[Weighed]:
     text += ", more than the repeats within each split explain." if is_natural else "."
     text += evidence.unseen(evidence.train, evidence.held_out)
     advice = f"Remove them from one split, since they make the {word} error read low. Look for near copies too."
+    advice += " `probe_size=None` compares with all training examples." * bool(evidence.unseen(evidence.train))
     examples = tuple(sorted(held_out_record.positions(is_copy)))
     finding = Finding("leakage", text, advice, _classes(held_out.label[is_copy]), evidence.held_out.name, examples)
     yield finding, float(is_copy.sum() / max(len(held_out), evidence.held_out.examples.sum()))

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 MAX_HELD_OUT_EXAMPLES = 50_000
 
 _STREAM = "they come from a stream, or were copied from the batches as they passed"
-_REORDERED = "the loader's `collate_fn` may change their order"
+_REORDERED = "the loader's `collate_fn` or a transfer hook may change their order"
 _SEVERAL = "they come from several data sets"
 _OTHER_KEYS = "the data set's keys are not integers"
 _SHUFFLED = "their order is not fixed, and the data set is too large to look them up. Do not shuffle it"
@@ -147,8 +147,8 @@ class Sources:
 
     def _keeps_order(self, loader: data.DataLoader[Any], keys: Sequence[Any], call: ModelCall) -> bool:
         """Whether reversing a batch's keys reverses its rows. Collate functions for text often sort by length."""
-        chosen = samples.shuffled(keys, loaders.batch_size_of(loader))
-        if loader.collate_fn is data.default_collate or len(chosen) < 2:
+        is_standard = loader.collate_fn is data.default_collate and not trainer_access.has_transfer_hooks(self._trainer)
+        if is_standard or len(chosen := samples.shuffled(keys, loaders.batch_size_of(loader))) < 2:
             return True
         found: list[list[Tensor]] = []
 

@@ -72,6 +72,14 @@ def transferred(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:
         return trainer.strategy.batch_to_device(batch, dataloader_idx=dataloader_idx)
 
 
+def has_transfer_hooks(trainer: Trainer) -> bool:
+    """Whether the user's code sees a batch on its way to the device."""
+    names = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+    owners = [owner for owner in (datamodule(trainer), trainer.lightning_module) if owner is not None]
+    hooks = {name: [getattr(getattr(owner, name), "__qualname__", "") for owner in owners] for name in names}
+    return any(found != f"DataHooks.{name}" for name in names for found in hooks[name])
+
+
 def loaders_in(collection: Any) -> list[Any]:
     """The iterables in whatever a `*_dataloader` hook may return."""
     if collection is None:

@@ -114,7 +114,7 @@ def test_ignored_labels_have_no_row(shuffle):
     ("make", "reason"),
     [
         (lambda data: DataLoader(Stream(data), 16), "stream"),
-        (lambda data: DataLoader(data, 16, collate_fn=sorting_collate), "`collate_fn` may change their order"),
+        (lambda data: DataLoader(data, 16, collate_fn=sorting_collate), "may change their order"),
     ],
 )
 def test_unknown_positions_are_not_made_up(make, reason):
@@ -124,6 +124,15 @@ def test_unknown_positions_are_not_made_up(make, reason):
     assert reason in said(monitor)
     assert leaked(monitor) == [()]
     assert monitor.findings[0].text.startswith("3 of 50")
+
+
+def test_a_transfer_hook_that_sorts_a_batch_gives_no_wrong_positions():
+    class Sorting(Classifier):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [tensor[batch[0][:, 0].argsort()] for tensor in batch]
+
+    _, monitor = trained(module=Sorting())
+    assert {*monitor.examples("train")["index"], *monitor.examples("validation")["index"]} == {-1}
 
 
 def test_suspicion_is_the_mean_loss_and_inputs_are_hashed_once(monkeypatch):
