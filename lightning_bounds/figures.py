@@ -5,13 +5,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightning_bounds.dashboard import drawing
-from lightning_bounds.dashboard.keys import SHOWN_CLASSES
+from lightning_bounds.dashboard.drawing import MAX_LABELS, SMALL
+from lightning_bounds.dashboard.keys import PAIR_JOIN
 from lightning_bounds.dashboard.records import (
     Record,
     Records,
     group_of,
     interval,
     lipschitz_bound,
+    shown_name,
+    typical_gap,
     with_group,
     worst_first,
 )
@@ -19,12 +22,15 @@ from lightning_bounds.dashboard.wording import power_of_ten
 from lightning_bounds.errors import CannotMeasureError
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 __all__ = [
     "alignment_by_epoch",
+    "class_errors",
     "class_gap_bars",
     "class_gap_by_epoch",
+    "confused_pairs",
     "lipschitz_growth",
     "lipschitz_l2_growth",
     "signal_by_layer",
@@ -32,9 +38,9 @@ __all__ = [
 
 _MAX_COLUMNS = 300
 _BARS = {
-    1: (drawing.VERMILLION, "//", "worse than typical, beyond noise"),
-    0: ("0.7", None, "within noise of typical"),
-    -1: (drawing.SKY_BLUE, None, "better than typical, beyond noise"),
+    1: (drawing.VERMILLION, "//", "above typical"),
+    0: ("0.7", None, "within noise"),
+    -1: (drawing.SKY_BLUE, None, "below typical"),
 }
 
 
@@ -55,10 +61,78 @@ def _table(records: list[Record], group: str, names: list[str]) -> Any:
     return np.array([[record.get(key, np.nan) for record in records] for key in (f"{group}/{n}" for n in names)])
 
 
+def _held_out(record: Record) -> str:
+    return "test" if record.get("stage") == "test" else "validation"
+
+
+def _caveat(record: Record) -> str:
+    return "\nTraining is augmented, so its error reads high" * bool(record.get("class_gap_probe/augmented"))
+
+
 def _gap_title(record: Record) -> str:
-    held_out = "Test" if record.get("stage") == "test" else "Validation"
-    caveat = "\nThe training side is augmented, so the gaps read low" * bool(record.get("class_gap_probe/augmented"))
-    return f"{held_out} minus training error by class (measurement){caveat}"
+    return f"{_held_out(record).capitalize()} minus training error (measurement)"
+
+
+def _label_classes(axes: "Axes", record: Record, tags: list[str]) -> None:
+    drawing.label_rows(axes, [shown_name(record, tag) for tag in tags])
+
+
+def _paired_bars(axes: "Axes", record: Record, group: str, names: list[str]) -> None:
+    """For each name, its share in training above its share in the held-out split."""
+    sides = ("train", "training", drawing.SKY_BLUE, -0.2), ("validation", _held_out(record), drawing.VERMILLION, 0.2)
+    for split, label, colour, offset in sides:
+        shares = [100 * record.get(f"{group}_{split}/{name}", np.nan) for name in names]
+        axes.barh(np.arange(len(names)) + offset, shares, 0.4, color=colour, label=label)
+    axes.set_xlim(0, max(1.0, axes.get_xlim()[1]))
+    axes.xaxis.set_major_formatter("{x:g}%")
+    axes.locator_params("x", nbins=4)
+
+
+def class_errors(history: Records) -> "Figure":
+    """Plot each class's latest training and validation error, with the numbers of examples behind them.
+
+    Args:
+        history: The `history` of a ClassGapMonitor or a BoundsMonitor.
+    Returns: Two bars for each of the 10 classes with the highest validation error.
+    """
+    record = _records(history, "class_error_validation", "ClassGapMonitor")[-1]
+    errors = group_of(record, "class_error_validation")
+    tags = sorted(errors, key=lambda tag: -errors[tag])[:MAX_LABELS]
+    subject = f"The {MAX_LABELS} highest errors" if len(errors) > MAX_LABELS else "Error by class"
+    figure = drawing.new_figure(len(tags), f"{subject} (measurement), epoch {record['epoch']}{_caveat(record)}")
+    axes = figure.subplots()
+    _paired_bars(axes, record, "class_error", tags)
+    _label_classes(axes, record, tags)
+    counts = [[record.get(f"class_examples_{split}/{tag}", 0) for split in ("train", "validation")] for tag in tags]
+    right = axes.secondary_yaxis("right")
+    right.set_ticks(range(len(tags)), [f"{seen:,.0f} | {unseen:,.0f}" for seen, unseen in counts], fontsize=SMALL)
+    right.tick_params(length=0)
+    right.set_ylabel(f"examples: training | {_held_out(record)}", fontsize=SMALL)
+    drawing.legend_below(figure, axes, 2)
+    return figure
+
+
+def confused_pairs(history: Records) -> "Figure":
+    """Plot the pairs of classes that the model confuses most.
+
+    Args:
+        history: The `history` of a ClassGapMonitor or a BoundsMonitor.
+    Returns: For 8 pairs, the share of the first class that is taken for the second, in training and in validation.
+    """
+    record = _records(history, "class_error_validation", "ClassGapMonitor")[-1]
+    sides = [group_of(record, f"class_confusion_{split}") for split in ("train", "validation")]
+    if not any(sides):  # Several labels per example have no pairs. Neither has a model without mistakes.
+        _records(history, "class_confusion_validation", "ClassGapMonitor")
+    pairs = sorted(sides[0] | sides[1], key=lambda pair: -sum(side.get(pair, 0) for side in sides))
+    title = f"Most confused: label → prediction, epoch {record['epoch']}{_caveat(record)}"
+    figure = drawing.new_figure(len(pairs) + 2, title)
+    axes = figure.subplots()
+    _paired_bars(axes, record, "class_confusion", pairs)
+    names = ([drawing.shortened(shown_name(record, tag), 13) for tag in pair.split(PAIR_JOIN, 1)] for pair in pairs)
+    axes.set_yticks(range(len(pairs)), list(map(PAIR_JOIN.join, names)), fontsize=SMALL, parse_math=False)
+    axes.set(ylim=(max(1, len(pairs)) - 0.5, -0.5), xlabel="share of the label's examples")
+    drawing.legend_below(figure, axes, 2)
+    return figure
 
 
 def class_gap_by_epoch(history: Records) -> "Figure":
@@ -66,20 +140,22 @@ def class_gap_by_epoch(history: Records) -> "Figure":
 
     Args:
         history: The `history` of a ClassGapMonitor or a BoundsMonitor.
-    Returns: A heat map, worst class first. With more than 30 classes, the worst 30 beside all of them.
+    Returns: A heat map, worst class first. With more than 10 classes, the worst 10 beside all of them.
     """
     records = _records(history, "class_gap_error", "ClassGapMonitor")
     names = worst_first(records[-1])
-    gaps = 100 * _table(records, "class_gap_error", names)
-    figure, limit = drawing.new_figure(len(names), _gap_title(records[-1])), max(1.0, np.nanmax(np.abs(gaps)))
-    panels = figure.subplots(1, 1 + (len(names) > SHOWN_CLASSES), squeeze=False)[0]
-    image = drawing.heat_map(panels[0], gaps[:SHOWN_CLASSES], records, limit)
-    drawing.label_rows(panels[0], names[:SHOWN_CLASSES])
-    if len(names) > SHOWN_CLASSES:
+    gaps, has_more = 100 * _table(records, "class_gap_error", names), len(names) > MAX_LABELS
+    figure = drawing.new_figure(len(names), _gap_title(records[-1]) + _caveat(records[-1]))
+    limit = max(1.0, np.nanmax(np.abs(gaps)))
+    panels = figure.subplots(1, 1 + has_more, squeeze=False, width_ratios=[2, 1][: 1 + has_more])[0]
+    image = drawing.heat_map(panels[0], gaps[:MAX_LABELS], records, limit)
+    _label_classes(panels[0], records[-1], names[:MAX_LABELS])
+    if has_more:
         drawing.heat_map(panels[1], gaps, records, limit)
-        panels[0].set_title(f"the worst {SHOWN_CLASSES}", fontsize=10)
-        panels[1].set_title(f"{len(names):,} classes, by their last gap", fontsize=10)
-    figure.colorbar(image, ax=panels, label="gap in points; red is overfitting")
+        panels[0].set_title(f"the worst {MAX_LABELS}", fontsize=SMALL)
+        panels[1].set_title(f"{len(names):,}", fontsize=SMALL)
+        panels[1].set(xticks=[], yticks=[], xlabel="")
+    figure.colorbar(image, ax=panels, label="gap in points")
     return figure
 
 
@@ -93,9 +169,9 @@ def class_gap_bars(history: Records) -> "Figure":
     record = _records(history, "class_gap_error", "ClassGapMonitor")[-1]
     ranked = worst_first(record)
     gaps, outliers = group_of(record, "class_gap_error"), group_of(record, "class_gap_outlier")
-    names, has_more = ranked[:SHOWN_CLASSES], len(ranked) > SHOWN_CLASSES
-    figure = drawing.new_figure(len(names) + 2, f"{_gap_title(record)}, epoch {record['epoch']}")
-    panels = figure.subplots(1, 1 + has_more, squeeze=False, width_ratios=[2, 1][: 1 + has_more])[0]
+    names, has_more = ranked[:MAX_LABELS], len(ranked) > MAX_LABELS
+    figure = drawing.new_figure(len(names) + 2, f"{_gap_title(record)}, epoch {record['epoch']}{_caveat(record)}")
+    panels = figure.subplots(1, 1 + has_more, squeeze=False, width_ratios=[5, 2][: 1 + has_more])[0]
     axes = panels[0]
     for sign, (colour, hatch, label) in _BARS.items():
         if rows := [row for row, name in enumerate(names) if outliers.get(name, 0) == sign]:
@@ -105,18 +181,17 @@ def class_gap_bars(history: Records) -> "Figure":
     if ends:
         axes.hlines(list(ends), *(100 * np.array(list(ends.values())).T), color="black", label="95% interval")
     axes.axvline(0, color="black", linewidth=0.6)
-    overall = record.get("class_gap/reweighted", record["class_gap/overall"])
-    axes.axvline(100 * overall, color="0.3", linestyle="--", label=f"overall {100 * overall:+.1f}")
+    typical = 100 * record.get("class_gap_typical/error", typical_gap(list(gaps.values())))
+    axes.axvline(typical, color="0.3", linestyle="--", label=f"typical class {typical:+.1f}")
     axes.use_sticky_edges = False
-    drawing.label_rows(axes, names)
-    axes.set_xlabel("gap in points; positive is overfitting")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=9, frameon=False)
+    _label_classes(axes, record, names)
+    axes.set_xlabel(f"gap in points{f', worst {MAX_LABELS}' * has_more}")
+    drawing.legend_below(figure, axes, 3)
     if has_more:
-        axes.set_title(f"the worst {SHOWN_CLASSES}", fontsize=10)
-        panels[1].hist(100 * np.array(list(gaps.values())), 25, color="0.7")
-        panels[1].axvline(100 * overall, color="0.3", linestyle="--")
-        panels[1].set(xlabel="gap in points", ylabel="classes")
-        panels[1].set_title(f"{len(ranked):,} classes", fontsize=10)
+        panels[1].hist(100 * np.array(list(gaps.values())), 15, color="0.7")
+        panels[1].axvline(typical, color="0.3", linestyle="--")
+        panels[1].set(xlabel=f"of {len(ranked):,}", yticks=[])
+        panels[1].locator_params("x", nbins=2)
     return figure
 
 
@@ -134,7 +209,7 @@ def alignment_by_epoch(history: Records) -> "Figure":
     axes = figure.subplots()
     image = drawing.heat_map(axes, values, records, max(0.1, np.nanmax(np.abs(values))))
     drawing.label_rows(axes, drawing.without_common_module(names), np.nanmax(values, 1).tolist())
-    axes.set_ylabel("layer pair, from the input down")
+    axes.set_ylabel("from the input down")
     figure.colorbar(image, ax=axes, label="0 is chance, 1 is aligned")
     return figure
 
@@ -172,13 +247,13 @@ def _growth_bars(records: list[Record], group: str, title: str, ends: dict[str, 
     axes, rows = figure.subplots(), range(len(last))
     axes.barh(rows, list(last.values()), 0.7, color=drawing.BLUE, label=f"epoch {records[-1]['epoch']}")
     if len(records) > 1:
-        size, label = min(10, 400 / len(last)), f"epoch {records[0]['epoch']}"
+        size, label = min(10, 110 / len(last)), f"epoch {records[0]['epoch']}"
         at_first = [first.get(name, np.nan) for name in last]
         axes.plot(at_first, rows, "|", color=drawing.ORANGE, ms=size, mew=2, label=label)
     axes.axvline(0, color="black", linewidth=0.6)
     drawing.label_rows(axes, drawing.without_common_module(list(last)), list(last.values()))
-    axes.set(xlabel="log10 of the layer's factor: 1 means 10 times", ylabel="layer, from the input down")
-    figure.legend(loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+    axes.set(xlabel="log10 of the layer's factor", ylabel="from the input down")
+    drawing.legend_below(figure, axes, 2)
     return figure
 
 
@@ -190,12 +265,12 @@ def signal_by_layer(history: Records) -> "Figure":
     Returns: Three panels, with the first and the last measurement and the theory's prediction for the start.
     """
     records = _records(history, "signal_log10_variance", "SignalPropagationMonitor")
-    figure = drawing.new_figure(8, "Do signals survive the depth? (measured, and predicted where dotted)")
+    figure = drawing.new_figure(8, "Do signals survive the depth? (measurement)")
     names = _names(records, "signal_log10_variance")
     titles = {
-        "log10_variance": "log10 variance",
-        "correlation": "cosine of two examples",
-        "log10_gradient": "log10 gradient²",
+        "log10_variance": "log10\nvariance",
+        "correlation": "cosine of two\nexamples",
+        "log10_gradient": "log10\ngradient²",
     }
     curves = [(records[0], "", f"step {records[0]['step']}", drawing.BLUE, "-")]
     if len(records) > 1:
@@ -212,8 +287,9 @@ def signal_by_layer(history: Records) -> "Figure":
         margin = max(0.0, least_height - (high - low)) / 2
         axes.set(xlim=(0.5, len(names) + 0.5), ylim=(low - margin, high + margin))
         is_complete = len(group_of(records[-1], f"signal_{name}")) == len(names)
-        axes.set_title(title + "\n(missing where 0 or undefined)" * (not is_complete), fontsize=10)
+        axes.set_title(title + "\n(where defined)" * (not is_complete), fontsize=SMALL)
         axes.set_xlabel("layer")
-        axes.locator_params("x", integer=True)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+        axes.locator_params("x", integer=True, nbins=2)
+        axes.tick_params(labelsize=SMALL)
+    drawing.legend_below(figure, figure.axes[0], 3)
     return figure

@@ -12,6 +12,7 @@ from lightning_bounds.engine.options import PROBE_SIZE, Options
 from lightning_bounds.quantities.class_gap.groups import GroupBy, Grouping
 from lightning_bounds.quantities.class_gap.quantity import ClassGap, SubtaskWeights
 from lightning_bounds.quantities.correlation import Correlation
+from lightning_bounds.quantities.gap import Gap
 from lightning_bounds.quantities.paths import path_quantities
 
 
@@ -26,7 +27,7 @@ class BoundsMonitor(MeasuringCallback):
             As for `ClassGapMonitor`.
         track_weights, certified_radius: As for `PathNormMonitor`.
         submodule, batch_fn, output_fn, prefix, on_unsupported, summary: As for `ClassGapMonitor`.
-        every_n_epochs, every_n_train_steps, time_budget: Likewise.
+        every_n_epochs, every_n_train_steps, time_budget, show_images: Likewise.
     """
 
     def __init__(
@@ -50,11 +51,12 @@ class BoundsMonitor(MeasuringCallback):
         on_unsupported: Literal["raise", "warn"] = "warn",
         summary: bool = True,
         time_budget: float | None = None,
+        show_images: bool = True,
     ) -> None:
         class_names = checked_names("class_names", class_names)
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)
         paths = path_quantities(track_weights, certified_radius, class_names)
-        super().__init__(Options.among(locals()), [Correlation(), *paths, self._class_gap])
+        super().__init__(Options.among(locals()), [Correlation(), *paths, Gap(self._class_gap)])
 
     @property
     def class_gaps(self) -> ClassGaps | None:

@@ -10,6 +10,7 @@ from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.engine.options import PROBE_SIZE, Options
 from lightning_bounds.quantities.class_gap.groups import GroupBy, Grouping
 from lightning_bounds.quantities.class_gap.quantity import ClassGap, SubtaskWeights
+from lightning_bounds.quantities.gap import Gap
 
 
 class ClassGapMonitor(MeasuringCallback):
@@ -17,12 +18,14 @@ class ClassGapMonitor(MeasuringCallback):
 
     Also its recall and specificity gaps, and which classes differ from the typical one by more than chance. These are
     measurements. Both splits are measured in eval mode on the same weights. Targets may be one class per example,
-    several labels per example, or a class per pixel or token; the last get no intervals.
+    several labels per example, or a class per pixel or token; the last get no intervals. A regression gets the gap in
+    its step's own loss.
 
     `findings` says which classes are in trouble and why, and `examples` gives the results for single examples.
 
     Args:
-        class_names: One name per class, in label order. By default a class is logged under its index.
+        class_names: One name per class, in label order. By default a class is logged under its index, and shown under
+            the name in the data set's `classes` or the model's `id2label`.
         train_loader: Clean training examples to measure on, all of them; or the name of a method of the DataModule
             or LightningModule that returns their loader. By default, a sample of the Trainer's training data.
         probe_size: The size of that sample, which is fixed and stratified by class. None for the whole training set.
@@ -39,9 +42,10 @@ class ClassGapMonitor(MeasuringCallback):
         every_n_train_steps: Measure after every nth optimizer step instead.
         prefix: Put before every key, as it is.
         on_unsupported: Whether what cannot be measured ends the run before training, or is explained once.
-        summary: End training with a short table in the terminal.
+        summary: End `fit`, `validate` and `test` with the findings and a short table in the terminal.
         time_budget: The share of the run's time that the monitor may take, such as 0.01. It then passes over some of
             the scheduled measurements, but never the first or the last.
+        show_images: Write the images that findings list to TensorBoard. Pass False for private data.
     """
 
     def __init__(
@@ -63,9 +67,10 @@ class ClassGapMonitor(MeasuringCallback):
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
         time_budget: float | None = None,
+        show_images: bool = True,
     ) -> None:
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)
-        super().__init__(Options.among(locals()), [self._class_gap])
+        super().__init__(Options.among(locals()), [Gap(self._class_gap)])
 
     @property
     def class_gaps(self) -> ClassGaps | None:

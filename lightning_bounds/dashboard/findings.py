@@ -4,7 +4,15 @@ import math
 from collections.abc import Iterable, Iterator
 
 from lightning_bounds.dashboard.notes import Note, NoteKind
-from lightning_bounds.dashboard.records import Record, Records, group_of, interval, lipschitz_bound, worst_first
+from lightning_bounds.dashboard.records import (
+    Record,
+    Records,
+    group_of,
+    interval,
+    lipschitz_bound,
+    shown_name,
+    worst_first,
+)
 from lightning_bounds.dashboard.wording import AUGMENTED, listed, power_of_ten
 from lightning_bounds.diagnosis.finding import Finding
 
@@ -25,6 +33,11 @@ def heading(finding: Finding) -> str:
     return _HEADINGS.get(finding.kind, finding.kind.replace("_", " ").capitalize())
 
 
+def where_examples(finding: Finding) -> str:
+    """A sentence with the first positions of the finding's examples."""
+    return f"Positions in the {finding.split} set: {listed(list(map(str, finding.examples)))}."
+
+
 def _rounded_up(share: float) -> str:
     return f"{math.ceil(1000 * share) / 1000:.1%}"
 
@@ -32,7 +45,8 @@ def _rounded_up(share: float) -> str:
 def _with_interval(record: Record, group: str, name: str) -> str:
     ends = interval(record, group, name)
     margin = "" if ends is None else f", 95% interval {ends[0]:+.1%} to {ends[1]:+.1%}"
-    return f"{name} ({record[f'{group}/{name}']:+.1%}{margin})"
+    shown = shown_name(record, name) if group.startswith("class") else name
+    return f"{shown} ({record[f'{group}/{name}']:+.1%}{margin})"
 
 
 def _class_gaps(record: Record) -> Iterator[Finding]:
@@ -46,7 +60,9 @@ def _class_gaps(record: Record) -> Iterator[Finding]:
     outliers, worst = group_of(record, "class_gap_outlier"), _with_interval(record, "class_gap_error", ranked[0])
     if errors := group_of(record, "class_error_validation"):
         hardest = max(errors, key=errors.__getitem__)
-        overall += f" The highest {held_out.lower()} error is that of {hardest} ({errors[hardest]:.1%})."
+        overall += (
+            f" The highest {held_out.lower()} error is that of {shown_name(record, hardest)} ({errors[hardest]:.1%})."
+        )
     if above := [name for name in ranked if outliers.get(name, 0) > 0]:
         names = listed([_with_interval(record, "class_gap_error", name) for name in above])
         yield Finding("class_gap", f"{overall} These classes have a larger gap than chance explains: {names}.")
@@ -72,6 +88,25 @@ def _tightest_bound(record: Record) -> tuple[str, float, float] | None:
         if bound is not None and f"{group}/log10_measured" in record
     ]
     return min(found, key=lambda pair: pair[1] - pair[2], default=None)
+
+
+def _loss_gap(record: Record) -> Iterator[Finding]:
+    def with_ends(key: str, name: str = "") -> str:
+        low, high = (record.get(f"{key}_{end}{name}") for end in ("low", "high"))
+        return f"{record[key + name]:+.3g}" + ("" if low is None else f" (95% interval {low:+.3g} to {high:+.3g})")
+
+    if "loss_gap/overall" not in record:
+        return
+    text = (
+        f"The loss is {record['loss_gap/train']:.3g} in training and {record['loss_gap/validation']:.3g} in "
+        f"{'the test' if record.get('stage') == 'test' else 'validation'}, a gap of {with_ends('loss_gap/overall')}."
+    )
+    if "loss_gap/baseline" in record:
+        text += f" Always predicting the mean gives {record['loss_gap/baseline']:.3g} in training."
+    yield Finding("loss_gap", text)
+    if groups := group_of(record, "group_gap_loss"):
+        worst = max(groups, key=groups.__getitem__)
+        yield Finding("group_gap", f"The largest gap is that of {worst}: {with_ends('group_gap_loss', f'/{worst}')}.")
 
 
 def _lipschitz(record: Record) -> Iterator[Finding]:
@@ -130,7 +165,7 @@ def _robustness(record: Record) -> Iterator[Finding]:
 
 def findings(history: Records, notes: Iterable[Note] = (), diagnosed: Iterable[Finding] = ()) -> list[Finding]:
     """Those `diagnosed` in the data, then the `notes` that bear on what to trust, then what the last record shows."""
-    readers = (_class_gaps, _lipschitz, _certificate, _robustness)
+    readers = (_class_gaps, _loss_gap, _lipschitz, _certificate, _robustness)
     found = [finding for record in history[-1:] for read in readers for finding in read(record)]
     repeated = (note for note in notes if note.kind not in (NoteKind.SCOPE, NoteKind.OMISSION, NoteKind.COST))
     noted = (Finding(note.kind.name.lower(), note.text, note.advice) for note in repeated)

@@ -50,6 +50,10 @@ KEYS = (
     Key("class_gap/reweighted", "measurement", "the overall gap if training had the class frequencies of validation"),
     Key("class_gap/outliers", "measurement", "number of classes whose gap differs from the typical one beyond chance"),
     Key("class_error/worst", "measurement", "the highest validation error of any class"),
+    *_with_interval("loss_gap/overall", "a regression's validation loss minus its training loss"),
+    Key("loss_gap/train", "measurement", "a regression's training loss per example, in the step's own loss"),
+    Key("loss_gap/validation", "measurement", "a regression's validation loss per example, in the step's own loss"),
+    Key("loss_gap/baseline", "measurement", "a regression's training loss if it always predicted the mean target"),
     Key("group_gap/worst", "measurement", "largest group's validation error minus training error"),
     Key("subtask_gap/error", "measurement", "the classes' gaps, averaged with the sub-task's weights"),
     Key("subtask_gap/error_low", "measurement", "lower end of the sub-task gap's 95% interval"),
@@ -107,9 +111,12 @@ KEYS = (
     Key("class_error_validation/<class>", "measurement", "one class's validation error"),
     Key("class_examples_train/<class>", "measurement", "the number of examples behind its training error"),
     Key("class_examples_validation/<class>", "measurement", "the number of examples behind its validation error"),
+    Key("class_confusion_train/<pair>", "measurement", "share of a class's training examples taken for another"),
+    Key("class_confusion_validation/<pair>", "measurement", "share of its validation examples taken for the other"),
+    Key("class_gap_typical/<name>", "measurement", "the median of the classes' error gaps"),
     Key("class_gap_outlier/<class>", "measurement", "1 or -1 where the gap is above or below the typical one, else 0"),
     *_with_interval("group_gap_error/<group>", "one group's validation error minus training error"),
-    *_with_interval("group_gap_loss/<group>", "one group's validation minus training cross-entropy"),
+    *_with_interval("group_gap_loss/<group>", "one group's gap in cross-entropy, or in a regression's loss"),
     Key(
         "class_gap_probe/<property>", "measurement", "the training side's number of examples, and 1 if it is augmented"
     ),
@@ -157,8 +164,9 @@ NEVER_BELOW = (
 _DETAILS = {key.name.partition("/")[0]: key for key in KEYS if not key.is_headline}
 _LOADER = re.compile(r"loader(\d+)_")
 MAX_LOGGED_LAYERS = 256
-# The most classes that a figure names.
-SHOWN_CLASSES = 30
+# Of many classes, the history holds this many in full, and this many confused pairs.
+SHOWN_CLASSES, SHOWN_PAIRS = 30, 8
+PAIR_JOIN = " → "
 
 
 def for_loader(key: str, loader: int) -> str:

@@ -28,6 +28,7 @@ _TOGETHER = {
 }
 _GAPS = {
     "Worst class's gap above the overall gap": ("class_gap/worst", "class_gap/overall"),
+    "Training and validation loss": ("loss_gap/validation", "loss_gap/train"),
     "Gap with and without attack": ("robust/gap", "robust/natural_gap"),
 }
 _IN_INTERVALS = {
@@ -73,6 +74,9 @@ def layout(logged: Iterable[tuple[str, str]]) -> Layout:
         if "subtask_gap/error_low" in keys:
             title = f"Sub-task, with its 95% interval{marker}"
             categories["Generalization gaps"][title] = _band(f"{prefix}subtask_gap/error")
+        if "loss_gap/overall_low" in keys:
+            title = f"Loss gap, with its 95% interval{marker}"
+            categories["Generalization gaps"][title] = _band(f"{prefix}loss_gap/overall")
         for key in keys:
             group, _, name = key.partition("/")
             if group in _IN_INTERVALS:

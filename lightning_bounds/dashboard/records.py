@@ -1,10 +1,31 @@
 """Reads a monitor's history: one dict per measurement, with `stage`, `epoch`, `step` and the values by key."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 Record = Mapping[str, Any]
 Records = Sequence[Record]
+
+# Where the monitor found the classes' names by itself, a record lists them under this key, and its keys hold labels.
+CLASS_NAMES = "class_names"
+
+
+def shown_name(record: Record, tag: str) -> str:
+    """The name of the class that is logged under `tag`."""
+    names = record.get(CLASS_NAMES, ())
+    if not tag.isdecimal():
+        return tag
+    return str(names[int(tag)]) if int(tag) < len(names) else tag
+
+
+def typical_gap(gaps: Sequence[float]) -> float:
+    """The median, as the test for outliers takes it: of two middle gaps, the one nearer to 0.
+
+    >>> typical_gap([0.4, -0.1]), typical_gap([0.4, -0.1, 0.2])
+    (-0.1, 0.2)
+    """
+    return min(sorted(gaps)[(len(gaps) - 1) // 2 : len(gaps) // 2 + 1], key=abs, default=math.nan)
 
 
 def group_of(record: Record, group: str) -> dict[str, float]:

@@ -1,11 +1,11 @@
 """A monitor's history as tables for the terminal."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from lightning_bounds.arguments import one_or_several, plain
-from lightning_bounds.dashboard.findings import findings, heading
+from lightning_bounds.dashboard.findings import findings, heading, where_examples
 from lightning_bounds.dashboard.keys import HEADLINES, is_headline, is_lower_bound, is_upper_bound, without_loader
 from lightning_bounds.dashboard.notes import Note, from_texts
 from lightning_bounds.dashboard.records import (
@@ -15,6 +15,7 @@ from lightning_bounds.dashboard.records import (
     group_of,
     interval,
     of_one_stage,
+    shown_name,
     with_group,
     worst_first,
 )
@@ -22,9 +23,20 @@ from lightning_bounds.diagnosis.finding import Finding
 
 if TYPE_CHECKING:
     from rich.console import Group
+    from rich.table import Table
+
+# The headline keys on which a decision can turn.
+_DECISIVE = (
+    *("class_gap/overall", "class_error/worst", "group_gap/worst", "subtask_gap/error", "loss_gap/overall"),
+    *("lipschitz/log10_upper", "lipschitz/log10_upper_on_box", "certified/accuracy", "robust/validation_risk"),
+    *("pac_bayes/error_upper", "error_bound/upper", "error_bound/robust_upper", "pruning/sparsity", "signal/chi"),
+)
+_FEW_KEYS, _FEW_CLASSES = 3, 5
 
 
 def _number(key: str, value: float) -> str:
+    if "loss_gap/" in key:
+        return f"{value:+.3g}" if "/overall" in key else f"{value:.3g}"
     if "gap" in key and not key.endswith("/outliers"):
         return f"{value:+.1%}"
     if "class_error" in key:
@@ -44,7 +56,7 @@ def _shown_classes(record: Record, count: int) -> list[str]:
 
 
 def summary_table(history: Records, *, max_classes: int = 10, notes: Iterable[str] = ()) -> "Group":
-    """A monitor's history as tables for the terminal: the headline keys, the worst classes, and what follows.
+    """A monitor's history as tables for the terminal: every headline key, the worst classes, and what follows.
 
     Args:
         history: A monitor's `history`.
@@ -54,39 +66,71 @@ def summary_table(history: Records, *, max_classes: int = 10, notes: Iterable[st
     Returns:
         A renderable to print with rich.
     """
-    return summary_of(history, plain(max_classes), from_texts(one_or_several(notes)))
-
-
-def summary_of(history: Records, max_classes: int, notes: Iterable[Note], diagnosed: Iterable[Finding] = ()) -> "Group":
-    from rich import box
     from rich.console import Group
+
+    history = of_one_stage(history)
+    tables = (
+        _headline_table(history, _headline_keys(history)),
+        *_class_table(history, plain(max_classes), with_loss=True),
+    )
+    return Group(*tables, *map(_paragraph, findings(history, from_texts(one_or_several(notes)))))
+
+
+def closing_summary(history: Records, notes: Iterable[Note], diagnosed: Iterable[Finding]) -> "Group":
+    """The findings, then the worst classes and the few numbers on which a decision can turn."""
+    from rich.console import Group
+    from rich.text import Text
+
+    keys = _headline_keys(history)
+    few = [key for key in keys if without_loader(key) in _DECISIVE] or keys[:_FEW_KEYS]
+    paragraphs = [part for finding in findings(history, notes, diagnosed) for part in (_paragraph(finding), "")]
+    more = Text("All numbers: rich.print(lightning_bounds.summary_table(monitor.history))", "dim")
+    return Group(
+        *paragraphs, *_class_table(history, _FEW_CLASSES, with_loss=False), _headline_table(history, few), more
+    )
+
+
+def _paragraph(finding: Finding) -> Any:
+    from rich.text import Text
+
+    sentences = finding.text, finding.advice, where_examples(finding) if finding.examples else ""
+    return Text.assemble((f"{heading(finding)}. ", "bold"), " ".join(filter(None, sentences)))
+
+
+def _headline_keys(history: Records) -> list[str]:
+    found = set(filter(is_headline, {key for record in history for key in record}))
+    return sorted(found, key=lambda key: (key not in HEADLINES, list(HEADLINES).index(without_loader(key)), key))
+
+
+def _headline_table(history: Records, keys: list[str]) -> "Table":
+    from rich import box
+    from rich.table import Column, Table
+
+    numbers = (Column(title, justify="right") for title in ("first", "last", "in epoch"))
+    table = Table(Column("key", no_wrap=True), *numbers, "kind", box=box.SIMPLE_HEAD)
+    for key in keys:
+        records = [record for record in history if key in record]
+        first, last, kind = records[0], records[-1], HEADLINES[without_loader(key)].kind
+        table.add_row(key, _number(key, first[key]), _number(key, last[key]), str(last.get("epoch", "")), kind)
+    return table
+
+
+def _class_table(history: Records, count: int, *, with_loss: bool) -> Iterator["Table"]:
+    """Each split's error with its number of examples, and the gap between them."""
+    from rich import box
     from rich.table import Column, Table
     from rich.text import Text
 
-    history = of_one_stage(history)
-    numbers = (Column(title, justify="right") for title in ("first", "last", "in epoch"))
-    headlines = Table(Column("key", no_wrap=True), *numbers, "kind", box=box.SIMPLE_HEAD)
-    found = set(filter(is_headline, {key for record in history for key in record}))
-    for name in sorted(found, key=lambda key: (key not in HEADLINES, list(HEADLINES).index(without_loader(key)), key)):
-        records = [record for record in history if name in record]
-        kind = HEADLINES[without_loader(name)].kind
-        first, last = records[0], records[-1]
-        headlines.add_row(name, _number(name, first[name]), _number(name, last[name]), str(last.get("epoch", "")), kind)
-    parts: list[Any] = [headlines]
-    for last in with_group(history, "class_gap_error")[-1:] if max_classes else ():
-        held_out = "Test" if last.get("stage") == "test" else "Validation"
-        numbers = (
-            Column(title, justify="right")
-            for title in ("training", held_out.lower(), "gap", "95% interval", "loss gap")
-        )
-        title = f"{held_out} minus training error"
-        parts.append(classes := Table("class", *numbers, box=box.SIMPLE_HEAD, title=title, title_justify="left"))
-        for name in _shown_classes(last, max_classes):
-            ends, loss = interval(last, "class_gap_error", name), last.get(f"class_gap_loss/{name}")
-            margin = "-" if ends is None else f"{ends[0]:+.1%} to {ends[1]:+.1%}"
-            gap = "-" if (size := last.get(f"class_gap_error/{name}")) is None else f"{size:+.1%}"
-            errors = (error_and_count(last, split, name) for split in ("train", "validation"))
-            classes.add_row(Text(name), *errors, gap, margin, "-" if loss is None else f"{loss:.3f}")
-    for finding in findings(history, notes, diagnosed):
-        parts.append(Text.assemble((f"{heading(finding)}. ", "bold"), f"{finding.text} {finding.advice}".rstrip()))
-    return Group(*parts)
+    for last in with_group(history, "class_gap_error")[-1:] if count else ():
+        held_out = "test" if last.get("stage") == "test" else "validation"
+        titles = ["training", held_out, "gap", "95% interval", *["loss gap"] * with_loss]
+        title = f"Error and number of examples; the gap is {held_out} minus training"
+        columns = (Column(name, justify="right") for name in titles)
+        table = Table("class", *columns, box=box.SIMPLE_HEAD, title=title, title_justify="left", min_width=len(title))
+        for tag in _shown_classes(last, count):
+            ends, loss = interval(last, "class_gap_error", tag), last.get(f"class_gap_loss/{tag}")
+            cells = [error_and_count(last, split, tag) for split in ("train", "validation")]
+            cells.append("-" if (gap := last.get(f"class_gap_error/{tag}")) is None else f"{gap:+.1%}")
+            cells.append("-" if ends is None else f"{ends[0]:+.1%} to {ends[1]:+.1%}")
+            table.add_row(Text(shown_name(last, tag)), *cells, *["-" if loss is None else f"{loss:.3f}"] * with_loss)
+        yield table

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_bounds.discovery.example_loss import ExampleLoss
 from lightning_bounds.discovery.observer import CONVERSIONS, ModuleCall
 from lightning_bounds.discovery.recording import Recording
 from lightning_bounds.errors import CannotMeasureError, users_code
@@ -19,6 +20,9 @@ from lightning_bounds.isolation.devices import HOST, moved_together
 from lightning_bounds.isolation.state import preserved
 from lightning_bounds.targets.labels import class_labels, classification
 from lightning_bounds.targets.outcomes import HIGHEST_SCORE, DecisionRule, Form, Outcomes, outcomes_of
+
+# Their integers are dimensions and exponents, which no schedule changes.
+_TAKE_FIXED_INTEGERS = {*CONVERSIONS, "by_example", "mean", "sum", "pow", "getitem"}
 
 
 def _origins(nodes: list[Node]) -> set[Any]:
@@ -79,7 +83,7 @@ class ModelCall:
 
     Call the methods that run the model inside `untouched`. `inputs` is None if their preparation cannot be repeated,
     and `example` then stands in for them. `has_fixed_inputs` is False if they depend on the weights, as an inner
-    part's do. If the model does not classify, `task` is a sentence that says why.
+    part's do. If the model does not classify, `task` is a sentence that says why, and a regression has a `loss`.
     """
 
     network: Network
@@ -91,12 +95,14 @@ class ModelCall:
     first_batch: Any
     is_inferred: bool = True
     has_fixed_inputs: bool = True
+    loss: ExampleLoss | None = None
 
     @property
     def summary(self) -> str:
         shapes = [f"shape {tuple(t.shape[1:])}" if t.ndim > 1 else "one number" for t in tensors_in(self.example)]
         inputs = "examples of " if len(shapes) == 1 else f"{len(shapes)} inputs per example: "
         task = f" {self.task.summary}" if isinstance(self.task, Task) else ""
+        task += f" {self.loss.summary}" if self.loss else ""
         return f"Measuring {self.description} on {inputs}{', '.join(shapes)}.{task}"
 
     def require_task(self) -> Task:
@@ -104,9 +110,35 @@ class ModelCall:
             raise CannotMeasureError(self.task)
         return self.task
 
+    @property
+    def has_one_class_each(self) -> bool:
+        return isinstance(self.task, Task) and self.task.form is Form.CLASSES
+
+    def require_loss(self) -> ExampleLoss:
+        if self.loss is None:
+            raise CannotMeasureError(self.task if isinstance(self.task, str) else "The step is no regression here.")
+        return self.loss
+
+    @cached_property
+    def loss_origins(self) -> set[Any]:
+        """The places in the batch that a regression's loss reads."""
+        nodes = ancestors([self.loss.losses]) if self.loss else []
+        return {node.args[1:] for node in nodes if node.name == "pick" and node.operands[0].name == "batch"}
+
+    def losses_of(self, batch: Any, recording: Recording | None = None) -> list[Tensor]:
+        """A regression's loss for each example, then its predictions and targets if they are known."""
+        loss = self.require_loss()
+        return replay([loss.losses, *(loss.compared or ())], {loss.batch: batch}, recording)
+
+    def targets_of(self, batch: Any) -> Tensor | None:
+        if self.loss is None:
+            return replay([self.require_task().targets], {self.batch: batch})[0]  # type: ignore[no-any-return]
+        return replay([self.loss.compared[1]], {self.loss.batch: batch})[0] if self.loss.compared else None
+
     @cached_property
     def _nodes(self) -> list[Node]:
         ends = [self.task.scores, self.task.targets] if isinstance(self.task, Task) else []
+        ends += [self.loss.losses] if self.loss else []
         return ancestors([*ends, *([self.inputs] if self.inputs else [])])
 
     @cached_property
@@ -126,9 +158,14 @@ class ModelCall:
     def may_drift(self) -> bool:
         """Whether the step computes with Python values that were recorded as they stood, such as a temperature."""
 
+        only_in_loss = set(self._nodes).difference(ancestors([self.inputs] if self.inputs else [])) if self.loss else ()
+
         def is_fixed(node: Node) -> bool:
             if isinstance(node.function, ModuleCall):
                 return not settings_in(node.args)
+            if node in only_in_loss:
+                numbers = [value for value in settings_in((node.args, node.kwargs)) if not isinstance(value, str)]
+                return not numbers or (node.name.strip("_") in _TAKE_FIXED_INTEGERS and float not in map(type, numbers))
             return node.name in {*CONVERSIONS, "batch", "size", "arguments"}
 
         has_own_rule = isinstance(self.task, Task) and self.task.rule != HIGHEST_SCORE

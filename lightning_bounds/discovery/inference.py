@@ -26,7 +26,7 @@ from lightning_bounds.graph.nodes import Node
 
 # How many levels of modules are searched for a loss inside them.
 MAX_DEPTH = 3
-_NO_LOSS = (
+NO_LOSS = (
     "The step calls no known classification loss or metric on the model's output, and treats nothing in the batch as "
     "its class labels."
 )
@@ -107,7 +107,7 @@ def _best_outcome(
     output = observer.last_output
     if output is not None and output_fn is not None:
         output = _through_output_fn(observer, output, output_fn)
-    return _Outcome(None, output, _NO_LOSS)
+    return _Outcome(None, output, NO_LOSS)
 
 
 def _kept_copy(value: Any, batch: Any) -> Any:

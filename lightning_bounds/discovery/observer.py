@@ -100,6 +100,8 @@ class StepObserver(TorchFunctionMode):
         self.numbers = BatchNumbers(self.batch, batch)
         # The attributes that the step gave other tensors, with their values before and after it.
         self.reassigned: dict[Attribute, tuple[Any, Any]] = {}
+        self.in_metrics: set[Node] = set()  # What a torchmetrics object computes in its `update`.
+        self.declared_losses: list[Tensor] = []  # The numbers that the step returned, or logged as a loss.
         self.last_output: Node | None = None
         self.is_part_called = False
         self.part_arguments: Arguments | None = None
@@ -135,8 +137,25 @@ class StepObserver(TorchFunctionMode):
                 stack.enter_context(
                     hooked(self._part, [self._part], partial(self._unobserved, self._note_part), lambda *_: None)
                 )
+            if callable(log := getattr(self.root, "log", None)):
+                stack.enter_context(replaced(self.root, "log", partial(self._log, log)))
             yield
         self._unobserved(self._note_reassigned)
+
+    def _log(self, log: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        given = dict(zip(("name", "value"), args, strict=False)) | kwargs
+        if not torch.compiler.is_compiling() and "loss" in str(given.get("name")).lower():
+            self.note_loss(given.get("value"))
+        log(*args, **kwargs)
+
+    def note_loss(self, value: Any) -> None:
+        """Take in what the step returns or logs as its loss."""
+
+        def note(loss: Any) -> None:
+            if isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1):
+                self.declared_losses.append(torch.as_tensor(loss).detach().reshape(()).clone())
+
+        self._unobserved(note, value.get("loss", value.get("val_loss")) if isinstance(value, Mapping) else value)
 
     @contextmanager
     def _recording_calls(self, opened: nn.Module | None = None) -> Iterator[None]:
@@ -236,7 +255,10 @@ class StepObserver(TorchFunctionMode):
     def _update(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
             self._unobserved(lambda: self._note_criterion(metric_call(metric, args, kwargs)))
+        earlier = len(self.values)
         update(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            self.in_metrics.update(list(self.values)[earlier:])
 
     def _before(self, module: nn.Module, arguments: Arguments) -> None:
         if module is self._part:

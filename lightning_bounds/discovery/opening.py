@@ -52,7 +52,8 @@ def _open(observer: StepObserver, call: Node, evaluating: Evaluating) -> None:
 
 
 def _inherit(observer: StepObserver, node: Node, copy: Node) -> None:
-    for marked in (observer.weighted, observer.after_python_read, observer.after_size_read, observer.opened):
+    reads = observer.after_python_read, observer.after_size_read
+    for marked in (observer.weighted, *reads, observer.opened, observer.in_metrics):
         if node in marked:
             marked.add(copy)
     tables: list[dict[Node, Any]] = [observer.values, observer.numbers.values, observer.module_calls]

@@ -18,7 +18,6 @@ from lightning_bounds.sampling.clean import are_on_one_scale, with_validations_t
 from lightning_bounds.sampling.loaders import is_indexable
 from lightning_bounds.sampling.points import shape_of
 from lightning_bounds.sampling.samples import LoaderSample
-from lightning_bounds.targets.outcomes import Form
 
 _VERIFIED_EXAMPLES = 32
 
@@ -62,7 +61,7 @@ def without_augmentation(
         if not _are_equal(inputs, _inputs(call, again)) or not are_on_one_scale(_inputs(call, trained), inputs):
             return False
         # A collate function that mixes examples gives no labels to compare with, and a crop moves a mask's.
-        if clean.collate_fn is loader.collate_fn and call.require_task().form is Form.CLASSES:
+        if clean.collate_fn is loader.collate_fn and call.has_one_class_each:
             labels = ([call.labels_of(cloned(batch)) for batch in side] for side in (trained, found))
             if not _are_equal(*labels):
                 return False

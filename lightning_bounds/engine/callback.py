@@ -75,7 +75,8 @@ class MeasuringCallback(Callback):
         Returns:
             NumPy arrays: `index`, the position in the data set, or -1 where that cannot be known; `label`;
             `prediction`; `loss`; `suspicion`, the loss averaged over the measurements, which is higher for examples
-            that are likelier mislabelled; and `path`, if the data set lists its files.
+            that are likelier mislabelled; and `path`, if the data set lists its files. For a regression, `label` is
+            the target; it and `prediction` are NaN unless they are one number per example.
         """
         self._collect()
         if split not in ("train", "validation", "test"):
@@ -152,6 +153,8 @@ class MeasuringCallback(Callback):
             self._collect()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":  # After Lightning's own table of results.
+            self._print_summary()
         if trainer.is_global_zero and trainer_access.forks_or_spawns(trainer):
             self._pass_on(lambda _: self._mailbox.send({**self._stored(math.inf), **self._history.unstored()}))
         self._end()
@@ -186,6 +189,9 @@ class MeasuringCallback(Callback):
         self._pass_on(MonitorRun.end_training)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._print_summary()
+
+    def _print_summary(self) -> None:
         if self._options.summary:
             self._pass_on(lambda run: run.reporter.print_summary())
 

@@ -11,7 +11,9 @@ from lightning.pytorch import Trainer
 from lightning_bounds.discovery.advice import batch_fn_advice
 from lightning_bounds.discovery.call import ModelCall, Task
 from lightning_bounds.discovery.declared import declared_call
+from lightning_bounds.discovery.example_loss import ExampleLoss
 from lightning_bounds.discovery.inference import infer_call
+from lightning_bounds.discovery.loss_search import with_example_loss
 from lightning_bounds.discovery.observer import StepObserver
 from lightning_bounds.discovery.recording import Recording
 from lightning_bounds.discovery.submodule import narrowed_to
@@ -50,8 +52,8 @@ class Discovery:
     Monitors measure the first held-out loader's call, and training's until that has been seen.
     """
 
-    def __init__(self, trainer: Trainer, options: Options) -> None:
-        self._trainer, self._options = trainer, options
+    def __init__(self, trainer: Trainer, options: Options, *, finds_loss: bool = False) -> None:
+        self._trainer, self._options, self._finds_loss = trainer, options, finds_loss
         self._training: ModelCall | Exception = CannotMeasureError("No step has run yet.")
         self._held_out: dict[int, _HeldOutCall] = {}
         self._pending: _PendingStep | None = None
@@ -59,7 +61,7 @@ class Discovery:
     def known(self, loader: int = 0) -> ModelCall | Exception:
         """The call to measure on a held-out loader, or why there is none."""
         call = self._held_out[loader].call if loader in self._held_out else self._training
-        if loader == 0 or not _has_task(call):
+        if loader == 0 or not (_has_task(call) or _loss_of(call)):
             return call
         if isinstance(first := self.known(), Exception):
             return first
@@ -81,7 +83,9 @@ class Discovery:
         if not self.saw_held_out or self._held_out[0].unexplained is not None:
             return False
         call = self.known()
-        return is_verdict(call) if isinstance(call, Exception) else not (_row_selectors(call) or _masks(call))
+        if isinstance(call, Exception):
+            return is_verdict(call)
+        return not (_row_selectors(call) or _masks(call) or len(call.loss_origins) > 2)
 
     def may_be_outdated(self, loader: int = 0) -> bool:
         """Whether the step has to be observed again before a measurement."""
@@ -107,7 +111,8 @@ class Discovery:
         if trainer_access.is_compiled(self._trainer):
             # Forcing compiled training code to run eagerly would change its bits, so that is left unobserved.
             contexts = [] if loader is None else [partial(torch.compiler.set_stance, "force_eager"), *contexts]
-        self._pending = _PendingStep(WrappedStep(self._trainer, step_name, *contexts), observer, loader)
+        step = WrappedStep(self._trainer, step_name, *contexts, on_return=observer.note_loss)
+        self._pending = _PendingStep(step, observer, loader)
         return observer.recording
 
     def cancel(self) -> None:
@@ -126,9 +131,10 @@ class Discovery:
         if pending is None or not pending.step.has_returned:
             return
         observer = pending.observer
-        call = attempt(_call_seen_by, observer, self._trainer, self._options)
+        call = attempt(_call_seen_by, observer, self._trainer, self._options, self._finds_loss)
         if pending.loader is not None:
             has_no_loss = not observer.candidates and self._options.batch_fn is None
+            has_no_loss |= (loss := _loss_of(call)) is not None and not loss.is_declared
             unexplained = (observer.original_batch, observer.recording) if has_no_loss else None
             has_live_dropout = self._options.batch_fn is None and observer.scores_have_live_dropout
             self._held_out[pending.loader] = _HeldOutCall(call, unexplained, has_live_dropout=has_live_dropout)
@@ -142,6 +148,10 @@ class Discovery:
 
 def _has_task(call: ModelCall | Exception) -> bool:
     return isinstance(call, ModelCall) and isinstance(call.task, Task)
+
+
+def _loss_of(call: ModelCall | Exception) -> ExampleLoss | None:
+    return call.loss if isinstance(call, ModelCall) else None
 
 
 def _row_selectors(call: ModelCall) -> set[Any]:
@@ -174,6 +184,18 @@ def _updates(new: ModelCall | Exception, old: ModelCall | Exception) -> bool:
     return isinstance(new, ModelCall) and (isinstance(old, Exception) or new.outline == old.outline)
 
 
+def _with_loss_of(training: ModelCall, call: ModelCall, step: tuple[Any, Recording] | None) -> ModelCall | Exception:
+    """A held-out step that only logs metrics gets training's loss, if it made the same module calls."""
+    if call.loss_origins - training.loss_origins and training.loss_origins - call.loss_origins:
+        return replace(call, task="The losses of training and validation read different items of a batch.", loss=None)
+    if step is None or (call.loss is not None and call.loss.is_declared):
+        return call
+    outcome = attempt(training.losses_of, *step)
+    if isinstance(outcome, Exception):
+        return call if isinstance(outcome, CannotMeasureError) else outcome
+    return replace(call, loss=training.loss)
+
+
 def _reconciled(seen: _HeldOutCall, training: ModelCall) -> _HeldOutCall:
     """A held-out loader's call in the light of the training step's."""
     call = seen.call
@@ -181,13 +203,15 @@ def _reconciled(seen: _HeldOutCall, training: ModelCall) -> _HeldOutCall:
         outcome = attempt(training.scores_of, *seen.unexplained)
         if not isinstance(outcome, CannotMeasureError):  # Validation made the same module calls, so training's serves.
             call = outcome if isinstance(outcome, Exception) else training
+    if isinstance(call, ModelCall) and isinstance(call.task, str) and training.loss is not None:
+        call = _with_loss_of(training, call, seen.unexplained)
     # On a graph with masks, repeating validation's call on the training batch would score validation's rows.
     if isinstance(call, ModelCall) and _score_other_rows(call, training):
         call = replace(call, task="Training and validation choose the rows to score by different masks.")
     return replace(seen, call=call, unexplained=None)
 
 
-def _call_seen_by(observer: StepObserver, trainer: Trainer, options: Options) -> ModelCall:
+def _call_seen_by(observer: StepObserver, trainer: Trainer, options: Options, finds_loss: bool) -> ModelCall:
     if observer.original_batch is None:
         raise CannotMeasureError("The step takes `dataloader_iter`, so no callback is shown its batch.")
     part, own_pass = options.part_of(trainer.lightning_module), partial(evaluating, trainer)
@@ -203,6 +227,7 @@ def _call_seen_by(observer: StepObserver, trainer: Trainer, options: Options) ->
                 why = " (a compiled training step cannot be observed)" if trainer_access.is_compiled(trainer) else ""
                 raise CannotMeasureError(f"{error}{why}.{batch_fn_advice(observer, own_pass)}") from None
             call = call if part is None else narrowed_to(call, part, observer, options.output_fn)
+        call = with_example_loss(call, observer, own_pass, part) if finds_loss else call
     if options.ignore_index is not None and isinstance(call.task, Task):
         return replace(call, task=replace(call.task, ignore_index=options.ignore_index))
     return call

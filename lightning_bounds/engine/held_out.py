@@ -36,6 +36,7 @@ class HeldOutBatch:
     is_distinct_on_ranks: bool
     padding: int = 0
     step_scores: tuple[Tensor, Tensor] | None = None
+    step_losses: list[Tensor] | Exception | None = None
     sample: Probe | None = None  # What it was drawn from, unless it belongs to the user's own pass.
 
     @property
@@ -54,6 +55,13 @@ class HeldOutBatch:
     def _own_scores(self, batch: Any) -> tuple[Tensor, Tensor]:
         with evaluating(self.trainer):
             return self.call.scores_of(cloned(batch))
+
+    def losses(self) -> list[Tensor]:
+        """A regression's `losses_of` the whole batch, with its padding."""
+        if self.step_losses is not None:
+            return result_of(self.step_losses)
+        with evaluating(self.trainer):
+            return self.call.losses_of(cloned(self.batch))
 
     def classify(self) -> tuple[Tensor, Tensor]:
         """Logits and labels, without the examples that the loss ignores."""
@@ -105,9 +113,15 @@ class HeldOutPass:
         found = HeldOutBatch(self._trainer, call, batch, loader, is_spread_over_ranks(source), padding)
         if recording is not None and recording.is_usable:
             try:
-                found.step_scores = call.scores_of(cloned(batch), recording)
+                if call.loss is None:
+                    found.step_scores = call.scores_of(cloned(batch), recording)
+                else:
+                    found.step_losses = call.losses_of(cloned(batch), recording)
             except (CallMismatchError, UserCodeError):
-                if call.is_inferred:  # A step need not make the call that `batch_fn` describes.
+                if call.loss is not None:  # The other quantities do not depend on it.
+                    self._discovery.contradict(loader)
+                    found.step_losses = CannotMeasureError("The step's loss cannot be repeated on every batch.")
+                elif call.is_inferred:  # A step need not make the call that `batch_fn` describes.
                     self._discovery.contradict(loader)
                     raise CannotMeasureError(
                         "The step gave its model other inputs than those inferred from its first batch: it branches "

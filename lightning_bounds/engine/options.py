@@ -26,6 +26,7 @@ class Options:
     prefix: str = ""
     on_unsupported: Literal["raise", "warn"] = "raise"
     summary: bool = False
+    show_images: bool = False
     train_loader: Any = None
     probe_size: int | None = PROBE_SIZE
     ignore_index: int | None = None

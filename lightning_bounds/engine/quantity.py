@@ -30,6 +30,8 @@ class Reading:
     notes: list[Note] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     examples: dict[str, Columns] = field(default_factory=dict)
+    class_names: list[str] | None = None  # To show, by label.
+    are_names_found: bool = False  # Then the keys hold labels in their place.
 
     def note(self, subject: str, text: str, kind: NoteKind = NoteKind.SCOPE, advice: str = "") -> None:
         self.notes.append(Note(kind, subject, text, advice))
@@ -58,6 +60,7 @@ class Quantity:
     uses_held_out = False
     uses_every_loader = False  # Otherwise only the first held-out loader.
     uses_training_data = False
+    uses_loss = False  # Whether a regression's loss has to be found for it.
     in_training_only = False
     # Where validation keeps modules in training mode, while the quantity is about the model in eval mode.
     in_other_modes: Literal["refused", "noted", "unaffected"] = "noted"

@@ -12,6 +12,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor, distributed
 from torch.utils.data import DistributedSampler
 
+from lightning_bounds.classwise.losses import GroupedLosses
 from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.collectives import without_collectives
@@ -21,7 +22,7 @@ from lightning_bounds.reporting.loggers import is_a
 from lightning_bounds.sampling.loaders import is_indexable, sampler_of
 
 T = TypeVar("T")
-Counts = TypeVar("Counts", Tensor, OutcomeCounts)
+Counts = TypeVar("Counts", Tensor, OutcomeCounts, GroupedLosses)
 
 
 def unsupported_strategy(trainer: Trainer, *, allows_sharding: bool = True) -> str | None:

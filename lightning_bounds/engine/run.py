@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_bounds import progress
 from lightning_bounds.dashboard.notes import Note, NoteKind
+from lightning_bounds.dashboard.records import CLASS_NAMES
 from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.budget import COSTLY_SHARE, TimeBudget, is_last_chance
 from lightning_bounds.engine.discovery import Discovery
 from lightning_bounds.engine.failures import Phase, attempt, ends_run, explained, is_verdict, kept
+from lightning_bounds.engine.galleries import galleries, images_in
 from lightning_bounds.engine.held_out import HeldOutPass
 from lightning_bounds.engine.key_readers import offer, require_fresh_keys, require_promised_keys
 from lightning_bounds.engine.measurement import InitialWeights, Measurement, Subject
@@ -43,7 +47,7 @@ class MonitorRun:
         self._quantities = [quantity for quantity in quantities if self._is_fit or not quantity.in_training_only]
         self._idle = [quantity for quantity in quantities if quantity not in self._quantities]
         self._ranks = Ranks(trainer)
-        self._discovery = Discovery(trainer, options)
+        self._discovery = Discovery(trainer, options, finds_loss=any(q.uses_loss for q in self._quantities))
         self._held_out = HeldOutPass(trainer, self._discovery)
         self.budget = TimeBudget(options.time_budget)
         self._validates = True
@@ -242,7 +246,16 @@ class MonitorRun:
 
     def draw_figures(self, is_last: bool = True) -> None:
         with self.guarded("figures"):
-            self.reporter.draw_figures(is_last=is_last)
+            self.reporter.draw_figures(
+                partial(galleries, self.reporter.history, self._loader_of_images), is_last=is_last
+            )
+
+    def _loader_of_images(self, split: str) -> DataLoader[Any] | None:
+        call = self._discovery.known()
+        is_wanted = (
+            self._options.show_images and isinstance(call, ModelCall) and images_in(call.first_batch) is not None
+        )
+        return self._splits.sources.loader_of(split) if is_wanted else None
 
     def close(self) -> None:
         self._held_out.cancel()
@@ -344,8 +357,11 @@ class MonitorRun:
                 self.reporter.tell(*reading.notes)
         if values:
             labels = {"epoch": self._trainer.current_epoch, "step": measurement.step} | self.labels
-            self.reporter.record(labels, values, unlogged)
             readings = [reading for reading in outcomes.values() if isinstance(reading, Reading)]
+            self.reporter.history.shown_names = next((r.class_names for r in readings if r.class_names), None)
+            are_found = any(reading.are_names_found for reading in readings)
+            found_names = {CLASS_NAMES: self.reporter.history.shown_names} if are_found else {}
+            self.reporter.record({**labels, **found_names}, values, unlogged)
             self.reporter.history.diagnosed = [finding for reading in readings for finding in reading.findings]
             self.reporter.history.examples.update(pair for reading in readings for pair in reading.examples.items())
             offer(self._trainer, self.reporter.headlines(values))

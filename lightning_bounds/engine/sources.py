@@ -12,14 +12,13 @@ from torch.utils import data
 
 from lightning_bounds.diagnosis.examples import UNKNOWN, Integers
 from lightning_bounds.diagnosis.inputs import fingerprints
-from lightning_bounds.discovery.call import ModelCall, replay
+from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.inputs import cloned, example_count, tensors_in
 from lightning_bounds.sampling import loaders, samples
 from lightning_bounds.sampling.files import file_finder
 from lightning_bounds.sampling.samples import LoaderSample, Visitor
-from lightning_bounds.targets.outcomes import Form
 
 if TYPE_CHECKING:
     from lightning_bounds.engine.splits import Probe
@@ -58,6 +57,7 @@ class Source:
     catalogue: Catalogue | None = None
     obstacle: str | None = None
     file_at: Callable[[int], str | None] | None = None
+    loader: data.DataLoader[Any] | None = None  # Reads the examples at the positions.
     summaries: Any = field(default=None, repr=False)
 
     def positions(self, number: int, examples: int) -> Integers:
@@ -110,6 +110,11 @@ class Sources:
             self._known[role] = owner, source
         return self._known[role][1]
 
+    def loader_of(self, split: str) -> data.DataLoader[Any] | None:
+        """The loader in whose data set the positions of a split's examples lie, if they are known."""
+        roles = ["train"] if split == "train" else ["pass", "held out"]
+        return next((self._known[role][1].loader for role in roles if role in self._known), None)
+
     def of_probe(self, role: str, probe: "Probe", call: ModelCall) -> Source:
         def find() -> Source:
             if len(probe.parts) > 1:
@@ -119,7 +124,8 @@ class Sources:
             if (order := _as_positions(part.keys)) is None or not self._keeps_order(part.loader, order.tolist(), call):
                 return Source(probe.population, obstacle=_OTHER_KEYS if order is None else _REORDERED)
             batch_size = loaders.batch_size_of(part.loader)
-            return Source(probe.population, order, batch_size, file_at=file_finder(part.loader.dataset))
+            files = file_finder(part.loader.dataset)
+            return Source(probe.population, order, batch_size, file_at=files, loader=part.loader)
 
         return self._cached(role, probe, find)
 
@@ -138,12 +144,12 @@ class Sources:
         if not self._keeps_order(loader, keys, call):
             return Source(len(keys), obstacle=_REORDERED)
         if order is not None:
-            return Source(len(keys), order, loaders.batch_size_of(loader), file_at=files)
+            return Source(len(keys), order, loaders.batch_size_of(loader), file_at=files, loader=loader)
         if not isinstance(keys, range) and _as_positions(keys) is None:
             return Source(len(keys), obstacle=_OTHER_KEYS)
         if len(keys) > MAX_HELD_OUT_EXAMPLES:
             return Source(len(keys), obstacle=_SHUFFLED)
-        return Source(len(keys), catalogue=self._catalogue(loader, keys, call), file_at=files)
+        return Source(len(keys), catalogue=self._catalogue(loader, keys, call), file_at=files, loader=loader)
 
     def _keeps_order(self, loader: data.DataLoader[Any], keys: Sequence[Any], call: ModelCall) -> bool:
         """Whether reversing a batch's keys reverses its rows. Collate functions for text often sort by length."""
@@ -154,8 +160,8 @@ class Sources:
 
         def describe(batch: Any) -> None:
             inputs = example_inputs(call, batch)
-            targets = replay([call.require_task().targets], {call.batch: cloned(batch)})[0]
-            found.append([torch.atleast_1d(targets), *([fingerprints(inputs)] if inputs else [])])
+            targets = tensors_in(call.targets_of(cloned(batch)))
+            found.append([*map(torch.atleast_1d, targets), *([fingerprints(inputs)] if inputs else [])])
 
         self._read(loader, chosen, describe)
         self._read(loader, chosen[::-1], describe)
@@ -171,7 +177,7 @@ class Sources:
             if not (inputs := example_inputs(call, batch)):
                 raise CannotMeasureError("Their order is not fixed, and their inputs cannot be told apart.")
             hashes = fingerprints(inputs)
-            has_classes = call.require_task().form is Form.CLASSES
+            has_classes = call.has_one_class_each
             labels = call.labels_of(batch).to(hashes.device) if has_classes else torch.full_like(hashes, UNKNOWN)
             if len(labels) != len(hashes):
                 raise CannotMeasureError("The step scores only some rows of a batch.")

@@ -25,7 +25,6 @@ from lightning_bounds.sampling import loaders, samples
 from lightning_bounds.sampling.labels import LabelFinder
 from lightning_bounds.sampling.points import MAX_SHAPES, ProbePoints, shape_of
 from lightning_bounds.sampling.samples import CopiedSample, LoaderSample, Visitor
-from lightning_bounds.targets.outcomes import Form
 
 
 @dataclass
@@ -156,7 +155,7 @@ class Splits:
             return self._given_stream(found[0])
         parts, sizes, is_distinct, augmented, is_cleaned = [], Counter[int](), True, False, False
         populations = [self._data.keys(loader) for loader in found]
-        total, has_classes = sum(len(keys) for keys, _ in populations), call.require_task().form is Form.CLASSES
+        total, has_classes = sum(len(keys) for keys, _ in populations), call.has_one_class_each
         for loader, (keys, is_shared) in zip(found, populations, strict=True):
             size = len(keys) if is_given else self._options.probe_limit * len(keys) // max(total, 1)
             with unchanged([trainer_access.datamodule(self._trainer)]):
@@ -165,7 +164,7 @@ class Splits:
                     keys,
                     size,
                     (lambda batch: call.labels_of(self._transfer(batch))) if has_classes else None,
-                    call.require_task().ignore_index,
+                    call.require_task().ignore_index if has_classes else None,
                     self._labels,
                 )
             clean = None
@@ -193,6 +192,11 @@ class Splits:
             is_augmented=augmented,
             population=total,
         )
+
+    def datasets(self) -> list[Any]:
+        """Those of training and of the first held-out loader."""
+        found = [*(self._data.given() or self._data.own()), *trainer_access.held_out_loaders(self._trainer)[:1]]
+        return [loader.dataset for loader in found if isinstance(loader, DataLoader)]
 
     def _given_stream(self, stream: Any) -> Probe:
         def build() -> Probe:

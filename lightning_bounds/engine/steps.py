@@ -30,7 +30,13 @@ def without_logging(trainer: Trainer) -> AbstractContextManager[None]:
 class WrappedStep:
     """Runs the strategy's next step inside some contexts. Unlike pairs of hooks, several of these nest properly."""
 
-    def __init__(self, trainer: Trainer, step_name: str, *contexts: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        step_name: str,
+        *contexts: Callable[[], AbstractContextManager[Any]],
+        on_return: Callable[[Any], None] = lambda _: None,
+    ) -> None:
         self.has_returned = False
         self._patch = ExitStack()
         step = getattr(trainer.strategy, step_name)
@@ -42,6 +48,7 @@ class WrappedStep:
                     stack.enter_context(context())
                 result = step(*args, **kwargs)
             self.has_returned = True
+            on_return(result)
             return result
 
         self._patch.enter_context(replaced(trainer.strategy, step_name, wrapped))

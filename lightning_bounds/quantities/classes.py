@@ -1,6 +1,6 @@
 """What the per-class quantities share: the classes' sizes, and which classes are logged under which names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -52,11 +52,18 @@ class FollowedClasses(QuantityState):
 
 
 class ClassTags:
-    """The name under which each class is logged."""
+    """The name under which each class is logged, and the name that is `shown`, which the monitor may have found."""
 
     def __init__(self, class_names: Iterable[str] | None) -> None:
         self.names = checked_names("class_names", class_names)
         self._tags = None if self.names is None else distinct_tags(self.names)
+        self.shown = self._tags
+
+    def adopt(self, declared: Iterable[Sequence[str]], classes: int) -> None:
+        """Show the first list that has a name for each class, unless the user gave names. Keys stay as they are."""
+        found = next((distinct_tags(names) for names in declared if len(names) == classes), None)
+        if self._tags is None and found != self.shown:
+            self.shown = found
 
     def check(self, measurement: Measurement) -> None:
         """Classify the batch that the call was found on, and count its classes."""
@@ -80,7 +87,7 @@ class ClassTags:
 
     def name_of(self, index: int) -> str:
         """The name to show in findings."""
-        return f"class {index}" if self._tags is None else self._tags[index]
+        return f"class {index}" if self.shown is None else self.shown[index]
 
     def __getitem__(self, index: int) -> str:
         return str(index) if self._tags is None else self._tags[index]

@@ -1,8 +1,10 @@
 """What every logger gets: scalars. An adapter for one kind of logger adds to that."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_bounds.dashboard.gallery import Gallery
 from lightning_bounds.dashboard.records import Records
 from lightning_bounds.errors import users_code
 from lightning_bounds.reporting.history import History
@@ -43,5 +45,5 @@ class LoggerAdapter:
     def recover(self) -> None:
         """After a write that found no space: make the logger ready for the user's next one."""
 
-    def draw(self, records: Records, step: int, *, is_last: bool) -> None:
-        """Add the figures, if the logger can show any."""
+    def draw(self, records: Records, galleries: Callable[[], list[Gallery]], step: int, *, is_last: bool) -> None:
+        """Add the figures, if the logger can show any. Calling `galleries` reads images from the user's data."""

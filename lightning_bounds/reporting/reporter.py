@@ -10,9 +10,10 @@ from typing import Any
 from lightning.pytorch import Trainer
 from torch.nn.parameter import is_lazy
 
+from lightning_bounds.dashboard.gallery import Gallery
 from lightning_bounds.dashboard.keys import as_float32, is_headline, without_loader
 from lightning_bounds.dashboard.notes import Note, NoteKind
-from lightning_bounds.dashboard.tables import summary_of
+from lightning_bounds.dashboard.tables import closing_summary
 from lightning_bounds.errors import InternalErrorWarning, MonitorWarning, UserCodeError
 from lightning_bounds.reporting.csv import CsvAdapter
 from lightning_bounds.reporting.history import History
@@ -20,7 +21,7 @@ from lightning_bounds.reporting.loggers import LoggerAdapter, Update, is_a
 from lightning_bounds.reporting.space import is_out_of_space, require_room, survive_full_folder
 from lightning_bounds.reporting.tensorboard import TensorBoardAdapter
 
-_ON_HELD_OUT = ("class_gap", "class_error", "group_gap", "subtask_gap", "certified", "robust")
+_ON_HELD_OUT = ("class_gap", "class_error", "loss_gap", "group_gap", "subtask_gap", "certified", "robust")
 _RESERVE = 16 << 20
 
 
@@ -76,7 +77,7 @@ class Reporter:
         for text, kind in new.items() if self._is_first_rank else ():
             _show(f"{self._name}: {text}", kind)
 
-    def record(self, labels: Mapping[str, int], values: Mapping[str, float], unlogged: Mapping[str, float]) -> None:
+    def record(self, labels: Mapping[str, Any], values: Mapping[str, float], unlogged: Mapping[str, float]) -> None:
         """Add a measurement to the history. Its `values` reach the loggers with the next `flush`."""
         self.history.records.append({"stage": self._stage, **labels, **values, **unlogged})
         self._unwritten.update(values)
@@ -94,15 +95,16 @@ class Reporter:
         self._to_each_logger(lambda to: to.write(Update(step, epoch, scalars, keys, self.history, has_new_notes)))
         self._last_step = step if values else self._last_step
 
-    def draw_figures(self, *, is_last: bool) -> None:
+    def draw_figures(self, galleries: Callable[[], list[Gallery]], *, is_last: bool) -> None:
         if (step := self._last_step) is not None:
-            self._to_each_logger(lambda to: to.draw(self.history.records, step, is_last=is_last))
+            self._to_each_logger(lambda to: to.draw(self.history.records, galleries, step, is_last=is_last))
 
     def print_summary(self) -> None:
         if self._last_step is not None:
             from rich.console import Console
 
-            summary = summary_of(self.history.records, 5, self.history.notes.values(), self.history.diagnosed)
+            records = [record for record in self.history.records if record["stage"] == self._stage]
+            summary = closing_summary(records, self.history.notes.values(), self.history.diagnosed)
             with suppress(OSError, ValueError):
                 Console().print(f"\n{self._name} {self._prefix}", style="bold", markup=False, highlight=False, end="")
                 Console().print("", summary)

@@ -3,7 +3,7 @@
 import math
 import textwrap
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -12,7 +12,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 import lightning_bounds.figures as figures
-from lightning_bounds.dashboard.findings import findings, heading
+from lightning_bounds.dashboard.findings import findings, heading, where_examples
+from lightning_bounds.dashboard.gallery import Gallery, gallery_figure
 from lightning_bounds.dashboard.keys import KINDS, entry_of, without_loader
 from lightning_bounds.dashboard.layout import charted_tag, is_charted, layout
 from lightning_bounds.dashboard.records import Records
@@ -38,7 +39,7 @@ class TensorBoardAdapter(LoggerAdapter):
         self._prefix = self._logger_prefix + prefix
         self._name = name
         self._next_drawing = 0.0
-        self._records_drawn = 0
+        self._records_drawn = self._galleries_drawn = 0
 
     def write(self, update: Update) -> None:
         written = self._introduce(update.scalars, update.keys, update.step)
@@ -97,30 +98,40 @@ class TensorBoardAdapter(LoggerAdapter):
         paragraphs = [
             f"**{heading(finding)}.** {as_markdown_text(finding.text)}"
             + (f" *What to try:* {as_markdown_with_code(finding.advice)}" if finding.advice else "")
+            + (f" {as_markdown_text(where_examples(finding))}" if finding.examples else "")
             for finding in found
         ]
         if paragraphs:
             self.logger.experiment.add_text(f"{self._prefix}findings/{self._name}", "\n\n".join(paragraphs), step)
 
-    def draw(self, records: Records, step: int, *, is_last: bool) -> None:
+    def draw(self, records: Records, galleries: Callable[[], list[Gallery]], step: int, *, is_last: bool) -> None:
         start = perf_counter()
         if len(records) == self._records_drawn or (start < self._next_drawing and not is_last):
             return
-        from matplotlib.backends.backend_agg import FigureCanvasAgg
-
         self._next_drawing = math.inf  # If it fails, only the last drawing is tried again.
         self._records_drawn, stage = len(records), records[-1]["stage"]
         shown = [record for record in records if record["stage"] == stage]
         with preserved(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+            prefix = self._prefix + "test_" * (stage == "test")
             for name in figures.__all__:
                 with suppress(CannotMeasureError):
-                    canvas = FigureCanvasAgg(getattr(figures, name)(shown))
-                    canvas.draw()  # type: ignore[no-untyped-call]
-                    pixels = np.asarray(canvas.buffer_rgba())[..., :3]  # type: ignore[no-untyped-call]
-                    tag = f"{self._prefix}{'test_' * (stage == 'test')}figures/{name}"
-                    self.logger.experiment.add_image(tag, pixels, step, dataformats="HWC")
+                    self._write_figure(f"{prefix}figures/{name}", getattr(figures, name)(shown), step)
+            found = galleries()
+            # TensorBoard would go on showing the images of a finding that is gone.
+            gone = [Gallery("No further finding has examples now", ())] * (self._galleries_drawn - len(found))
+            for rank, gallery in enumerate([*found, *gone], 1):
+                self._write_figure(f"{prefix}finding_examples/{rank}", gallery_figure(gallery), step)
+            self._galleries_drawn = len(found)
         self._next_drawing = start + (perf_counter() - start) / _FIGURE_SHARE
+
+    def _write_figure(self, tag: str, figure: Any, step: int) -> None:
+        from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+        canvas = FigureCanvasAgg(figure)
+        canvas.draw()  # type: ignore[no-untyped-call]
+        pixels = np.asarray(canvas.buffer_rgba())[..., :3]  # type: ignore[no-untyped-call]
+        self.logger.experiment.add_image(tag, pixels, step, dataformats="HWC")
 
 
 def _wrapped(text: str) -> str:

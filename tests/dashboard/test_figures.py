@@ -4,6 +4,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
 
 from lightning_bounds import CannotMeasureError, figures
 from lightning_bounds.dashboard.drawing import without_common_module
@@ -19,6 +20,9 @@ def history(classes, layers, epochs):
         for name in names:
             gap = 0.4 if name == "class 1" else generator.normal(0.02, 0.03)
             record |= {f"class_gap_error{end}/{name}": gap + d for end, d in (("", 0), ("_low", -0.1), ("_high", 0.05))}
+            for split, error in (("train", 0.1), ("validation", 0.1 + gap)):
+                record |= {f"class_error_{split}/{name}": error, f"class_examples_{split}/{name}": 1200 * error}
+                record |= {f"class_confusion_{split}/{name} → class 1": error / 2} if name in names[:8] else {}
         for layer in range(layers):
             record[f"lipschitz_log10_growth/block{layer}"] = 3.0 if layer == layers // 2 else generator.random()
             record[f"lipschitz_l2_log10_growth/block{layer}"] = layer % 3 - 0.5
@@ -43,8 +47,13 @@ def test_labels_neither_overlap_nor_leave_the_figure(name, sizes):
     assert len(boxes) >= 2
     assert not any(a.overlaps(b) for a, b in pairwise(boxes))
     assert min(box.x0 for box in boxes) >= 0
-    assert figure.axes[0].get_window_extent().width > 150
-    assert figure.bbox.height <= 1000
+    assert figure.axes[0].get_window_extent().width > 0.15 * figure.bbox.width
+    # TensorBoard shows a figure 350 pixels wide at first, and shrinks a tall one further.
+    texts = [text for text in figure.findobj(Text) if text.get_text() and text.get_visible()]
+    assert min(text.get_fontsize() for text in texts) / 72 / figure.get_figwidth() * 350 >= 9.9
+    assert figure.get_figheight() <= 0.63 * figure.get_figwidth()
+    for part in (*figure.texts, *figure.legends):
+        assert 0 <= part.get_window_extent().x0 < part.get_window_extent().x1 <= figure.bbox.width
 
 
 def test_the_figures_show_the_historys_numbers():
@@ -62,6 +71,22 @@ def test_the_figures_show_the_historys_numbers():
     assert predicted.get_ydata()[7] == records[0]["signal_correlation_predicted/block7"]
     pairs = figures.alignment_by_epoch(records).axes[0].images[0].get_array()
     assert pairs[7, 2] == records[2]["cross_layer_alignment/block7-block8"]
+
+
+def test_errors_come_with_their_counts_and_pairs_with_both_splits():
+    errors = figures.class_errors(records := history(1000, 1, 1)).axes[0]
+    assert (labels(errors)[0], labels(errors.child_axes[0])[0]) == ("class 1", "120 | 600")
+    assert [bars[0].get_width() for bars in errors.containers] == pytest.approx([10, 50])
+    pairs = figures.confused_pairs(records).axes[0]
+    assert labels(pairs)[0] == "class 1 → class 1"
+    assert [bars[0].get_width() for bars in pairs.containers] == pytest.approx([5, 25])
+
+
+def test_the_dashed_line_marks_the_typical_class():
+    record = {"epoch": 0, "class_gap/overall": 0.3}
+    record |= {f"class_gap_error/{label}": gap for label, gap in enumerate([0.9, 0.02, 0.01])}
+    (dashed,) = (line for line in figures.class_gap_bars([record]).axes[0].lines if line.get_linestyle() == "--")
+    assert dashed.get_xdata()[0] == pytest.approx(2)
 
 
 def test_a_test_run_and_missing_values_do_not_mix_into_the_epochs():

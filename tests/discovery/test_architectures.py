@@ -56,11 +56,17 @@ def test_a_forward_that_returns_the_loss(criterion, sanity):
     assert_has(measured(module, num_sanity_val_steps=sanity).history[-1], all_values(module.net))
 
 
-@pytest.mark.parametrize("criterion", [lambda z, y: mse_loss(z[:, 0], y * 0.3), lambda z, y: (z - 1).abs().mean()])
-def test_a_forward_that_returns_another_loss_has_its_networks_bound(criterion):
+@pytest.mark.parametrize(
+    ("criterion", "said_instead"),
+    [
+        (lambda z, y: mse_loss(z[:, 0], y * 0.3), "read as a regression"),
+        (lambda z, y: (z - 1).abs().mean(), "Skipped the class gap"),
+    ],
+)
+def test_a_forward_that_returns_another_loss_has_its_networks_bound(criterion, said_instead):
     monitor = measured(module := ReturnsLoss(criterion))
     assert_has(monitor.history[-1], weight_values(module.net))
-    assert_no_gap(monitor, "Skipped the class gap")
+    assert_no_gap(monitor, said_instead)
 
 
 def test_a_loss_two_modules_deep():
@@ -287,5 +293,5 @@ def test_the_advised_batch_fn_gives_the_right_gap(net, pack, inputs, labels):
 def test_a_regression_is_not_told_to_pass_labels():
     data = loaders(*(TensorDataset(x, x.sum(1), y) for x, y in (TRAIN[:], VAL[:])))
     monitor = measured(scored_by(lambda z, value, _: (z.sum(1) - value).abs().mean()), data)
-    assert_no_gap(monitor, "no known classification loss")
+    assert_no_gap(monitor, "read as a regression")
     assert "batch_fn" not in said(monitor)

@@ -342,7 +342,8 @@ def test_other_integers_are_neither_taken_nor_suggested_for_labels(name):
     outputs, values, loss = NO_CLASSES[name]
     data = loaders(*(TensorDataset(*blobs(64, seed, values)[:], torch.randn(64)) for seed in (1, 2)))
     monitor = measured(module := scored_by(loss, mlp(outputs)), data)
-    assert_no_gap(monitor, "treats nothing in the batch as its class labels")
+    compares_examples = name in ("survival", "parity between groups")
+    assert_no_gap(monitor, "treats nothing in the batch as its class" if compares_examples else "read as a regression")
     assert "batch_fn" not in said(monitor)
     assert_has(monitor.history[-1], {"lipschitz/log10_upper": log10_lipschitz_bound(module.net, VAL[:][0])})
 
@@ -358,18 +359,18 @@ def test_other_integers_are_neither_taken_nor_suggested_for_labels(name):
 def test_an_autoencoder_of_bits_has_no_classes(loss, target):
     data = loaders(*(TensorDataset(*[(split[:][0] > 0).float()] * 2) for split in (TRAIN, VAL)))
     monitor = measured(Classifier(mlp(6), lambda self, batch: loss(self.net(batch[0]), batch[target])), data)
-    assert_no_gap(monitor, "Skipped the class gap")
+    assert_no_gap(monitor, "read as a regression")
     assert "batch_fn" not in said(monitor)
 
 
 @pytest.mark.parametrize(
-    "loss",
+    ("loss", "said_instead"),
     [
-        lambda self, batch: (self.net(batch[0]) - batch[0]).square().mean(),
-        lambda self, batch: cross_entropy((z := self.net(batch[0])) @ z.T, torch.arange(len(z))),
+        (lambda self, batch: (self.net(batch[0]) - batch[0]).square().mean(), "read as a regression"),
+        (lambda self, batch: cross_entropy((z := self.net(batch[0])) @ z.T, torch.arange(len(z))), "Skipped the class"),
     ],
 )
-def test_self_supervision_is_not_told_to_use_the_labels_that_it_leaves_aside(loss):
+def test_self_supervision_is_not_told_to_use_the_labels_that_it_leaves_aside(loss, said_instead):
     monitor = measured(Classifier(mlp(6), loss))
-    assert_no_gap(monitor, "Skipped the class gap")
+    assert_no_gap(monitor, said_instead)
     assert "batch_fn" not in said(monitor)

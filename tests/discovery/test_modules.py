@@ -79,7 +79,6 @@ def test_one_logit(monitored, ending, loss):
 
 
 @pytest.mark.parametrize("arguments", [{}, {"batch_fn": tuple}])
-@pytest.mark.may_warn("this is regression")
 def test_one_output_for_regression(monitored, arguments):
     module = Classifier(mlp(1), lambda self, batch: functional.mse_loss(self.net(batch[0])[:, 0], batch[1].float()))
     monitor = monitored(module, loaders(blobs(90, 1, 2), blobs(50, 2, 2)), **arguments)

@@ -31,7 +31,7 @@ def test_a_recipes_charts_figures_and_findings_show_in_tensorboard(run, tmp_path
 
         browser.get(f"{address}#images")
         widths = 'find(document, "tf-image-loader").flatMap(card => find(card, "img")).map(image => image.naturalWidth)'
-        assert browser.wait_for(widths, lambda found: len(found) == 4 and all(found)) == [800] * 4
+        assert browser.wait_for(widths, lambda found: len(found) >= 6 and all(found))[:6] == [700] * 6
 
         browser.get(f"{address}#text")
         texts = 'find(document, "#markdown").map(element => element.textContent).join()'

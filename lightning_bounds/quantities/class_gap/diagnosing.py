@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from lightning.pytorch import Trainer
@@ -29,6 +29,8 @@ from lightning_bounds.quantities.class_gap.log import ExampleLog
 from lightning_bounds.quantities.class_gap.records import Records, SplitExamples
 from lightning_bounds.quantities.classes import FollowedClasses
 from lightning_bounds.targets.outcomes import Outcomes
+
+Log = TypeVar("Log", bound=ExampleLog)
 
 _WITHOUT_EFFECTS = {*CONVERSIONS, "batch", "size", "arguments"}
 
@@ -77,8 +79,12 @@ def has_examples(outcomes: Outcomes) -> bool:
 
 
 def held_out_log(
-    held_out: HeldOutBatch, measurement: Measurement, train: ExampleLog | None, earlier: ExampleRecord | None
-) -> ExampleLog:
+    held_out: HeldOutBatch,
+    measurement: Measurement,
+    train: ExampleLog | None,
+    earlier: ExampleRecord | None,
+    kind: type[Log],
+) -> Log:
     """A log of bounded size, which still keeps every copy of a training example that this rank knows of."""
 
     def training_fingerprints() -> Integers:
@@ -92,7 +98,7 @@ def held_out_log(
         source = sources.of_running_pass(call)
     else:
         source = sources.of_probe("held out", held_out.sample, call)
-    return ExampleLog(source, MAX_HELD_OUT_EXAMPLES // measurement.ranks.count, cache(training_fingerprints))
+    return kind(source, MAX_HELD_OUT_EXAMPLES // measurement.ranks.count, cache(training_fingerprints))
 
 
 def needed_inputs(log: ExampleLog | None, call: ModelCall, batch: Any, trainer: Trainer) -> Sequence[Tensor]:

@@ -96,12 +96,6 @@ class ExampleLog:
         classes = torch.stack([labels, outcomes.predictions, others.indices])
         self._add(classes, torch.stack([outcomes.losses, others.values]), outcomes.rows, examples, batch_inputs)
 
-    def add_losses(self, losses: Tensor, examples: int, batch_inputs: Sequence[Tensor]) -> None:
-        """Take in a batch without classes. Its first examples have these losses, and any others are padding."""
-        rows = torch.arange(len(losses), device=losses.device)
-        numbers = torch.stack([losses, torch.zeros_like(losses)])
-        self._add(rows.new_full((3, len(losses)), UNKNOWN), numbers, rows, examples, batch_inputs)
-
     def _add(
         self, classes: Tensor, numbers: Tensor, rows: Tensor | None, examples: int, batch_inputs: Sequence[Tensor]
     ) -> None:

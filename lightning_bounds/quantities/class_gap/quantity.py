@@ -33,7 +33,9 @@ from lightning_bounds.quantities.class_gap.diagnosing import (
 from lightning_bounds.quantities.class_gap.groups import Grouping
 from lightning_bounds.quantities.class_gap.log import ExampleLog
 from lightning_bounds.quantities.class_gap.values import gap_reading
+from lightning_bounds.quantities.class_pictures import for_figures
 from lightning_bounds.quantities.classes import ClassTags, real_class_sizes
+from lightning_bounds.sampling.names import declared_names
 from lightning_bounds.sampling.points import differs_in_scale
 from lightning_bounds.targets.outcomes import Form, Outcomes
 
@@ -54,6 +56,7 @@ class _Part:
     occasion: Occasion
     may_be_augmented: bool
     is_on_another_scale: bool = False
+    declared_names: Sequence[Sequence[str]] = ()
     train_log: ExampleLog | None = None
     held_out_log: ExampleLog | None = None
     held_out: dict[int, RankCounts[OutcomeCounts]] = field(default_factory=partial(defaultdict, RankCounts))
@@ -62,15 +65,10 @@ class _Part:
 class ClassGap(Quantity):
     title = "class gap"
     state: ClassGapState
-    on_every_rank = True
-    works_sharded = True
-    uses_held_out = True
-    uses_every_loader = True
-    uses_training_data = True
 
     def __init__(self, class_names: Iterable[str] | None, grouping: Grouping, subtask: SubtaskWeights | None) -> None:
         self.tags = ClassTags(class_names)
-        self._grouping = grouping
+        self.grouping = grouping
         self._subtask = plain_values(subtask)
         self.state = ClassGapState()
         self.latest: ClassGaps | None = None
@@ -90,7 +88,7 @@ class ClassGap(Quantity):
         return normalised_weights([given.get(index, 0.0) for index in range(classes)], classes)
 
     def _count(self, tally: RankCounts[OutcomeCounts], batch: Any, score: Callable[[], Outcomes]) -> Outcomes:
-        groups = self._grouping.of(batch) if self._grouping.is_wanted else None  # Before the model can edit the batch.
+        groups = self.grouping.of(batch) if self.grouping.is_wanted else None  # Before the model can edit the batch.
         tally.counts = tally.counts or OutcomeCounts()
         tally.counts.add(outcomes := score(), groups)
         return outcomes
@@ -106,8 +104,8 @@ class ClassGap(Quantity):
             self._subtask_weights(counts.classes)
             if not measurement.splits.copies_training_batches:
                 probe = measurement.splits.training(measurement.call)
-                if self._grouping.is_wanted:
-                    probe.visit(self._grouping.of)
+                if self.grouping.is_wanted:
+                    probe.visit(self.grouping.of)
         needs_interval = ("/outliers", "_low", "_high")
         return tuple(key for key in self.keys if counts.are_independent or not key.endswith(needs_interval))
 
@@ -132,6 +130,7 @@ class ClassGap(Quantity):
             if call.require_task().form is Form.CLASSES:
                 part.train_log = ExampleLog(measurement.splits.sources.of_probe("train", probe, call))
             probe.visit(count)
+            part.declared_names = declared_names(measurement.splits.datasets(), measurement.trainer.lightning_module)
         part.is_on_another_scale = bool(probe.is_on_another_scale)
         return part
 
@@ -142,13 +141,16 @@ class ClassGap(Quantity):
             if held_out.loader or not has_examples(outcomes):
                 return
             earlier = self.state.records.by_split.get("train")
-            log = part.held_out_log = part.held_out_log or held_out_log(held_out, measurement, part.train_log, earlier)
+            log = part.held_out_log = part.held_out_log or held_out_log(
+                held_out, measurement, part.train_log, earlier, ExampleLog
+            )
             inputs = needed_inputs(log, held_out.call, held_out.batch, measurement.trainer)
             log.add(outcomes, example_count(held_out.batch), inputs)
 
     def finish(self, parts: list[_Part], loader: int) -> Reading:
         train = pooled([part.train for part in parts], "training")
         self.tags.require_classes(train.classes)
+        self.tags.adopt(parts[0].declared_names, train.classes)
         known = (
             (part.class_sizes, part.train.counts.totals().examples if part.train.counts else None) for part in parts
         )
@@ -156,7 +158,7 @@ class ClassGap(Quantity):
         held_out = pooled([part.held_out[loader] for part in parts], "held-out")
         gaps = class_gaps(train, held_out, train_class_sizes=sizes, subtask_weights=weights)
         has_intervals = train.are_independent and held_out.are_independent
-        reading = gap_reading(gaps, self.tags, self._grouping, self.state.followed, loader, has_intervals=has_intervals)
+        reading = gap_reading(gaps, self.tags, self.grouping, self.state.followed, loader, has_intervals=has_intervals)
         if loader:
             reading.unlogged = {}
             reading.notes = [replace(note, subject=for_loader(note.subject, loader)) for note in reading.notes]
@@ -167,6 +169,10 @@ class ClassGap(Quantity):
             self.latest = gaps
             _describe_training_side(reading, train, parts)
             self._diagnose(reading, parts, train, held_out, sizes)
+            assert self.evidence is not None
+            reading.unlogged |= for_figures(gaps, self.evidence, self.tags)
+            reading.class_names = self.tags.shown
+            reading.are_names_found = self.tags.names is None and self.tags.shown is not None
         return reading
 
     def _diagnose(

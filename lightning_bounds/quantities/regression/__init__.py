@@ -1,0 +1,1 @@
+"""The gap in the step's own loss, for steps without classes."""
