@@ -120,7 +120,7 @@ def _alike_in_all_channels(step: steps.Step, x: Layout, total: steps.Reduction) 
         sums = total(ones(plane))
         shape, inner = x.shape[:-dims] + sums.shape[-dims:], inner // plane.numel() * sums.numel()
         row_sum, column_sum = sums.max().item(), transposed(total, plane, torch.ones_like(sums)).max().item()
-    elif step.operator in _REDUCTIONS and x.shape and step.origin.shape.numel():
+    elif step.operator in _REDUCTIONS and x.shape and x.shape.numel():
         given = named_arguments(step.origin).get("dim")
         reduced = {dim % len(x.shape) for dim in ([given] if isinstance(given, int) else given or range(len(x.shape)))}
         axis = x.channels.axis_in(x.shape)

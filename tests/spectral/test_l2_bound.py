@@ -135,6 +135,7 @@ def test_linear_layers_in_a_row_cancel(last):
         (Function(lambda x: (x, 2 * x)), (3,), math.sqrt(5)),
         (Function(lambda x: torch.cat([x, 2 * x], 1)), (3,), math.sqrt(3) * math.sqrt(2)),
         (Function(lambda x: 0 * x + 1), (3,), 0),
+        (Function(lambda x: x[:, :0].sum(1) + x[:, 0]), (2, 3), 1),
     ],
 )
 def test_hand_computed_bounds(model, shape, expected):
