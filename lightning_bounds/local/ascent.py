@@ -29,7 +29,8 @@ class Dual:
 
     @classmethod
     def initial(cls, network: Passes, layer: Layer, state: State) -> "Dual":
-        gates = (gate for gate in network.behind(layer) if isinstance(gate, Gate))
+        # In a patch, a gate that reads only a part of its operand has no box for that part, and keeps its lines.
+        gates = (gate for gate in network.behind(layer) if isinstance(gate, Gate) and gate.operands[0] in state.boxes)
         found = {gate: gate.choices(state.boxes[gate.operands[0]]) for gate in gates}
         return cls({gate: choices for gate, choices in found.items() if choices is not None})
 
