@@ -159,9 +159,7 @@ class Compiler(Domain[Shaped]):
     def total(self, step: steps.Total, x: Shaped) -> Shaped:
         return self._weighted(step, lambda values, _: step.function(values), x, self._ones(()))
 
-    def _weighted(
-        self, step: steps.Linear | steps.Total, function: steps.Bilinear, x: Shaped, weight: Tensor
-    ) -> Shaped:
+    def _weighted(self, step: steps.Sliding, function: steps.Bilinear, x: Shaped, weight: Tensor) -> Shaped:
         def geometry() -> tuple[Shape, int, int]:
             with torch.enable_grad():
                 ones = self._ones(x.shape).requires_grad_()
@@ -205,6 +203,10 @@ class Compiler(Domain[Shaped]):
     def select(self, step: steps.Select, pair: Shaped, mask: Shaped) -> Shaped:
         shape = pair.shape[1:]
         return Shaped(Selection((pair.layer, self._expanded(mask, shape)), pair.layer.size // 2, self._rounding), shape)
+
+    def average(self, step: steps.Average, x: Shaped, weights: Shaped) -> Shaped:
+        terms = coupled.Masked(x.layer, self._expanded(weights, x.shape), step.size, self._rounding)
+        return self._weighted(step, lambda values, _: step.total(values), Shaped(terms, x.shape), self._ones(()))
 
     def pointwise(self, step: steps.Pointwise, x: Shaped) -> Shaped:
         if step.activation is ACTIVATIONS["neg"]:

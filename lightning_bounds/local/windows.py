@@ -5,10 +5,10 @@ from torch import Tensor
 
 from lightning_bounds.local.layers.base import Sliding
 from lightning_bounds.local.layers.gates import Windows
-from lightning_bounds.program.steps import Extreme, Linear, Total
+from lightning_bounds.program import steps
 
 
-def sliding_of(step: Extreme | Linear | Total, operand: tuple[int, ...], result: tuple[int, ...]) -> Sliding | None:
+def sliding_of(step: steps.Sliding, operand: tuple[int, ...], result: tuple[int, ...]) -> Sliding | None:
     """The geometry of torch's own 2-d convolutions and pools on a single image."""
     is_known = step.operator == "aten.convolution" or step.operator.startswith(("aten.max_pool2d", "aten.avg_pool2d"))
     if is_known and len(step.kernel) == 2 and len(operand) == 4 and operand[0] == 1:
@@ -16,7 +16,7 @@ def sliding_of(step: Extreme | Linear | Total, operand: tuple[int, ...], result:
     return None
 
 
-def windows_of(step: Extreme, shape: tuple[int, ...], device: torch.device) -> tuple[Windows, tuple[int, ...]]:
+def windows_of(step: steps.Extreme, shape: tuple[int, ...], device: torch.device) -> tuple[Windows, tuple[int, ...]]:
     """The step's windows on an operand of this shape, and the shape of its result."""
     with torch.enable_grad():
         ones = torch.ones(shape, dtype=torch.float64, device="cpu", requires_grad=True)
@@ -42,7 +42,7 @@ def _disjoint(owners: Tensor, count: int, slots: int) -> Tensor:
     return index
 
 
-def _along_axis(step: Extreme, shape: tuple[int, ...], result: torch.Size, axis: int) -> Tensor:
+def _along_axis(step: steps.Extreme, shape: tuple[int, ...], result: torch.Size, axis: int) -> Tensor:
     """(slots, windows) along one axis of a pool. Without a kernel the pool is adaptive, or leaves the axis alone."""
     length, places = shape[axis], torch.arange(result[axis], device="cpu")
     if -axis <= len(step.kernel):

@@ -153,6 +153,24 @@ def test_only_the_first_float_input_moves():
     )
 
 
+class MaskedMean(nn.Linear):
+    def forward(self, x, mask):
+        return ((x - x.flip(2)) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1) @ self.weight.T
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.long, torch.float32])
+def test_a_mean_over_a_padding_mask_is_decided_at_its_exact_radius(dtype):
+    model, x = MaskedMean(3, 1, bias=False), torch.randn(4, 4, 3)
+    inputs = x.requires_grad_(), torch.ones(4, 4).tril().to(dtype)
+    logits = model(*inputs)[:, 0]
+    slopes = torch.autograd.grad(logits.sum(), x)[0].abs().sum((1, 2))
+    radii, labels = logits.detach().abs() / slopes, (logits > 0).long()
+    assert certify(model, inputs, labels, 0.99 * radii).is_certified.all()
+    assert certify(model, inputs, labels, 1.01 * radii).is_broken.all()
+    torch.testing.assert_close(10 ** log10_local_lipschitz_bound(model, inputs, 1.0).float(), slopes)
+    assert certified_loss(model, inputs, labels, radii) >= 0.693
+
+
 @torch.library.custom_op("local_tests::difference", mutates_args=())
 def difference(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return a - b

@@ -1,4 +1,4 @@
-"""Products, softmax and norms. They have intervals, at which a linear bound stops."""
+"""Products, softmax and norms. They have intervals, at which a linear bound stops unless a factor is fixed."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lightning_bounds.local.layers.base import Box, Boxes, Layer, Slopes, product_range
+from lightning_bounds.local.layers.base import Box, Boxes, Layer, Pulled, Slopes, dot, product_range
 from lightning_bounds.local.layers.linear import is_set
 from lightning_bounds.local.rounding import Rounding
 from lightning_bounds.program.steps import Bilinear
@@ -23,6 +23,31 @@ class Times(Layer):
 
     def pull_back_slopes(self, slopes: Slopes, boxes: Boxes) -> Sequence[Slopes]:
         return [slopes.times(boxes[other].low[:, None], boxes[other].high[:, None]) for other in self.operands[::-1]]
+
+
+class Masked(Times):
+    """The `count` terms of each mean over a padding mask. The weights do not move, so linear bounds pass through."""
+
+    def __init__(self, x: Layer, weights: Layer, count: int, rounding: Rounding | None) -> None:
+        super().__init__((x, weights), x.size, rounding)
+        self._count = count
+
+    def interval(self, *operands: Box) -> Box:
+        x, weights = operands
+        low, high = product_range(x.low, x.high, weights.low, weights.high)
+        if self.rounding is None:
+            return Box(low, high)
+        magnitude = x.magnitude * weights.magnitude
+        # The model may add up before it divides, and overflow there.
+        noise = self.rounding.checked(magnitude * self.rounding.of_both(), x.magnitude * self._count)
+        return Box(low - noise, high + noise, noise)
+
+    def pull_back(self, coefficients: Tensor, boxes: Boxes) -> Pulled:
+        x, weights = (boxes[operand] for operand in self.operands)
+        # The weights have a radius only in a model with several types, where a cast may have rounded them.
+        constant = -dot(coefficients.abs(), x.magnitude * weights.radius * 2)
+        noise = self.noise_cost(coefficients, boxes)
+        return (coefficients * weights.centre[:, None],), constant if noise is None else constant + noise
 
 
 class Contraction(Layer):
