@@ -109,7 +109,7 @@ class Graph:
     def without_final_activation(self) -> "Graph":
         """The graph up to the logits, if its only output is a softmax, log-softmax or sigmoid of them."""
         node = self.outputs[0]
-        while node.name in {*RESHAPES, *CASTS, "getitem", "aten.log"} and node.operands:
+        while node.operands and (node.name in {*RESHAPES, *CASTS, "getitem", "aten.log"} or _takes_all(node)):
             node = node.operands[0]
         if len(self.outputs) > 1 or node.name not in _FINAL_ACTIVATIONS:
             return self
@@ -130,6 +130,11 @@ class Graph:
         replay = Replay(dtype, dtype == torch.float64 and not has_float64(self.device), replaced or {})
         with full_precision():
             return [replay.cast(value) for value in evaluate(outputs or self.outputs, given, replay.run)]
+
+
+def _takes_all(node: Node) -> bool:
+    """Whether the node is an index that keeps every entry, as `[:, 0]` does on a single column."""
+    return node.name in ("aten.select", "aten.slice") and node.shape.numel() == node.operands[0].shape.numel()
 
 
 def _reads_discrete_input(node: Node) -> bool:

@@ -7,6 +7,7 @@ from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.local.network import LayeredNetwork
 from lightning_bounds.local.passes import Objective
 from lightning_bounds.paths.captured import CapturedPaths
+from lightning_bounds.paths.logits import require_logits
 
 
 def logit_count(paths: CapturedPaths) -> int:
@@ -17,6 +18,7 @@ def logit_count(paths: CapturedPaths) -> int:
     is_by_example = paths.examples == 1 or shape[:1] == (paths.examples,)
     if not is_by_example or sum(size > 1 for size in shape) > 1 + (paths.examples > 1):
         raise CannotMeasureError("The logits must be one vector per example, with any final softmax over all of it.")
+    require_logits(paths)
     return shape.numel() // paths.examples
 
 

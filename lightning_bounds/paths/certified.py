@@ -14,6 +14,7 @@ from lightning_bounds.graph.layers import as_layer
 from lightning_bounds.graph.operators import CASTS, RESHAPES
 from lightning_bounds.isolation.devices import float64_device, moved
 from lightning_bounds.paths.captured import CapturedPaths
+from lightning_bounds.paths.logits import require_logits
 from lightning_bounds.paths.margins import Evaluated, evaluate_examples, first_and_all
 from lightning_bounds.paths.shapes import PerShape
 from lightning_bounds.program.interpreter import Program
@@ -42,6 +43,7 @@ class _Rates:
     """How fast the differences between logits can change with the input, for one shape of example."""
 
     def __init__(self, paths: CapturedPaths, input_bound: float | None) -> None:
+        require_logits(paths)
         self.graph = paths.graph
         self._box: float | None = plain(input_bound) if paths.needs_box else None
         final = _final_linear_step(paths)

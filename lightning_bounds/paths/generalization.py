@@ -14,6 +14,7 @@ from lightning_bounds.graph.layers import as_layer
 from lightning_bounds.graph.nodes import Node
 from lightning_bounds.paths.captured import LN_10, CapturedPaths
 from lightning_bounds.paths.domains.norm import PathSums
+from lightning_bounds.paths.logits import require_logits
 from lightning_bounds.paths.margins import evaluate_examples, first_and_all
 from lightning_bounds.paths.shapes import PerShape
 from lightning_bounds.program.steps import Choice, Linear, Step
@@ -89,6 +90,7 @@ class GeneralizationBounds:
 
 def _with_path_norm(paths: CapturedPaths) -> CapturedPaths:
     paths.require(PathSums)
+    require_logits(paths)
     return paths
 
 

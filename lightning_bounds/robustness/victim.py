@@ -36,11 +36,12 @@ class _LastActivation(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Autograd refuses the tables that a model has cached during a validation in inference mode.
         args = [a.clone() if isinstance(a, Tensor) and a.is_inference() else a for a in args]
+        name, x = getattr(func, "__name__", ""), args[0] if args else (kwargs or {}).get("input")
+        before = x.clone() if name == "sigmoid_" and x is not None else x
         result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if args and name in ("softmax", "sigmoid"):
-            self._logits, self._result = args[0], result
-        elif args and name == "log" and args[0] is self._result:
+        if name in ("softmax", "special_softmax", "sigmoid", "sigmoid_", "special_expit"):
+            self._logits, self._result = before, result
+        elif name in ("log", "log_") and x is self._result:
             self._result = result
         return result
 
