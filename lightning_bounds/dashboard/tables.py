@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 # The headline keys on which a decision can turn.
 _DECISIVE = (
     *("class_gap/overall", "class_error/worst", "group_gap/worst", "subtask_gap/error", "loss_gap/overall"),
-    *("lipschitz/log10_upper", "lipschitz/log10_upper_on_box", "certified/accuracy", "robust/validation_risk"),
+    *("lipschitz/log10_upper", "lipschitz/log10_upper_on_box", "lipschitz_l2/log10_upper"),
+    *("certified/accuracy", "robust/validation_risk"),
     *("pac_bayes/error_upper", "error_bound/upper", "error_bound/robust_upper", "pruning/sparsity", "signal/chi"),
 )
 _FEW_KEYS, _FEW_CLASSES = 3, 5

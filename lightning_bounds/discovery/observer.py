@@ -100,7 +100,7 @@ class StepObserver(TorchFunctionMode):
         self.numbers = BatchNumbers(self.batch, batch)
         # The attributes that the step gave other tensors, with their values before and after it.
         self.reassigned: dict[Attribute, tuple[Any, Any]] = {}
-        self.in_metrics: set[Node] = set()  # What a torchmetrics object computes in its `update`.
+        self.in_metrics: set[Node] = set()  # What `log`, or a torchmetrics object's `update`, computes.
         self.declared_losses: list[Tensor] = []  # The numbers that the step returned, or logged as a loss.
         self.last_output: Node | None = None
         self.is_part_called = False
@@ -146,7 +146,13 @@ class StepObserver(TorchFunctionMode):
         given = dict(zip(("name", "value"), args, strict=False)) | kwargs
         if not torch.compiler.is_compiling() and "loss" in str(given.get("name")).lower():
             self.note_loss(given.get("value"))
-        log(*args, **kwargs)
+        self._keep_statistics(log, args, kwargs)
+
+    def _keep_statistics(self, function: Callable[..., None], args: Any, kwargs: Any) -> None:
+        earlier = len(self.values)
+        function(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            self.in_metrics.update(list(self.values)[earlier:])
 
     def note_loss(self, value: Any) -> None:
         """Take in what the step returns or logs as its loss."""
@@ -255,10 +261,7 @@ class StepObserver(TorchFunctionMode):
     def _update(self, metric: Metric, update: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
             self._unobserved(lambda: self._note_criterion(metric_call(metric, args, kwargs)))
-        earlier = len(self.values)
-        update(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            self.in_metrics.update(list(self.values)[earlier:])
+        self._keep_statistics(update, args, kwargs)
 
     def _before(self, module: nn.Module, arguments: Arguments) -> None:
         if module is self._part:

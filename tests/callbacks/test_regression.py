@@ -43,6 +43,7 @@ def accumulated(z, y, _):
 LOSSES = {
     "known": lambda z, y, _: mse_loss(z, y),
     "summed": lambda z, y, _: huber_loss(z, y, reduction="sum", delta=0.3),
+    "read in Python": lambda z, y, _: (loss := mse_loss(z, y), loss.item())[0],
     "hand-written": lambda z, y, _: ((z - y) ** 2).mean(),
     "divided by the size": lambda z, y, _: (z - y).abs().sum() / len(y),
     "weighted": lambda z, y, group: ((z - y)[:, 0].square() * (1 + group)).mean(),
@@ -56,6 +57,7 @@ def test_the_gap_is_in_the_steps_loss_of_each_example(name):
     monitor = measured(module := scored_by(LOSSES[name], net()), loaders(), ClassGapMonitor())
     assert_has(monitor.history[-1], gaps(LOSSES[name], module.net), 1e-4)
     assert "label" not in said(monitor)
+    assert name != "known" or "the gap is in `mse_loss`" in said(monitor)
 
 
 @pytest.mark.parametrize(
