@@ -248,15 +248,16 @@ class Maxima(Gate):
         second = high.where(high < top, floor).amax(1, keepdim=True).maximum(floor)
         second = top.where((high == top).sum(1, keepdim=True) > 1, second)
         level = (second - floor) / (top - floor).clamp(min=torch.finfo(high.dtype).tiny)
-        return torch.cat([self._leaders(x), level], 1)
+        leaders = self._leaders(x)
+        of_zero = [1 - leaders.sum(1, keepdim=True)] if self.has_relu else []
+        return torch.cat([leaders, *of_zero, level], 1)
 
     def lines(self, x: Box, choices: Tensor | None = None) -> Lines:
         assert self.rounding is not None
         choices = self.choices(x) if choices is None else choices
         low, high, floor = self._limits(x)
-        mixture = choices[:, :-1] if self.has_relu else choices[:, :-1] + torch.finfo(low.dtype).eps ** 2
-        total = mixture.sum(1, keepdim=True)
-        mixture = mixture / (total.clamp(min=1) if self.has_relu else total)
+        mixture = choices[:, :-1] + torch.finfo(low.dtype).eps ** 2
+        mixture = (mixture / mixture.sum(1, keepdim=True))[:, : low.shape[1]]
         level = floor + choices[:, -1:] * (self._largest(high) - floor)
         slope = (high - level).relu() / (high - low).masked_fill(high == low, 1.0)
         offset = level[:, 0] - (slope * low).sum(1)
