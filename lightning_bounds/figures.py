@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "alignment_by_epoch",
+    "certified_by_class",
     "class_errors",
     "class_gap_bars",
     "class_gap_by_epoch",
@@ -192,6 +193,33 @@ def class_gap_bars(history: Records) -> "Figure":
         panels[1].axvline(typical, color="0.3", linestyle="--")
         panels[1].set(xlabel=f"of {len(ranked):,}", yticks=[])
         panels[1].locator_params("x", nbins=2)
+    return figure
+
+
+def certified_by_class(history: Records) -> "Figure":
+    """Plot each class's latest accuracy: clean, under attack, and certified.
+
+    Args:
+        history: The `history` of a PathNormMonitor or a BoundsMonitor with a `certified_radius`.
+    Returns: Bars in front of each other, least certified class first. With more than 10 classes, the worst 10.
+    """
+    record = _records(history, "certified_accuracy", "PathNormMonitor with a `certified_radius`")[-1]
+    certified = group_of(record, "certified_accuracy")
+    names = sorted(certified, key=certified.__getitem__)[:MAX_LABELS]
+    subject = f"The {MAX_LABELS} least certified classes" if len(certified) > MAX_LABELS else "Accuracy by class"
+    figure = drawing.new_figure(len(names), f"{subject}, epoch {record['epoch']}")
+    axes = figure.subplots()
+    for group, colour, height, label in (
+        ("certified_clean_accuracy", "0.75", 0.8, "clean (measurement)"),
+        ("certified_attacked_accuracy", drawing.ORANGE, 0.6, "under attack (measurement)"),
+        ("certified_accuracy", drawing.BLUE, 0.4, "certified (bound)"),
+    ):
+        if shares := group_of(record, group):
+            widths = [100 * shares.get(name, np.nan) for name in names]
+            axes.barh(range(len(names)), widths, height, color=colour, label=label)
+    _label_classes(axes, record, names)
+    axes.set(xlabel="accuracy in percent", xlim=(0, 100))
+    drawing.legend_below(figure, axes, 2)
     return figure
 
 

@@ -9,11 +9,13 @@ from lightning_bounds.arguments import checked_names
 from lightning_bounds.classwise.gaps import ClassGaps
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.engine.options import PROBE_SIZE, Options
+from lightning_bounds.quantities.certified_threat import CertifiedThreat, InputRange
 from lightning_bounds.quantities.class_gap.groups import GroupBy, Grouping
 from lightning_bounds.quantities.class_gap.quantity import ClassGap, SubtaskWeights
 from lightning_bounds.quantities.correlation import Correlation
 from lightning_bounds.quantities.gap import Gap
 from lightning_bounds.quantities.paths import path_quantities
+from lightning_bounds.robustness.threat import PerChannel
 
 
 class BoundsMonitor(MeasuringCallback):
@@ -25,7 +27,7 @@ class BoundsMonitor(MeasuringCallback):
     Args:
         class_names, train_loader, probe_size, group_by, group_names, subtask_weights, ignore_index:
             As for `ClassGapMonitor`.
-        track_weights, certified_radius: As for `PathNormMonitor`.
+        track_weights, certified_radius, certified_effort, input_range, mean, std: As for `PathNormMonitor`.
         submodule, batch_fn, output_fn, prefix, on_unsupported, summary: As for `ClassGapMonitor`.
         every_n_epochs, every_n_train_steps, time_budget, show_images: Likewise.
     """
@@ -42,6 +44,10 @@ class BoundsMonitor(MeasuringCallback):
         ignore_index: int | None = None,
         track_weights: bool = True,
         certified_radius: float | None = None,
+        certified_effort: float = 1.0,
+        input_range: InputRange = "auto",
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
         output_fn: Callable[[Any], Tensor] | None = None,
@@ -55,7 +61,8 @@ class BoundsMonitor(MeasuringCallback):
     ) -> None:
         class_names = checked_names("class_names", class_names)
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)
-        paths = path_quantities(track_weights, certified_radius, class_names)
+        allowed = CertifiedThreat(certified_radius, certified_effort, input_range, mean, std)
+        paths = path_quantities(track_weights, allowed, class_names)
         super().__init__(Options.among(locals()), [Correlation(), *paths, Gap(self._class_gap)])
 
     @property

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.engine.options import Options
+from lightning_bounds.quantities.certified_threat import CertifiedThreat, InputRange
 from lightning_bounds.quantities.paths import path_quantities
+from lightning_bounds.robustness.threat import PerChannel
 
 
 class PathNormMonitor(MeasuringCallback):
@@ -20,7 +22,14 @@ class PathNormMonitor(MeasuringCallback):
         track_weights: Also bound and measure how far the outputs moved since the last measurement. This keeps one
             copy of the weights in host memory, and none in checkpoints.
         certified_radius: Also log the validation accuracy, overall and per class, that no change of the input up to
-            this l-infinity radius can undo.
+            this l-infinity radius can undo, beside that under attack, and a Lipschitz bound within that radius of a
+            few training examples.
+        certified_effort: Multiplies the limits on the work for that accuracy. At 1, a measurement takes at most about
+            100 seconds on one CPU core; at 0, only the bounds that hold for all inputs are used.
+        input_range: The lowest and highest value that an input may take, or None for no limit. "auto" is (0, 1) if
+            the training examples lie in that range, and no limit otherwise.
+        mean, std: Say that the network's input is `(raw - mean) / std`: a number, or one per channel. The radius and
+            the range are then in raw units.
         class_names: One name per class, in label order, for that accuracy.
         submodule, batch_fn, output_fn, prefix, on_unsupported, summary: As for `ClassGapMonitor`.
         every_n_epochs, every_n_train_steps, time_budget: Likewise.
@@ -31,6 +40,10 @@ class PathNormMonitor(MeasuringCallback):
         *,
         track_weights: bool = True,
         certified_radius: float | None = None,
+        certified_effort: float = 1.0,
+        input_range: InputRange = "auto",
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
         class_names: Iterable[str] | None = None,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
@@ -42,4 +55,5 @@ class PathNormMonitor(MeasuringCallback):
         summary: bool = True,
         time_budget: float | None = None,
     ) -> None:
-        super().__init__(Options.among(locals()), path_quantities(track_weights, certified_radius, class_names))
+        allowed = CertifiedThreat(certified_radius, certified_effort, input_range, mean, std)
+        super().__init__(Options.among(locals()), path_quantities(track_weights, allowed, class_names))

@@ -132,9 +132,11 @@ def _lipschitz(record: Record) -> Iterator[Finding]:
     if (certified := record.get("certified/accuracy")) is not None:
         clean = record.get("certified/clean_accuracy")
         text = f"{math.floor(1000 * certified) / 1000:.1%} of the examples are certified for the network run in float32"
+        if (attacked := record.get("certified/attacked_accuracy")) is not None:
+            text += f", {attacked:.1%} withstand an attack"
         text += "." if clean is None else f", and {clean:.1%} correct."
         is_vacuous = certified == 0
-        advice = "Lower `certified_radius`, or train with `path_norm_penalty`." * is_vacuous
+        advice = "Lower `certified_radius`, or train with `certified_loss` or `path_norm_penalty`." * is_vacuous
         yield Finding("certified_accuracy", text + " The certificate is vacuous." * is_vacuous, advice)
 
 

@@ -69,6 +69,8 @@ KEYS = (
     Key("lipschitz/log10_measured", "measurement", "log10 of the steepest slope found on training examples"),
     Key("lipschitz_l2/log10_upper", "bound", "log10 of the most that float32 logits change per unit of input, in l2"),
     Key("lipschitz_l2/log10_measured", "measurement", "log10 of the steepest l2 slope found on training examples"),
+    Key("lipschitz_local/log10_upper", "bound", "log10 of the largest possible slope near a few training examples"),
+    Key("lipschitz_local/log10_measured", "measurement", "log10 of the steepest slope found near the same examples"),
     Key("path_norm/log10_l1", "bound", "log10 of the l1 path-norm, a looser limit on the slope"),
     Key("path_norm/log10_l2", "diagnostic", "log10 of the l2 path-norm, a measure of the network's complexity"),
     Key("path_metric/log10_upper", "bound", "log10 of the distance in paths since the last measurement"),
@@ -79,6 +81,7 @@ KEYS = (
     Key("output_change/box", "measurement", "the bound on the logits' move holds for inputs with no entry above this"),
     Key("output_change/log10_measured", "measurement", "log10 of how far the logits moved since the last measurement"),
     Key("certified/accuracy", "bound", "validation accuracy that no attack within the radius can lower, in float32"),
+    Key("certified/attacked_accuracy", "measurement", "validation accuracy under attack; a stronger one may lower it"),
     Key("certified/clean_accuracy", "measurement", "validation accuracy without an attack"),
     Key("pruning/sparsity", "measurement", "share of the prunable weights that is gone"),
     Key("pruning/log10_output_change_upper", "bound", "log10 of how far a pruning step can have moved the logits"),
@@ -123,6 +126,8 @@ KEYS = (
     Key("lipschitz_log10_growth/<layer>", "diagnostic", "log10 of the factor by which a layer raises the bound"),
     Key("lipschitz_l2_log10_growth/<layer>", "diagnostic", "log10 of the factor by which a layer raises the l2 bound"),
     Key("certified_accuracy/<class>", "bound", "certified accuracy of one class, for the network run in float32"),
+    Key("certified_attacked_accuracy/<class>", "measurement", "one class's validation accuracy under attack"),
+    Key("certified_clean_accuracy/<class>", "measurement", "one class's validation accuracy without an attack"),
     Key("cross_layer_alignment/<pair>", "diagnostic", "alignment (debiased CKA) of one pair of layers; 0 is chance"),
     Key("cross_layer_pearson/<pair>", "diagnostic", "signed correlation of one pair"),
     Key("within_layer_correlation/<layer>", "diagnostic", "absolute cosine between one layer's units"),
@@ -160,6 +165,8 @@ NEVER_BELOW = (
     ("pruning/log10_output_change_upper", "pruning/log10_output_change_measured"),
     ("pac_bayes/error_upper", "pac_bayes/error_measured"),
     ("certified/clean_accuracy", "certified/accuracy"),
+    ("certified/attacked_accuracy", "certified/accuracy"),
+    ("lipschitz_local/log10_upper", "lipschitz_local/log10_measured"),
 )
 _DETAILS = {key.name.partition("/")[0]: key for key in KEYS if not key.is_headline}
 _LOADER = re.compile(r"loader(\d+)_")

@@ -22,7 +22,15 @@ _TOGETHER = {
         "pruning/log10_output_change_upper",
         "pruning/log10_output_change_measured",
     ),
-    "Clean accuracy above certified accuracy": ("certified/accuracy", "certified/clean_accuracy"),
+    "Local Lipschitz bound above measured slope (log10)": (
+        "lipschitz_local/log10_upper",
+        "lipschitz_local/log10_measured",
+    ),
+    "Clean accuracy above attacked above certified": (
+        "certified/accuracy",
+        "certified/attacked_accuracy",
+        "certified/clean_accuracy",
+    ),
     "PAC-Bayes bound above measured error": ("pac_bayes/error_upper", "pac_bayes/error_measured"),
     "PAC-Bayes bound, and the prior's own": ("pac_bayes/error_upper", "pac_bayes/prior_error_upper"),
 }

@@ -19,6 +19,8 @@ from lightning_bounds.robustness.threat import Threat
 
 # The work for each example: on the box before one gate, and on the gradients.
 ALLOWANCE = 1 << 26
+# Boxes are tightened only if doing so everywhere takes at most this many allowances.
+_TOO_LARGE = 32
 
 
 def local_bounds(paths: CapturedPaths, examples: Examples, allowance: float = ALLOWANCE) -> Tensor:
@@ -26,7 +28,10 @@ def local_bounds(paths: CapturedPaths, examples: Examples, allowance: float = AL
     with plain_arithmetic(paths):
         network = LayeredNetwork(paths, widest_float(examples.moving.device), {})
         paths.require_finite_weights()
-        can_tighten = full_work(network) <= 32 * allowance
+        can_tighten = full_work(network) <= _TOO_LARGE * allowance
+        if full_work(network) > _TOO_LARGE**2 * allowance and not paths.needs_box:
+            # Intervals leave every gate of such a network open.
+            return torch.full((len(examples),), paths.log10_lipschitz_bound(None), dtype=torch.float64, device=HOST)
         found = []
         for first in range(0, len(examples), network.batch_size):
             given = examples.take(slice(first, first + network.batch_size)).given(network)
@@ -47,7 +52,7 @@ def _least_bound(network: LayeredNetwork, state: State, allowance: float) -> Ten
         bits = torch.arange(2 ** (outputs - 1), device=network.device)[:, None] // places % 2
         signs = ones - 2 * bits
         bounds = _gradient_norms(network, state, signs, torch.zeros_like(signs)).amax(1)
-    elif outputs <= rows and outputs**2 <= 16 * BATCH_ENTRIES:
+    elif outputs <= rows and outputs**2 <= 8 * BATCH_ENTRIES:
         each = ones[0].diag()
         bounds = _gradient_norms(network, state, each, torch.zeros_like(each)).sum(1)
     else:
@@ -66,7 +71,7 @@ def _pieces(count: int, size: int) -> Iterator[slice]:
 def _gradient_norms(network: LayeredNetwork, state: State, centre: Tensor, radius: Tensor) -> Tensor:
     """(examples, rows): limits on the l1 norm of the gradient, for weights `centre +- radius` on the outputs."""
     at_once = max(
-        1, BATCH_ENTRIES // 4 // max(layer.cost if layer in network.gates else layer.size for layer in network.layers)
+        1, BATCH_ENTRIES // 8 // max(layer.cost if layer in network.gates else layer.size for layer in network.layers)
     )
     norms = centre.new_empty(len(state.boxes[network.input].low), len(centre))
     for examples in _pieces(len(norms), max(1, at_once // len(centre))):

@@ -13,7 +13,9 @@ from lightning_bounds.local.layers.gates import Gate, Lines
 from lightning_bounds.local.rounding import Rounding
 
 # The most entries in the boxes of a batch of examples, and in one tensor of coefficients, unless one row has more.
-BATCH_ENTRIES = 1 << 20
+BATCH_ENTRIES = 1 << 21
+# Calling a layer takes about as long as touching this many entries.
+_CALLS = 1 << 16
 
 
 class Objective(NamedTuple):
@@ -132,7 +134,7 @@ class Passes:
                 continue
             if seen is not None:
                 seen[layer] = coefficients
-            self.work += bound.numel() * (layer.size if by_intervals else layer.cost)
+            self.work += _CALLS + bound.numel() * (layer.size if by_intervals else layer.cost)
             if by_intervals and (layer is not start or isinstance(layer, Gate)):
                 bound = bound + boxes[layer].least(coefficients, rounding)
             elif isinstance(layer, Gate):

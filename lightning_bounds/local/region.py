@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -21,6 +22,11 @@ class Ball(Box):
     example: Tensor = None  # type: ignore[assignment]
     distance: Tensor = None  # type: ignore[assignment]
 
+    @cached_property
+    def magnitude(self) -> Tensor:
+        """A part of the ball need not hold the example, which its bounds compute with too."""
+        return torch.maximum(-self.low, self.high).maximum(self.example.abs())
+
     def take(self, rows: Rows) -> "Ball":
         return Ball(self.low[rows], self.high[rows], None, self.example[rows], self.distance[rows])
 
@@ -31,9 +37,7 @@ class Ball(Box):
         dual = dot(coefficients, self.example) + (coefficients * offsets).sum(2) + slack
         if rounding is not None:
             share = 4 * rounding.of_dot(self.low.shape[1])
-            dual = dual - share * (
-                dot(coefficients.abs(), self.magnitude + self.example.abs()) + self.distance**2 / step
-            )
+            dual = dual - share * (dot(coefficients.abs(), 2 * self.magnitude) + self.distance**2 / step)
         return torch.maximum(dual, super().least(coefficients, rounding))
 
     def offsets(self, coefficients: Tensor) -> tuple[Tensor, Tensor]:

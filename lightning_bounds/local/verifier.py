@@ -1,6 +1,6 @@
 """Decides for each example whether any allowed change makes a classifier wrong, cheapest method first."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.inputs import tensors_in
 from lightning_bounds.isolation.devices import has_float64
 from lightning_bounds.isolation.model import full_precision, untouched
 from lightning_bounds.local.examples import Examples
@@ -21,7 +22,7 @@ from lightning_bounds.local.region import lowest_point
 from lightning_bounds.local.splitting import ASCENT_STEPS, Splitting
 from lightning_bounds.local.tightening import full_work, tightened
 from lightning_bounds.paths.captured import CapturedPaths
-from lightning_bounds.robustness.attack import Attack
+from lightning_bounds.robustness.attack import RESTARTS, STEPS, Attack
 from lightning_bounds.robustness.victim import Victim, differentiating
 from lightning_bounds.targets.labels import class_labels, classification
 
@@ -91,6 +92,7 @@ class Verifier:
     """Certifies batches for a model captured up to its logits, with the weights as they are when it is made.
 
     `effort` multiplies the counts that limit the work on each example. `note` says why it has given up, if it has.
+    Once splitting has used up the `splitting_allowance`, that method stops after its attack.
     """
 
     def __init__(self, network: Network, paths: CapturedPaths, effort: float = 1.0, parts: int = PARTS) -> None:
@@ -105,6 +107,7 @@ class Verifier:
         self._is_too_large = self._full_work > _TOO_LARGE * self._allowance
         self._trials = _TRIALS if self._full_work > _COSTLY * self._allowance else 0
         self.note: str | None = None
+        self.batch_size, self.splitting_allowance = self._fast.batch_size, math.inf
 
     @cached_property
     def _precise(self) -> LayeredNetwork:
@@ -123,7 +126,7 @@ class Verifier:
         labels = class_labels(targets).to(self._fast.device)
         if len(labels) != len(examples):
             raise CannotMeasureError(f"Got {len(labels)} targets for {len(examples)} examples; each needs exactly one.")
-        size, found = 8 * self._fast.batch_size, []
+        size, found = 4 * self.batch_size, []
         for first in range(0, len(examples), size):
             with plain_arithmetic(self._paths):
                 some = examples.take(slice(first, first + size))
@@ -136,10 +139,13 @@ class Verifier:
         return Verdicts(is_certified, is_broken, points, self.note)
 
     def _victim(self, examples: Examples) -> Victim:
-        function: Callable[..., Any] = self._network.function
-        if self._paths.graph.dropped_activation == "log_sigmoid":
-            return Victim(lambda *a, **k: function(*a, **k).exp(), examples.inputs, are_probabilities=True)
-        return Victim(function, examples.inputs)
+        are_logarithms = self._paths.graph.dropped_activation == "log_sigmoid"
+
+        def scores(*args: Any, **kwargs: Any) -> Tensor:
+            output = next(x for x in tensors_in(self._network.function(*args, **kwargs)) if x.is_floating_point())
+            return output.exp() if are_logarithms else output
+
+        return Victim(scores, examples.inputs, are_probabilities=are_logarithms)
 
     def _model_logits(self, examples: Examples, points: Tensor) -> Tensor:
         with untouched(self._network.root), full_precision():
@@ -172,10 +178,14 @@ class Verifier:
 
         for some in _batches(rows, self._fast.batch_size):
             self._first_bounds(batch, some, method)
-        if method == "intervals" or self._is_too_large:
+        if method == "intervals":
             return
         if len(failed := left()):
             self._confirm(batch, failed, batch.suspects[failed])
+        if self._is_too_large:
+            if method == "splitting" and not self._trials and len(failed := left()):
+                self._attack(batch, failed)
+            return
         if len(near := left(_NEAR_MISS)) and (precise := self._precise) is not self._fast:
             for some in _batches(near, precise.batch_size):
                 given = batch.examples.take(some).given(precise)
@@ -184,7 +194,10 @@ class Verifier:
             self._attack(batch, failed)
             has_few_inputs = self._fast.input.size <= _FEW_INPUTS
             for some in _batches(left(torch.inf if has_few_inputs else _WORTH_SPLITTING), self._fast.batch_size):
-                self._split(batch, some, has_few_inputs)
+                if self.splitting_allowance > 0:
+                    before = self.work
+                    self._split(batch, some, has_few_inputs)
+                    self.splitting_allowance -= self.work - before
 
     def _first_bounds(self, batch: _Batch, rows: Tensor, method: Method) -> None:
         network = self._fast
@@ -233,6 +246,7 @@ class Verifier:
             ).requires_grad:
                 return
             result = Attack().run(victim, batch.labels[rows], examples.inner_radii, examples.threat)
+        self._fast.work += 3 * STEPS * RESTARTS * len(rows) * self._fast.row_cost(self._fast.output)
         broken = rows[~result.is_robust]
         batch.is_broken[broken], batch.points[broken] = True, result.points[~result.is_robust]
 

@@ -65,10 +65,7 @@ class _Rates:
         if self._rows is not None:
             classes, positions = labels.unique(return_inverse=True)
             rates = torch.cdist(self._rows[classes], self._rows, p=1)[positions] + 1e-14 * rates
-        # The model runs in its own precision, so a lead within its rounding certifies nothing.
-        rounding = 16 * torch.finfo(self.graph.outputs[0].dtype or torch.float32).eps
-        size = evaluated.logits.nan_to_num(neginf=0.0).abs().amax(1, keepdim=True)
-        leads = (evaluated.leads - rounding * size).to(rates)
+        leads = evaluated.leads_beyond_rounding(self.graph).to(rates)
         log_radii = torch.where(leads > 0, leads.log() - rates.log() - self._log_scale, -torch.inf)
         radii = log_radii.amin(1).exp() * (1 - 1e-9)
         if self._box is None:
@@ -126,7 +123,7 @@ def certified_radii(model: nn.Module, inputs: Any, targets: Tensor, *, input_bou
 
     The radius is the least, over the other classes c, of `(f_y - f_c) / L_yc`. With a final linear layer,
     `L_yc = sum_j abs(W_yj - W_cj) S_j` for the sensitivities S of its inputs; otherwise `S_y + S_c`. A model that
-    needs `input_bound` is certified only as far as that box reaches.
+    needs `input_bound` is certified only as far as that box reaches. On an ordinary network, `certify` proves far more.
 
     Only the first floating-point input may move; its shape and the other inputs stay fixed. The class is the argmax of
     the logits, before any final softmax or sigmoid and in exact arithmetic: a lead within the model's rounding at the
@@ -169,8 +166,8 @@ def certified_accuracy(
 ) -> CertifiedAccuracy:
     """The share of the examples whose `certified_radii` exceed `radius`. A lower bound on the accuracy under attack.
 
-    Each shape of example, and each value of the non-tensor arguments, is bounded separately. Data with more than 100
-    such kinds of batch are refused.
+    On an ordinary network, `certify` proves far more. Each shape of example, and each value of the non-tensor
+    arguments, is bounded separately. Data with more than 100 such kinds of batch are refused.
 
     Args:
         model: A classifier made of supported operators.

@@ -30,6 +30,11 @@ class Evaluated:
         own = self.logits.gather(1, self.labels[:, None])
         return (own - self.logits).scatter(1, self.labels[:, None], torch.inf)
 
+    def leads_beyond_rounding(self, graph: Graph) -> Tensor:
+        """The model runs in its own precision, so a lead within its rounding certifies nothing."""
+        rounding = 16 * torch.finfo(graph.outputs[0].dtype or torch.float32).eps
+        return self.leads - rounding * self.logits.nan_to_num(neginf=0.0).abs().amax(1, keepdim=True)
+
 
 def evaluate_examples(network: Network, single: Graph, inputs: Any, targets: Tensor) -> Iterator[Evaluated]:
     """The logits of a batch, in chunks. `single` is the captured graph, up to the logits, of one such example."""

@@ -11,6 +11,8 @@ from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
 from lightning_bounds.paths.growth import Growth
 from lightning_bounds.quantities.certification import Certification
+from lightning_bounds.quantities.certified_threat import CertifiedThreat
+from lightning_bounds.quantities.local_lipschitz import LocalLipschitz
 from lightning_bounds.quantities.movement import Movement
 from lightning_bounds.robustness.slope import steepest_slopes
 from lightning_bounds.spectral.bound import l2_bound
@@ -142,12 +144,10 @@ class MeasuredSlope(Quantity):
         return Reading(dict(zip(self.keys, steepest_slopes(chunks, measurement.shapes.of_points.graph), strict=True)))
 
 
-def path_quantities(
-    track_weights: bool, certified_radius: float | None, class_names: Iterable[str] | None
-) -> list[Quantity]:
+def path_quantities(track_weights: bool, allowed: CertifiedThreat, class_names: Iterable[str] | None) -> list[Quantity]:
     quantities = [LipschitzBound(), PathNorm(), L2LipschitzBound(), MeasuredSlope()]
     if track_weights:
         quantities.append(Movement())
-    if certified_radius is not None:
-        quantities.append(Certification(certified_radius, class_names))
+    if allowed.is_wanted:
+        quantities += [Certification(allowed, class_names), LocalLipschitz(allowed)]
     return quantities

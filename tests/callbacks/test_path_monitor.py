@@ -10,7 +10,14 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from lightning_bounds import BoundsMonitor, MonitorWarning, PathNormMonitor, certified_accuracy, log10_path_metric_bound
+from lightning_bounds import (
+    BoundsMonitor,
+    MonitorWarning,
+    PathNormMonitor,
+    certified_accuracy,
+    certify,
+    log10_path_metric_bound,
+)
 from tests.helpers.harness import TRAIN, VAL, Classifier, assert_has, fit, mlp, said
 from tests.helpers.models import Function
 
@@ -58,12 +65,12 @@ def test_movement_is_measured_where_it_has_no_bound(front):
 def test_certified_accuracy(schedule):
     module, monitor = Classifier(), PathNormMonitor(certified_radius=0.1, class_names=["a", "b", "c"], **schedule)
     fit(module, monitor)
-    expected = certified_accuracy(module.net, [VAL.tensors], 0.1)
-    assert 0 < expected.overall < expected.clean
-    per_class = {
-        f"certified_accuracy/{name}": value for name, value in zip("abc", expected.per_class.tolist(), strict=True)
-    }
-    assert_has(monitor.history[-1], {"certified/accuracy": expected.overall, **per_class})
+    x, labels = VAL.tensors
+    flags = certify(module.net, x, labels, 0.1, method="splitting").is_certified.double()
+    by_paths = certified_accuracy(module.net, [VAL.tensors], 0.1)
+    assert 0 < by_paths.overall < flags.mean() < by_paths.clean
+    per_class = {f"certified_accuracy/{name}": float(flags[labels == index].mean()) for index, name in enumerate("abc")}
+    assert_has(monitor.history[-1], {"certified/accuracy": float(flags.mean()), **per_class})
 
 
 def test_outputs_that_are_not_the_scored_logits_are_not_certified():

@@ -23,6 +23,8 @@ def history(classes, layers, epochs):
             for split, error in (("train", 0.1), ("validation", 0.1 + gap)):
                 record |= {f"class_error_{split}/{name}": error, f"class_examples_{split}/{name}": 1200 * error}
                 record |= {f"class_confusion_{split}/{name} → class 1": error / 2} if name in names[:8] else {}
+            for kind, accuracy in (("", 0.5 - gap), ("attacked_", 0.7), ("clean_", 0.9)):
+                record[f"certified_{kind}accuracy/{name}"] = accuracy
         for layer in range(layers):
             record[f"lipschitz_log10_growth/block{layer}"] = 3.0 if layer == layers // 2 else generator.random()
             record[f"lipschitz_l2_log10_growth/block{layer}"] = layer % 3 - 0.5
@@ -62,6 +64,9 @@ def test_the_figures_show_the_historys_numbers():
     assert every.images[0].get_array().shape == (1000, 4)
     for name, row in zip(labels(top), top.images[0].get_array(), strict=True):
         assert "…" in name or row.tolist() == [100 * record[f"class_gap_error/{name}"] for record in records]
+    certified = figures.certified_by_class(records).axes[0]
+    assert labels(certified)[0] == "class 1"
+    assert [bars[0].get_width() for bars in certified.containers] == pytest.approx([90, 70, 10])
     bars = figures.class_gap_bars(records).axes[0]
     assert (labels(bars)[0], bars.patches[0].get_width(), bars.patches[0].get_hatch()) == ("class 1", 40, "//")
     assert bars.collections[0].get_segments()[0][:, 0] == pytest.approx([30, 45])

@@ -11,6 +11,7 @@ import torchvision
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import benchmark_certify
 import benchmark_fixed_cost
 import benchmark_import
 import benchmark_overhead
@@ -81,6 +82,15 @@ def test_certify(run, tmp_path):
     assert float(plain["certified (%)"]) < float(penalised["certified (%)"]) <= float(penalised["under attack (%)"])
     assert plain["broken at own radius"] == penalised["broken at own radius"] == "0"
     assert (tmp_path / "out/certified.png").exists()
+    *_, penalised, trained = csv.DictReader((tmp_path / "out/within_range.csv").read_text("utf-8").splitlines())
+    assert float(trained["by intervals (%)"]) <= float(trained["certified (%)"]) <= float(trained["under attack (%)"])
+    assert float(trained["certified (%)"]) > float(penalised["certified (%)"])
+
+
+def test_the_certification_benchmark(run):
+    intervals, linear, splitting, *_ = run(benchmark_certify.benchmark_certify, "certified", "--quick", "true")
+    counts = [int(row["certified"]) for row in (intervals, linear, splitting)]
+    assert 0 < counts[0] <= counts[1] <= counts[2] <= int(splitting["not broken"])
 
 
 def test_prune(run):
