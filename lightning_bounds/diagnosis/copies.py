@@ -17,6 +17,10 @@ from lightning_bounds.diagnosis.significance import FALSE_ALARM_RATE, binomial_t
 # Where a larger share of the training examples repeats an earlier one, repeats are part of the data.
 _COMMON_REPEATS = 0.1
 _PROFILES_COMPARED = 1000
+# An input that training has this often, and validation too, is frequent. One or two are placeholders, such as a blank
+# image or a row of defaults. More are the head of a distribution whose tail also repeats by chance.
+_FREQUENT = 3
+_PLACEHOLDERS = 2
 
 
 def _log_chance_of_equality(profiles: Profiles) -> float:
@@ -40,20 +44,24 @@ def are_repeats_natural(train: Scores, profiles: Profiles | None, examples: int)
 def _chance_of_so_many_shared(train: Scores, held_out: Scores) -> float:
     """Of the inputs that occur exactly twice, a random split puts a known share into both splits."""
     labels = np.concatenate([train.label, held_out.label]) - UNKNOWN
-    _, first, inputs, counts = np.unique(
-        np.concatenate([train.fingerprint, held_out.fingerprint]),
-        return_index=True,
-        return_inverse=True,
-        return_counts=True,
+    _, inputs, counts = np.unique(
+        np.concatenate([train.fingerprint, held_out.fingerprint]), return_inverse=True, return_counts=True
     )
-    twice, in_training = counts == 2, np.bincount(inputs[: len(train)], minlength=len(counts))
-    sizes = np.bincount(labels)
+    rows = np.flatnonzero(counts[inputs] == 2)
+    if not len(rows):
+        return 1.0
+    pairs = rows[inputs[rows].argsort()].reshape(-1, 2)
+    # A stratified probe takes another share of each class, and the two examples may have different labels.
+    sizes, (first, second) = np.bincount(labels), labels[pairs].T
     trained = np.bincount(labels[: len(train)], minlength=len(sizes))
-    # Equal inputs may have different labels, and so be split like the data as a whole.
-    by_class = 2 * trained * (sizes - trained) / np.maximum(sizes * (sizes - 1), 1)
-    chances = np.maximum(by_class, 2 * len(train) * len(held_out) / (len(labels) * (len(labels) - 1)))
-    rate = float(chances[labels[first[twice]]].mean()) if twice.any() else 1.0
-    return binomial_tail(int((in_training[twice] == 1).sum()), int(twice.sum()), rate)
+    ways = trained[first] * (sizes - trained)[second] + trained[second] * (sizes - trained)[first]
+    chances = ways / (sizes[first] * (sizes[second] - (first == second)))
+    return binomial_tail(int(((pairs < len(train)).sum(1) == 1).sum()), len(pairs), float(chances.mean()))
+
+
+def _frequent_inputs(train: Scores, held_out: Scores) -> Integers:
+    inputs, counts = np.unique(train.fingerprint, return_counts=True)
+    return np.asarray(np.intersect1d(inputs[counts >= _FREQUENT], held_out.fingerprint))
 
 
 def _contradicted(train: Scores) -> Mask:
@@ -79,7 +87,10 @@ def equal_inputs(evidence: Evidence, level: float) -> Iterator[Weighed]:
     is_contradicted = _contradicted(train)
     if not is_copy.any() and not is_contradicted.any():
         return
-    is_natural = are_repeats_natural(train, evidence.train.profiles, len(train) + len(held_out))
+    frequent = _frequent_inputs(train, held_out)
+    is_natural = len(frequent) > _PLACEHOLDERS
+    is_natural |= are_repeats_natural(train, evidence.train.profiles, len(train) + len(held_out))
+    is_contradicted &= ~np.isin(train.fingerprint, frequent)
     if is_contradicted.any() and not is_natural:
         classes = _classes(train.label[is_contradicted])
         text = (
@@ -89,13 +100,23 @@ def equal_inputs(evidence: Evidence, level: float) -> Iterator[Weighed]:
         advice = "Keep one of each, with the right label."
         finding = Finding("label_noise", text, advice, classes, "train", record.positions(is_contradicted))
         yield finding, float(is_contradicted.mean() / 2)
+    if is_natural:
+        is_explained = is_copy & (_chance_of_so_many_shared(train, held_out) > level)
+    else:
+        is_explained = is_copy & np.isin(held_out.fingerprint, frequent)
+    copies = f"of {len(held_out):,} {word} examples have exactly the input of a training example"
+    if is_explained.any():
+        text = (
+            f"{is_explained.sum():,} {copies}, which chance can explain: either some inputs are common, or rows were "
+            "repeated before the split."
+        )
+        advice = "If rows were repeated, as by oversampling, split the data first."
+        examples = tuple(sorted(held_out_record.positions(is_explained)))
+        yield Finding("equal_inputs", text, advice, (), evidence.held_out.name, examples), 0.0
+    is_copy &= ~is_explained
     if not is_copy.any():
         return
-    text = f"{is_copy.sum():,} of {len(held_out):,} {word} examples have exactly the input of a training example"
-    if is_natural and _chance_of_so_many_shared(train, held_out) > level:
-        text += ", which chance can explain: either few inputs are possible, or rows were repeated before the split."
-        yield Finding("equal_inputs", text, "If rows were repeated, split the data first."), 0.0
-        return
+    text = f"{is_copy.sum():,} {copies}"
     text += ", more than the repeats within each split explain." if is_natural else "."
     text += evidence.unseen(evidence.train, evidence.held_out)
     advice = f"Remove them from one split, since they make the {word} error read low. Look for near copies too."

@@ -166,6 +166,35 @@ def test_naturally_equal_rows_are_neither(levels):
         assert named(last(train, held_out, [1])) == []
 
 
+def test_a_placeholder_is_no_leakage_and_hides_none():
+    train, held_out = splits([700] * 2, 300)
+    train.inputs[::50] = held_out.inputs[::50] = 0
+    assert named(last(train, held_out, [1])) == []
+    held_out.inputs[7], held_out.summaries = train.inputs[3], None
+    found = {finding.kind: finding.examples for finding in last(train, held_out, [1])}
+    assert (found["leakage"], found["equal_inputs"]) == ((7,), tuple(range(0, 600, 50)))
+
+
+def test_popular_items_with_continuous_features_are_no_leakage():
+    items, popularity = np.random.default_rng(0).normal(size=(100_000, 8)), np.arange(20, 100_020) ** -0.8
+    for seed in range(5):
+        train, held_out = splits([700] * 2, 300, seed=seed)
+        for split in (train, held_out):
+            split.inputs[:] = split.generator.choice(items, len(split.inputs), p=popularity / popularity.sum())
+        assert named(last(train, held_out, [1])) == []
+
+
+def test_natural_pairs_with_two_labels_are_no_leakage_under_a_stratified_probe():
+    train, held_out = splits([600, 600], [5400, 60])
+    # Each input of the small class also occurs in the large one, of which the probe has a tenth.
+    partners = train.generator.permutation(6000)[:660]
+    large = np.zeros((6000, 8))
+    large[:, 0] = np.arange(6000)
+    train.inputs[:] = np.concatenate([large[:600], large[partners[:600]]])
+    held_out.inputs[:] = np.concatenate([large[600:], large[partners[600:]]])
+    assert "leakage" not in dict(named(last(train, held_out, [1])))
+
+
 def test_copies_among_naturally_equal_rows_are_leakage():
     train, held_out = splits([700] * 2, 300)
     for split in (train, held_out):
