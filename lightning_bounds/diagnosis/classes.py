@@ -18,6 +18,8 @@ _FEW_TO_JUDGE = 10
 # "Much more error" is this much more than the typical class's, and at least half as much again.
 _MUCH_MORE = 0.1
 
+_REWEIGHT = "sample them more often or weight them in the loss"
+
 
 def _typical_sizes(sizes: Floats) -> Floats:
     """The other classes' median size or, in a long tail where most classes are tiny, their mean."""
@@ -62,7 +64,7 @@ def _about(evidence: Evidence, kind: str, classes: tuple[int, ...], text: str, a
 
 def rare_classes(evidence: Evidence, level: float) -> Iterator[Weighed]:
     """Classes that training lacks, that are too small to be learnt well, or that have too few examples to judge."""
-    sizes, held_out, harm = evidence.class_sizes, evidence.held_out, _harm(evidence)
+    sizes, held_out, harm = evidence.distinct_sizes, evidence.held_out, _harm(evidence)
     is_absent = (sizes == 0) & (held_out.examples > 0)
     if absent := tuple(np.flatnonzero(is_absent).tolist()):
         text = f"{held_out.examples[is_absent].sum():,.0f} {held_out.word} examples and none in training"
@@ -72,12 +74,15 @@ def rare_classes(evidence: Evidence, level: float) -> Iterator[Weighed]:
     is_rare = (sizes > 0) & is_small(sizes) & ((sizes < _FEW_TO_LEARN) | _is_surely_worse(held_out, level))
     for classes, weight in grouped(np.flatnonzero(is_rare), harm):
         chosen, typical = list(classes), _typical_sizes(sizes)[classes[0]]
-        text = f"{'only' if len(classes) == 1 else 'at most'} {sizes[chosen].max():,.0f} training examples"
+        count, is_repeated = round(sizes[chosen].max()), (sizes != evidence.class_sizes)[chosen].any()
+        text = f"{'only' if len(classes) == 1 else 'at most'} {count:,}{' distinct' * bool(is_repeated)}"
+        text += f" training example{'s' * (count != 1)}"
         text += f" where others have about {typical:,.0f}"
         if judged := held_out.examples[chosen].sum():
             text += f", with {held_out.errors[chosen].sum() / judged:.0%} error on {judged:,.0f} in {held_out.word}"
             text += _taken_for(evidence, classes)
-        advice = "Collect more examples. Until then, sample them more often or weight them in the loss."
+        remedy = "augment them, since repeats add nothing new" if is_repeated else _REWEIGHT
+        advice = f"Collect more examples. Until then, {remedy}."
         yield _about(evidence, "rare_class", classes, text, advice), weight
     is_few = held_out.examples < _FEW_TO_JUDGE
     is_unjudged = is_few & (sizes > 0) & ~is_rare & (is_small(held_out.examples) | _is_always_wrong(evidence))

@@ -63,7 +63,7 @@ class Diagnosis:
         if evidence.epochs is not None:
             course.extend_curve(Point(evidence.epochs, *evidence.overall_errors))
         noise = list(label_noise(evidence, course, LABEL_NOISE_FACTOR * level))
-        small = set(np.flatnonzero(is_small(evidence.class_sizes)).tolist())
+        small = set(np.flatnonzero(is_small(evidence.distinct_sizes)).tolist())
         noisy = {mixup.label for mixup in course.mixups}
         inputs = self._input_shift(evidence, level / 2)
         shifts = list(shift(evidence, course, inputs, level / 2, small=small, noisy=noisy))

@@ -1,18 +1,21 @@
 """All that one measurement gives the diagnosis, and the pieces of sentences that findings share."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from lightning_bounds.diagnosis.examples import ExampleRecord, Floats, Integers
+from lightning_bounds.diagnosis.examples import ExampleRecord, Floats, Integers, Mask, is_oversampled
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.diagnosis.significance import median_of_others
 
 _NAMED_CLASSES = 5
 # Of each kind, this many classes get a finding of their own. The others share one.
 OWN_FINDINGS = 4
+# With fewer training examples than this for each number in an input, a single pass can memorise many of them.
+_EXAMPLES_PER_FEATURE = 4
 
 # A finding, and the share of the examples that it affects.
 Weighed = tuple[Finding, float]
@@ -102,6 +105,27 @@ class Evidence:
     @cached_property
     def gaps(self) -> Floats:
         return self.held_out.rates - self.train.rates
+
+    @cached_property
+    def oversampled(self) -> Mask:
+        """Which examples of the training record are mere repeats."""
+        assert self.train.record is not None
+        assert self.held_out.record is not None
+        return is_oversampled(self.train.record.latest.fingerprint, self.held_out.record.latest.fingerprint)
+
+    @cached_property
+    def distinct_sizes(self) -> Floats:
+        """The `class_sizes`, but the number of distinct examples for a class that mostly consists of repeats."""
+        assert self.train.record is not None
+        distinct = np.bincount(self.train.record.latest.label[~self.oversampled], minlength=len(self.gaps))
+        examples = np.bincount(self.train.record.latest.label, minlength=len(self.gaps))
+        return np.where(2 * distinct < examples, distinct, self.class_sizes)
+
+    @cached_property
+    def may_memorise_at_once(self) -> bool:
+        """Whether the examples are so few for their size that overfitting can leave a gap after one pass."""
+        shape, size = None if self.train.profiles is None else self.train.profiles.shape, self.train.size
+        return shape is not None and size is not None and size < _EXAMPLES_PER_FEATURE * math.prod(shape)
 
     @cached_property
     def shares(self) -> Floats:

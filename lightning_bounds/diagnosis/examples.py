@@ -43,6 +43,17 @@ def occurrences(values: Integers) -> Integers:
     return found
 
 
+def is_oversampled(train: Integers, held_out: Integers) -> Mask:
+    """Given hashes of the inputs: the training examples that repeat an earlier one which validation does not have.
+
+    They are no further evidence, and a test that counted them would raise false alarms.
+
+    >>> is_oversampled(np.array([7, 7, 3, 3]), np.array([3])).tolist()
+    [False, True, False, False]
+    """
+    return np.asarray((occurrences(train) > 0) & ~np.isin(train, held_out) & (train != UNKNOWN))
+
+
 def places_in(known: Integers, wanted: Integers) -> Integers:
     """Where each wanted value stands among the known ones, or `UNKNOWN`."""
     if not len(known):
@@ -119,6 +130,9 @@ class ExampleRecord:
         rivals[rows, slot] = scores.rival
         new_loss = scores.loss.astype(np.float64).clip(max=_LARGEST_LOSS)
         return cls(scores, measurements + 1, loss + new_loss, probability + np.exp(-new_loss.clip(0)), rivals, sums)
+
+    def __getitem__(self, rows: Mask) -> "ExampleRecord":
+        return ExampleRecord(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @cached_property
     def suspicion(self) -> Floats:

@@ -34,7 +34,10 @@ def overfitting(evidence: Evidence, course: Course, level: float, explained: Col
     train, held_out, gaps = evidence.train, evidence.held_out, evidence.gaps
     counts = held_out.errors, held_out.examples, train.errors, train.examples
     (train_error, error), since = evidence.overall_errors, _plateau(evidence, course)
-    is_real = error - train_error >= _GAP and stratified(*counts) <= level / 2
+    # A shifted or rare class has a gap of its own, which stopping earlier or regularising would not close.
+    is_open = ~np.isnan(gaps) & ~np.isin(np.arange(len(gaps)), list(explained))
+    is_large = is_open.any() and np.average(gaps[is_open], weights=held_out.examples[is_open]) >= _GAP
+    is_real = is_large and stratified(*(count[is_open] for count in counts)) <= level / 2
     has_grown = since is not None and (error - train_error) - (since.held_out - since.train) >= _GROWTH
     if since is not None and is_real and has_grown:
         best = min(course.curve, key=lambda point: point.held_out)
@@ -92,5 +95,9 @@ def underfitting(evidence: Evidence, course: Course, level: float) -> Iterator[W
         advice = (
             "Train for longer." if is_falling else "Try a larger model, another learning rate or less regularisation."
         )
+        if halfway is None or (halfway is course.curve[-1] and evidence.is_last):  # No trend has been seen.
+            advice = (
+                "Train for longer if the loss is still falling; otherwise try a larger model or less regularisation."
+            )
         advice += " If that does not help, the inputs do not determine the labels, or both splits have wrong ones."
         yield Finding("underfitting", text, advice, (), "train", train.mistakes()), min(train_error, error) / 2

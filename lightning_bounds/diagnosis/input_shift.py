@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from lightning_bounds.diagnosis.evidence import Profiles
-from lightning_bounds.diagnosis.examples import Floats
+from lightning_bounds.diagnosis.examples import Floats, Integers, combined, is_oversampled
 from lightning_bounds.diagnosis.inputs import MEAN, SPREAD
 from lightning_bounds.diagnosis.significance import normal_limit
 
@@ -40,8 +40,15 @@ def _separations(train: Profiles, held_out: Profiles, classes: list[int]) -> tup
     return np.array(areas), np.array(variances)[:, None]
 
 
+def _hashes(profiles: Profiles) -> Integers:
+    bits = np.ascontiguousarray(profiles.values, dtype=np.float32).view(np.int32)
+    return combined(*bits.T.astype(np.int64))
+
+
 def input_shift(train: Profiles, held_out: Profiles, level: float, *, may_be_augmented: bool) -> InputShift:
     """Mann and Whitney's test of each column within each class, and van Elteren's over the classes."""
+    is_kept = ~is_oversampled(_hashes(train), _hashes(held_out))
+    train = Profiles(train.labels[is_kept], train.values[is_kept], train.shape)
     classes = np.intersect1d(train.labels, held_out.labels).tolist()
     if not classes:
         return InputShift()

@@ -147,7 +147,8 @@ def label_noise(evidence: Evidence, course: Course, level: float) -> Iterator[We
         return
     still_there = (m for m in course.mixups if np.isin(m.witnesses, train.latest.identity).mean() >= 0.5)
     strongest: dict[tuple[int, int], Mixup] = {}
-    for mixup in sorted([*still_there, *_mixups(evidence, *_comparable(train, held_out), level)], key=lambda m: m[2]):
+    compared = _comparable(train[~evidence.oversampled], held_out)
+    for mixup in sorted([*still_there, *_mixups(evidence, *compared, level)], key=lambda m: m.p_value):
         strongest.setdefault((mixup.label, mixup.rival), mixup)
     course.mixups = list(strongest.values())[:_KEPT_MIXUPS]
     found = _by_label(_not_explained(course.mixups))

@@ -29,7 +29,10 @@ def _note_early_gaps(evidence: Evidence, course: Course, small: Collection[int],
     train, held_out = evidence.train, evidence.held_out
     # One epoch of a stream may repeat its examples any number of times.
     passes = evidence.epochs if train.size is not None else max(evidence.epochs or 0, course.measurements + 1)
-    if evidence.epochs is None or passes is None or passes > _EARLY_EPOCHS:
+    if evidence.epochs is None or passes is None:
+        return
+    passes *= round(evidence.class_sizes.sum() / evidence.distinct_sizes.sum())  # A data set may repeat itself too.
+    if passes > _EARLY_EPOCHS:
         return
     counts = held_out.errors, held_out.examples, train.errors, train.examples
     least = least_difference(*counts, level / (2 * len(evidence.gaps)))
@@ -49,7 +52,7 @@ def _note_early_gaps(evidence: Evidence, course: Course, small: Collection[int],
 
 def _overall(evidence: Evidence, inputs: InputShift) -> Weighed:
     (train_error, error), word = evidence.overall_errors, evidence.held_out.word
-    errors = f"the error is {train_error:.0%} in training and {error:.0%} in {word}"
+    kind, errors = "shift", f"the error is {train_error:.0%} in training and {error:.0%} in {word}"
     if inputs.is_overall:
         text = (
             f"The splits can be told apart by their inputs alone, which typically have mean {inputs.means[0]:.3g} and "
@@ -57,10 +60,17 @@ def _overall(evidence: Evidence, inputs: InputShift) -> Weighed:
             f"{word}; {errors}."
         )
         advice = "Check that both splits are normalised and resized alike, and come from the same source."
+    elif evidence.may_memorise_at_once:
+        kind = "overfitting"
+        text = (
+            f"Most classes have had a large gap since the first epoch: {errors}; with so few examples for inputs of "
+            "this size, that may be overfitting or a shift."
+        )
+        advice = "Compare the two splits' examples and labels. If they look alike, add data or regularisation."
     else:
         text = f"Most classes have had a large gap since the first epoch, too early for overfitting: {errors}."
         advice = _ADVICE.format(what="the examples and their labels")
-    finding = Finding("shift", text, advice, (), evidence.held_out.name, evidence.held_out.mistakes())
+    finding = Finding(kind, text, advice, (), evidence.held_out.name, evidence.held_out.mistakes())
     return finding, abs(error - train_error)
 
 
@@ -75,7 +85,8 @@ def shift(
     train_error, error = evidence.overall_errors
     if inputs.is_overall or (UNKNOWN in course.early_gaps and error - train_error > _LARGE_GAP):
         yield _overall(evidence, inputs)
-        return
+        if inputs.is_overall or not evidence.may_memorise_at_once:
+            return
     gaps, held_out = evidence.gaps, evidence.held_out
     early = {label for label in course.early_gaps if 0 <= label < len(gaps) and gaps[label] > _LARGE_GAP}
     visible = set(inputs.classes) - noisy

@@ -129,6 +129,43 @@ def test_a_memorised_small_class_is_rare_and_no_shift():
     assert named(last(*splits([900, 100, 900], 300, 0.02, [0.02, 0.9, 0.02]))) == [("rare_class", (1,))]
 
 
+@pytest.mark.parametrize("held_out_error", [0.02, 0.8])
+def test_an_oversampled_class_is_rare_and_neither_shift_nor_label_noise(held_out_error):
+    train, held_out = splits([300] * 4, 300, 0.02, with_class_1(4, 0.02, held_out_error))
+    train.inputs[300:600] = np.tile(train.inputs[300:303], (100, 1))
+    train.taken_for = dict.fromkeys(range(300, 600, 3), 2) if held_out_error < 0.5 else {}
+    findings = last(train, held_out)
+    assert named(findings) == [("rare_class", (1,))]
+    assert "only 3 distinct training examples" in findings[0].text
+
+
+def test_a_data_set_that_repeats_itself_has_no_early_epochs():
+    train, held_out = splits([600] * 4, 300, 0.01, 0.6)
+    train.inputs[:] = train.inputs[np.arange(2400) // 10 * 10]
+    assert "shift" not in dict(named(last(train, held_out)))
+
+
+def test_a_gap_after_one_pass_over_few_large_examples_names_both_causes():
+    train, held_out = splits([40] * 5, 100, 0.01, 0.7)
+    for split in (train, held_out):
+        split.inputs = split.generator.normal(size=(len(split.inputs), 500)).astype(np.float32)
+    findings = last(train, held_out)
+    assert named(findings) == [("overfitting", ())]
+    assert "overfitting or a shift" in findings[0].text
+
+
+def test_the_gap_of_a_rare_class_is_no_overfitting_of_the_model():
+    train, held_out = splits(
+        [900, 30, 900], 300, lambda epoch: with_class_1(3, 0.02, 0.9 / epoch**2), [0.02, 0.9, 0.02]
+    )
+    assert named(last(train, held_out)) == [("rare_class", (1,))]
+
+
+def test_underfitting_without_a_trend_advises_both():
+    findings = last(*splits([500] * 4, 500, lambda epoch: 0.7 - 0.03 * epoch), [1, 10], is_last=True)
+    assert findings[0].advice.startswith("Train for longer if the loss is still falling; otherwise")
+
+
 def test_overfitting_needs_validation_to_stand_still():
     sizes, falling = [500] * 4, lambda epoch: 0.3 / epoch
     assert named(last(*splits(sizes, 500, falling, 0.3))) == [("overfitting", ())]

@@ -41,7 +41,7 @@ class SyntheticSplit:
         predictions = np.where(probability > 0.5, labels, rivals)
         if self.summaries is None:
             x = torch.from_numpy(self.inputs)
-            self.summaries = inputs.fingerprints([x]).numpy(), Profiles(labels, inputs.profiles(x).numpy(), (8,))
+            self.summaries = inputs.fingerprints([x]).numpy(), Profiles(labels, inputs.profiles(x).numpy(), x.shape[1:])
         known = np.arange(count), np.empty(count, dtype=object), self.summaries[0], labels, predictions, rivals
         self.record = ExampleRecord.of(Scores(*known, -np.log(probability), 1 - probability), self.record)
         cells, counts = np.unique(labels * classes + predictions, return_counts=True)

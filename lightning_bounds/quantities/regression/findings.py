@@ -92,9 +92,13 @@ def _shift(evidence: Evidence, losses: Losses, has_lasting_gap: bool, level: flo
 
 def _overfitting(evidence: Evidence, losses: Losses, course: LossCourse) -> Weighed:
     text, advice = f"T{_both(evidence, losses)[1:]}", "Add data or regularisation, or use a smaller model."
+    if_alike = f"Compare the two splits' inputs and targets. If they look alike: a{advice[1:]}"
     if course.had_early_gap is None or evidence.epochs is None or course.best_loss is None:
         text += "; without measurements from early in training, this may be overfitting or a shift"
-        advice = f"Compare the two splits' inputs and targets. If they look alike: a{advice[1:]}"
+        advice = if_alike
+    elif course.had_early_gap:
+        text += "; the gap came at once, which with so few examples of this size may be overfitting or a shift"
+        advice = if_alike
     elif course.best_epoch < evidence.epochs - 1:
         text += f", where it was lowest in epoch {course.best_epoch}, at {course.best_loss:.3g}"
     if losses.baseline is not None and (course.best_loss or 0) > losses.baseline:
@@ -125,6 +129,7 @@ def regression_findings(evidence: Evidence, losses: Losses, course: LossCourse) 
             course.had_early_gap = has_gap
         if course.best_loss is None or losses.held_out.mean < course.best_loss:
             course.best_loss, course.best_epoch = losses.held_out.mean, evidence.epochs - 1
-    shifts = list(_shift(evidence, losses, has_gap and bool(course.had_early_gap), level / 2))
+    is_too_early = has_gap and bool(course.had_early_gap) and not evidence.may_memorise_at_once
+    shifts = list(_shift(evidence, losses, is_too_early, level / 2))
     overfitting = [_overfitting(evidence, losses, course)] if has_gap and not shifts else []
     return in_order_of_harm([*equal_inputs(evidence, level), *shifts, *overfitting, *_underfitting(evidence, losses)])
