@@ -1,7 +1,7 @@
 """The correlation statistics of every layer and adjacent pair of a model."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_bounds.correlation import estimators, kl
+from lightning_bounds.correlation.batches import Batches
 from lightning_bounds.correlation.estimators import IndexedRows
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.adjacency import Pair, find_pairs, require_layers
@@ -69,38 +70,60 @@ def layer_correlations(model: nn.Module, example_input: Any) -> LayerCorrelation
     return graph_correlations(Network(model).capture(example_input))
 
 
-def graph_correlations(graph: Graph, stored: Mapping[Node, Tensor] | None = None) -> LayerCorrelations:
-    """`layer_correlations` of a captured graph. `stored` replaces parameters that cannot be read in place."""
+def graph_correlations(
+    graph: Graph, stored: Mapping[Node, Tensor] | None = None, pairs: Sequence[Pair] | None = None
+) -> LayerCorrelations:
+    """`layer_correlations` of a captured graph, whose `pairs` may be known already.
+
+    `stored` replaces parameters that cannot be read in place.
+    """
     extremes: dict[Layer, tuple[Tensor, Tensor]] = {}
 
     def weight_of(layer: Layer) -> Tensor:
-        weight: Tensor = evaluate([layer.weight], dict(stored or {}))[0].detach()
+        weight: Tensor = evaluate([layer.weight], stored)[0].detach()
         if layer not in extremes:
             extremes[layer] = weight.amin(), weight.amax()
         return layer.by_unit(weight.to(float64_device(weight.device)))
 
-    def within(layer: Layer) -> _LayerStatistics:
+    def add_layer(name: str, layer: Layer) -> None:
         weight = weight_of(layer)
-        correlation = estimators.within_layer_correlation(weight, layer.groups)
-        return _LayerStatistics(correlation, len(weight) // layer.groups, layer.groups * weight[0].numel())
+        within.add(name, (weight, layer.groups), [weight], len(weight), (weight.shape, layer.groups))
 
-    def across(pair: Pair) -> _PairStatistics | str:
+    def add_pair(name: str, pair: Pair) -> None:
         if pair.first.groups > 1 or pair.second.groups > 1:
-            return "grouped convolution"
-        if (sides := shared_rows(pair, weight_of(pair.first), weight_of(pair.second))) is None:
-            return "some shared units are read more often than others"
-        units = len(pair.units[pair.units >= 0].unique())
-        return _PairStatistics(estimators.alignment(*sides), *estimators.pearson_and_cosine(*sides), units)
+            left_out[name] = "grouped convolution"
+        elif (sides := shared_rows(pair, weight_of(pair.first), weight_of(pair.second))) is None:
+            left_out[name] = "some shared units are read more often than others"
+        else:
+            units = len(set(pair.units.tolist()) - {-1})
+            across.add(name, (*sides, units), [side.source for side in sides], units)
 
+    within, across, left_out = Batches(_layer_statistics), Batches(_pair_statistics), dict[str, str]()
     with torch.no_grad(), full_precision():
-        layers, pairs = named_layers_and_pairs(graph)
-        by_layer = {name: within(layer) for name, layer in layers.items()}
-        by_pair = {name: across(pair) for name, pair in pairs.items()}
-    ends, by_layer, by_pair = _as_numbers((list(extremes.values()), by_layer, by_pair))
+        layers, named_pairs = named_layers_and_pairs(graph, pairs)
+        for name, layer in layers.items():
+            add_layer(name, layer)
+        for name, pair in named_pairs.items():
+            add_pair(name, pair)
+        ends, by_layer, by_pair = _as_numbers((list(extremes.values()), within.results(), across.results()))
     for layer, own in zip(extremes, ends, strict=True):
         if not all(map(math.isfinite, own)):
             raise CannotMeasureError(f"The weight of `{layer.name}` contains NaN or infinity.")
-    return _collected(graph, by_layer, by_pair)
+    return _collected(graph, by_layer, {name: left_out.get(name) or by_pair[name] for name in named_pairs})
+
+
+def _layer_statistics(layers: list[tuple[Tensor, int]]) -> list[_LayerStatistics]:
+    """For weights of one shape, each with the same number of groups."""
+    weight, groups = layers[0]
+    correlations = estimators.within_layer_correlation([own for own, _ in layers], groups)
+    return [_LayerStatistics(value, len(weight) // groups, groups * weight[0].numel()) for value in correlations]
+
+
+def _pair_statistics(pairs: list[tuple[IndexedRows, IndexedRows, int]]) -> list[_PairStatistics]:
+    """For incoming and outgoing weights, each with the number of units that they share."""
+    incoming, outgoing, units = zip(*pairs, strict=True)
+    values = estimators.alignment(incoming, outgoing), *estimators.pearson_and_cosine(incoming, outgoing)
+    return list(map(_PairStatistics, *values, units))
 
 
 def _as_numbers(tree: Any) -> Any:
@@ -144,23 +167,28 @@ def _has_weights_outside_layer(node: Node) -> bool:
     return any(isinstance(found.function, ModuleTensor) and len(found.shape) > 1 for found in behind)
 
 
-def named_layers_and_pairs(graph: Graph) -> tuple[dict[str, Layer], dict[str, Pair]]:
+def named_layers_and_pairs(
+    graph: Graph, pairs: Sequence[Pair] | None = None
+) -> tuple[dict[str, Layer], dict[str, Pair]]:
     """Layers and adjacent pairs by name. A reused layer counts once; slices or transposes of a weight get numbers."""
     variants: dict[str, list[Any]] = {}
     names = {}
     for layer in require_layers(graph):
-        name, seen = layer.name, variants.setdefault(layer.name, [])
+        seen = variants.setdefault(name := layer.name, [])
         moves = ancestors([layer.weight], given=[layer.stored_weight()])
         variant = layer.out_first, [(node.name, node.args[1:]) for node in moves]
         if variant not in seen:
             seen.append(variant)
         names[layer] = f"{name}[{seen.index(variant)}]" if seen.index(variant) else name
-    pairs = {f"{names[pair.first]}-{names[pair.second]}": pair for pair in find_pairs(graph)}
-    return {name: layer for layer, name in names.items()}, pairs
+    pairs = find_pairs(graph) if pairs is None else pairs
+    named_pairs = {f"{names[pair.first]}-{names[pair.second]}": pair for pair in pairs}
+    return {name: layer for layer, name in names.items()}, named_pairs
 
 
 def shared_rows(pair: Pair, first: Tensor, second: Tensor) -> tuple[IndexedRows, IndexedRows] | None:
     """Each shared unit's incoming and outgoing weights, or None if some units are read more often than others."""
+    if len(first) <= estimators.MAX_UNITS and torch.equal(pair.units, torch.arange(len(first), device="cpu")):
+        return IndexedRows(first, pair.units), IndexedRows(second.transpose(0, 1), pair.units[:, None])
     sorted_units, columns = pair.units.sort(stable=True)
     units, readers = sorted_units[sorted_units >= 0].unique_consecutive(return_counts=True)
     if bool((readers != readers[0]).any()):

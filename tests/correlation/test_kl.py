@@ -42,7 +42,9 @@ def test_the_sum_over_pairs_is_a_lower_limit_for_a_chain(correlations):
 
 
 def test_independent_weights_give_about_a_half():
-    cosines = (estimators.pearson_and_cosine(*map(all_rows, torch.randn(2, 100, 5)))[1].item() for _ in range(400))
+    cosines = (
+        estimators.pearson_and_cosine(*([all_rows(w)] for w in torch.randn(2, 100, 5)))[1].item() for _ in range(400)
+    )
     assert statistics.fmean(kl.cross_layer_kl(r, 100) for r in cosines) == pytest.approx(0.5, abs=0.12)
 
 
@@ -55,7 +57,7 @@ def test_infinite_and_undefined_terms_have_no_value():
     assert "0" not in layer_correlations(model, torch.zeros(1, 3)).within_layer_kl
     column = torch.randn(5, 1)
     cancelling = all_rows(torch.cat([column, -column], 1))
-    assert estimators.pearson_and_cosine(all_rows(torch.randn(5, 3)), cancelling)[1].isnan()
+    assert estimators.pearson_and_cosine([all_rows(torch.randn(5, 3))], [cancelling])[1].isnan()
 
 
 @pytest.mark.parametrize("monitor", [CrossLayerCorrelationMonitor, BoundsMonitor])

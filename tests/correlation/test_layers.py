@@ -8,14 +8,14 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from lightning_bounds import CannotMeasureError, layer_correlations
-from lightning_bounds.correlation import estimators
+from lightning_bounds.correlation import batches, estimators
 from tests.helpers.correlation import all_rows, defined
 from tests.helpers.models import Function
 from tests.oracles import correlation as oracle
 
 
 def alignment(incoming, outgoing):
-    return defined(estimators.alignment(all_rows(incoming), all_rows(outgoing)))
+    return defined(estimators.alignment([all_rows(incoming)], [all_rows(outgoing)]))
 
 
 def assert_pair(result, name, incoming, outgoing):
@@ -144,17 +144,17 @@ def test_undefined_statistics_have_no_value(dtype):
     assert alignment(generic, generic) == pytest.approx(1)
     assert alignment(generic[:3], generic[:3]) is None
     assert all(
-        map(torch.isnan, estimators.pearson_and_cosine(all_rows(torch.full_like(generic, 0.1)), all_rows(generic)))
+        map(torch.isnan, estimators.pearson_and_cosine([all_rows(torch.full_like(generic, 0.1))], [all_rows(generic)]))
     )
-    assert estimators.within_layer_correlation(generic[:, :1, None]).isnan()
-    assert estimators.within_layer_correlation(torch.zeros_like(generic)[..., None]).isnan()
+    assert estimators.within_layer_correlation([generic[:, :1, None]]).isnan()
+    assert estimators.within_layer_correlation([torch.zeros_like(generic)[..., None]]).isnan()
 
 
 def test_independent_weights_read_as_chance():
     values = [alignment(*torch.randn(2, 50, 30)) for _ in range(200)]
     assert abs(statistics.fmean(values)) < 0.01
     assert statistics.stdev(values) == pytest.approx(1.5 / 50, rel=0.25)
-    within = estimators.within_layer_correlation(torch.randn(3000, 200, 1)).item()
+    within = estimators.within_layer_correlation([torch.randn(3000, 200, 1)]).item()
     assert within == pytest.approx(math.sqrt(2 / (math.pi * 200)), rel=0.01)
 
 
@@ -175,6 +175,21 @@ def test_the_size_of_the_blocks_changes_nothing(monkeypatch):
     monkeypatch.setattr(estimators, "_STRIP_ROWS", 4)
     for name, values in vars(layer_correlations(model, torch.zeros(1, 3, 4))).items():
         assert values == pytest.approx(getattr(whole, name), rel=1e-5)
+
+
+def test_small_layers_read_the_same_together_as_alone(monkeypatch):
+    convolutions = [nn.Conv1d(6, 6, size, groups=groups) for size, groups in ((3, 2), (3, 2), (1, 1), (2, 1), (2, 1))]
+    linears = [nn.Linear(6, 6) for _ in range(20)]
+    model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(12, 6), *linears, nn.Linear(6, 2))
+    linears[1].weight.data[1:4] = 0
+    linears[3].weight.data.fill_(0.5)
+    nn.init.orthogonal_(linears[5].weight)
+    together = layer_correlations(model, torch.zeros(1, 6, 8))
+    assert len(together.alignment) > batches._BATCH_SIZE
+    monkeypatch.setattr(batches, "_BATCH_SIZE", 1)
+    for name, values in vars(layer_correlations(model, torch.zeros(1, 6, 8))).items():
+        assert values == (together.skipped if name == "skipped" else pytest.approx(getattr(together, name), rel=1e-5))
+        assert list(values) == list(getattr(together, name))
 
 
 def test_a_wide_layer_is_read_on_a_fixed_sample_of_its_units(monkeypatch):
