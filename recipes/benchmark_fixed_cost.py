@@ -1,22 +1,24 @@
 """What does one measurement of BoundsMonitor() cost apart from arithmetic?
 
 The networks are so narrow, and the data so few, that only the host's work counts, as on a fast accelerator. The time is
-CPU time inside the monitor's hooks, per epoch after the second.
+CPU time inside the monitor's hooks, per epoch after the second. A baseline runs in another process, and the two take
+turns epoch by epoch, so that both meet the machine in the same state.
 """
 
-import json
 import os
 import statistics
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import torch
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision.models import VisionTransformer, resnet
@@ -27,6 +29,7 @@ from lightning_bounds import BoundsMonitor
 
 Name = Literal["resnet18", "resnet50", "vit"]
 WIDTH, CLASSES, EXAMPLES = 2, 10, 32
+WAITING = "Waiting for a turn."
 
 
 def narrow(name: Name) -> nn.Module:
@@ -48,7 +51,9 @@ def narrow(name: Name) -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, CLASSES))
 
 
-def milliseconds(name: Name, epochs: int, *, holds_table: bool = False) -> float:
+def milliseconds(
+    name: Name, epochs: int, *, holds_table: bool = False, before_epoch: Callable[[], Any] = lambda: None
+) -> float:
     """The median cost of a measurement. With `holds_table`, the module also holds 200,000 rows of Python objects."""
     torch.manual_seed(0)
     monitor, spent = BoundsMonitor(summary=False), defaultdict[int, float](float)
@@ -65,23 +70,39 @@ def milliseconds(name: Name, epochs: int, *, holds_table: bool = False) -> float
     splits = (TensorDataset(torch.randn(EXAMPLES, 3, 32, 32), torch.arange(EXAMPLES) % CLASSES) for _ in range(2))
     off = "logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"
     quiet: dict[str, Any] = dict.fromkeys(off, False)
-    trainer = Trainer(max_epochs=2 + epochs, devices=1, callbacks=[monitor], **quiet)
+    turns = LambdaCallback(on_train_epoch_start=lambda *_: before_epoch())
+    trainer = Trainer(max_epochs=2 + epochs, devices=1, callbacks=[turns, monitor], **quiet)
     train, validation = (DataLoader(split, EXAMPLES) for split in splits)
     trainer.fit(module, train, validation)
     return 1000 * statistics.median(spent[epoch] for epoch in range(2, 2 + epochs))
 
 
-def with_other_checkout(checkout: Path, names: tuple[Name, ...], epochs: int) -> list[float]:
-    """The same timing in a process that imports the package from `checkout`."""
-    code = f"import {Path(__file__).stem} as b; print([b.milliseconds(name, {epochs}) for name in {names}])"
+def in_turns_with(checkout: Path, name: Name, epochs: int) -> tuple[float, float]:
+    """The timing here, and in a process that imports the package from `checkout`."""
+    timing = f"b.milliseconds({name!r}, {epochs}, before_epoch=lambda: input('{WAITING}\\n'))"
+    command = [sys.executable, "-c", f"import {Path(__file__).stem} as b; print({timing})"]
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, (checkout.resolve(), Path(__file__).resolve().parent))),
     }
-    finished = subprocess.run(
-        [sys.executable, "-c", code], env=environment, cwd=checkout, stdout=subprocess.PIPE, text=True, check=True
-    )
-    return list(json.loads(finished.stdout.splitlines()[-1]))
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, env=environment, cwd=checkout, stdin=pipe, stdout=pipe, text=True) as other:
+
+        def last_line() -> str:
+            """Of what the other process prints until it waits or ends."""
+            assert other.stdout is not None
+            line = ""
+            for line in other.stdout:
+                if WAITING in line:
+                    break
+            return line
+
+        def let_it_run() -> None:
+            print(file=other.stdin, flush=True)
+            lines.append(last_line())
+
+        lines = [last_line()]
+        return milliseconds(name, epochs, before_epoch=let_it_run), float(lines[-1])
 
 
 def benchmark(
@@ -94,13 +115,17 @@ def benchmark(
         epochs: Timed measurements of each.
         baseline: Another checkout of this repository to time beside this one.
     """
-    others = with_other_checkout(baseline, networks, epochs) if baseline else []
     rows = []
-    for index, name in enumerate(run.track(networks, "Timing")):
+    for name in run.track(networks, "Timing"):
         own, holding = (milliseconds(name, epochs, holds_table=holds) for holds in (False, True))
         rows.append({"model": name, "measurement (ms)": own, "with a large table, ratio": holding / own})
-        if others:
-            rows[-1] |= {"baseline (ms)": others[index], "share of the baseline (%)": 100 * own / others[index]}
+        if baseline:
+            own, other = in_turns_with(baseline, name, epochs)
+            rows[-1] |= {
+                "measurement (ms)": own,
+                "baseline (ms)": other,
+                "share of the baseline (%)": 100 * own / other,
+            }
     run.report("fixed_cost", rows)
 
 
