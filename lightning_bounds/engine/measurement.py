@@ -3,9 +3,9 @@
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.chunks import chunk_size, traced_in_chunks
 from lightning_bounds.graph.inputs import Arguments, example_count
+from lightning_bounds.graph.reuse import KeptDerivations
 from lightning_bounds.isolation.precision import has_coarse_kernels
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.sampling.loaders import batch_size_of, is_indexable
@@ -48,7 +49,7 @@ _FOR_FLOAT32 = (
 class Measurement:
     """Drives the quantities, and is what they measure on. An error stays with the quantity and loader that it hit.
 
-    One capture serves all quantities, and none outlives the measurement, so none goes stale.
+    One fresh capture serves all quantities. What is in `kept` is used only if that capture equals the one it came from.
     """
 
     quantities: Sequence[Quantity]
@@ -58,10 +59,12 @@ class Measurement:
     ranks: Ranks
     validates: bool
     conditions: StepConditions  # Of the last held-out pass, which may still be running.
+    kept: KeptDerivations
     ends_epoch: bool = False
     # Stand in for the model's own, by module and name, where the first step ran before they could be measured.
     initial_weights: InitialWeights | None = None
     notes: list[Note] = field(default_factory=list)  # Those that belong to no single quantity.
+    _while_starting: ExitStack | None = None  # Until `start` returns, no step of the user's can change a weight.
     _chunks: dict[int, list[Graph]] = field(default_factory=dict)
     _other_modes: dict[int, str | None] = field(default_factory=dict)  # By the number of modules in training mode.
     _parts: dict[Quantity, Any] = field(default_factory=dict)
@@ -88,7 +91,10 @@ class Measurement:
     @cached_property
     def paths(self) -> CapturedPaths:
         with self.trainer.precision_plugin.forward_context():
-            return CapturedPaths(self.call.network, self.graph, to_logits=True)
+            paths = CapturedPaths(self.call.network, self.graph, to_logits=True)
+        if self._while_starting is not None:
+            self._while_starting.enter_context(paths.fixed_weights())
+        return paths
 
     @cached_property
     def shapes(self) -> Shapes:
@@ -110,20 +116,23 @@ class Measurement:
     @property
     def points_graph(self) -> Graph:
         """The graph of the probe points as one batch, up to the logits."""
-        return self._points_in_chunks_of(example_count(self.points.inputs))[0]
+        return self._points_in_chunks_of(example_count(self.points.inputs), self._trace)[0]
 
     def points_in_chunks(self, *, with_gradients: bool) -> list[Graph]:
         """Graphs of a few probe points each, for passes in float64 that need no more memory than training."""
         loaders = trainer_access.loaders_in(self.trainer.train_dataloader)
         batch_size = min([example_count(self.call.example), *map(batch_size_of, filter(is_indexable, loaders))])
-        single, count = self.shapes.of_points.graph, example_count(self.points.inputs)
-        return self._points_in_chunks_of(chunk_size(single, count, batch_size, with_gradients=with_gradients))
+        single, count = self.shapes.of_points, example_count(self.points.inputs)
+        size = chunk_size(single.graph, count, batch_size, with_gradients=with_gradients)
+        if single.discrepancies:
+            return self._points_in_chunks_of(size, self._trace)
+        return self._points_in_chunks_of(size, partial(self.kept.trace, single.graph, trace=self._trace))
 
-    def _points_in_chunks_of(self, size: int) -> list[Graph]:
-        def trace(inputs: Arguments) -> Graph:
-            with self.trainer.precision_plugin.forward_context():
-                return self.call.network.trace(inputs).without_final_activation()
+    def _trace(self, inputs: Arguments) -> Graph:
+        with self.trainer.precision_plugin.forward_context():
+            return self.call.network.trace(inputs).without_final_activation()
 
+    def _points_in_chunks_of(self, size: int, trace: Callable[[Arguments], Graph]) -> list[Graph]:
         assert self.points.inputs is not None
         if size not in self._chunks:
             self._chunks[size] = traced_in_chunks(trace, self.points.inputs, size)
@@ -164,8 +173,10 @@ class Measurement:
 
     def start(self, *, only_check: bool = False) -> None:
         """Let each quantity make this rank's part, which after a check is the keys that it promises."""
-        for quantity in self.quantities:
-            self._parts[quantity] = self._guarded(quantity, 0, self._part, quantity, only_check)
+        with ExitStack() as self._while_starting:
+            for quantity in self.quantities:
+                self._parts[quantity] = self._guarded(quantity, 0, self._part, quantity, only_check)
+        self._while_starting = None
 
     def _part(self, quantity: Quantity, only_check: bool) -> Any:
         result_of(self.known_call)

@@ -29,6 +29,7 @@ from lightning_bounds.engine.splits import Splits
 from lightning_bounds.engine.steps import without_logging
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import host_copy
+from lightning_bounds.graph.reuse import KeptDerivations
 from lightning_bounds.isolation.data import noting_fallbacks
 from lightning_bounds.reporting.reporter import Reporter
 
@@ -48,6 +49,7 @@ class MonitorRun:
         self._idle = [quantity for quantity in quantities if quantity not in self._quantities]
         self._ranks = Ranks(trainer)
         self._discovery = Discovery(trainer, options, finds_loss=any(q.uses_loss for q in self._quantities))
+        self._kept = KeptDerivations()
         self._held_out = HeldOutPass(trainer, self._discovery)
         self.budget = TimeBudget(options.time_budget)
         self._validates = True
@@ -286,7 +288,15 @@ class MonitorRun:
         if any(quantity.uses_training_data for quantity in self._quantities):
             self._splits.find_loaders()
         measurement = Measurement(
-            self._quantities, self._trainer, call, self._splits, self._ranks, self._validates, conditions, **occasion
+            self._quantities,
+            self._trainer,
+            call,
+            self._splits,
+            self._ranks,
+            self._validates,
+            conditions,
+            self._kept,
+            **occasion,
         )
         measurement.start(only_check=only_check)
         return measurement

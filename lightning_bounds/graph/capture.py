@@ -16,7 +16,7 @@ from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.indices import IndexOutOfRangeError
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, take_examples, tensors_in
 from lightning_bounds.graph.masked_means import MaskedMean, find_masked_means
-from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors, evaluate
+from lightning_bounds.graph.nodes import Evaluation, Kind, ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.graph.operators import CASTS, RESHAPES, is_move
 from lightning_bounds.graph.replay import Replay
 from lightning_bounds.graph.stand_ins import StandIns
@@ -128,8 +128,15 @@ class Graph:
         A device without float64 leaves that type to the host, where the results then are.
         """
         replay = Replay(dtype, dtype == torch.float64 and not has_float64(self.device), replaced or {})
+        if (ends := (tuple(outputs or self.outputs), tuple(given))) not in self._evaluations:
+            self._evaluations[ends] = Evaluation(*ends)
         with full_precision():
-            return [replay.cast(value) for value in evaluate(outputs or self.outputs, given, replay.run)]
+            return [replay.cast(value) for value in self._evaluations[ends].run(given, replay.run)]
+
+    @cached_property
+    def _evaluations(self) -> dict[tuple[tuple[Node, ...], ...], Evaluation]:
+        """By the nodes that are asked for and those that are given."""
+        return {}
 
 
 def _takes_all(node: Node) -> bool:

@@ -90,8 +90,10 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, leaf_type: Any = Tenso
     if type(tree) in _PLAIN_SEQUENCES:  # The quick way, for the arguments of every operator.
         items = [item if type(item) in ATOMS else map_leaves(function, item, leaf_type) for item in tree]
         return tree if all(map(operator.is_, items, tree)) else type(tree)(items)
-    mapped = {key: map_leaves(function, child, leaf_type) for key, child in _children(tree).items()}
-    if not mapped or all(mapped[key] is child for key, child in _children(tree).items()):
+    if not (children := _children(tree)):
+        return tree
+    mapped = {key: map_leaves(function, child, leaf_type) for key, child in children.items()}
+    if all(mapped[key] is child for key, child in children.items()):
         return tree
     if isinstance(tree, list | tuple):
         return getattr(tree, "_make", type(tree))(list(mapped.values()))

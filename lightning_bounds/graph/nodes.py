@@ -1,6 +1,6 @@
 """A recorded computation: nodes that refer to earlier nodes, and how to run them again."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
@@ -35,9 +35,13 @@ class Node(Opaque):
     dtype: torch.dtype | None = None
     is_random: bool = False
     operands: tuple["Node", ...] = field(init=False)
+    # The positions of the nodes among `args`, or None if some are nested or given by keyword.
+    _places: list[int] | None = field(init=False)
 
     def __post_init__(self) -> None:
-        self.operands = tuple(dict.fromkeys(leaves_in((*self.args, *self.kwargs.values()), Node)))
+        nodes = leaves_in((*self.args, *self.kwargs.values()), Node) if self.args or self.kwargs else []
+        places = [place for place, argument in enumerate(self.args) if isinstance(argument, Node)]
+        self.operands, self._places = tuple(dict.fromkeys(nodes)), places if len(places) == len(nodes) else None
         for operand in self.operands:
             if operand.kind > self.kind:
                 self.kind = operand.kind
@@ -50,9 +54,13 @@ class Node(Opaque):
         """Call the function on the operands' values."""
         if not self.operands:
             return self.function(*self.args, **self.kwargs)
-        args = map_leaves(value_of, self.args, Node)
-        kwargs = map_leaves(value_of, self.kwargs, Node) if self.kwargs else {}
-        return self.function(*args, **kwargs)
+        if self._places is None:
+            args, kwargs = map_leaves(value_of, (self.args, self.kwargs), Node)
+            return self.function(*args, **kwargs)
+        args = list(self.args)
+        for place in self._places:
+            args[place] = value_of(args[place])
+        return self.function(*args, **self.kwargs)
 
 
 @dataclass(frozen=True)
@@ -131,18 +139,29 @@ def rewired(outputs: Iterable[Node], replacements: dict[Node, Node]) -> dict[Nod
     return copies
 
 
-def evaluate(
-    outputs: Sequence[Node],
-    given: dict[Node, Any] | None = None,
-    run: Callable[[Node, Callable[[Node], Any]], Any] = Node.run,
-) -> list[Any]:
-    """The values of `outputs`. Each intermediate value is dropped after its last use."""
-    values = dict(given or {})
-    order = ancestors(outputs, given=values)
-    last_reader = {operand: node for node in order for operand in node.operands}
-    for node in order:
-        values[node] = run(node, values.__getitem__)
-        for operand in node.operands:
-            if last_reader[operand] is node and operand not in outputs:
+RunNode = Callable[[Node, Callable[[Node], Any]], Any]
+
+
+class Evaluation:
+    """The order in which to compute `outputs` from the values of the nodes in `given`, for any number of runs."""
+
+    def __init__(self, outputs: Sequence[Node], given: Iterable[Node]) -> None:
+        self._outputs = outputs
+        self._last_reads: dict[Node, list[Node]] = {node: [] for node in ancestors(outputs, given=given)}
+        last_reader = {operand: node for node in self._last_reads for operand in node.operands}
+        for operand in last_reader.keys() - outputs:
+            self._last_reads[last_reader[operand]].append(operand)
+
+    def run(self, given: Mapping[Node, Any], run: RunNode = Node.run) -> list[Any]:
+        values = dict(given)
+        value_of = values.__getitem__
+        for node, finished in self._last_reads.items():
+            values[node] = run(node, value_of)
+            for operand in finished:
                 del values[operand]
-    return [values[node] for node in outputs]
+        return [values[node] for node in self._outputs]
+
+
+def evaluate(outputs: Sequence[Node], given: Mapping[Node, Any] | None = None, run: RunNode = Node.run) -> list[Any]:
+    """The values of `outputs`. Each intermediate value is dropped after its last use."""
+    return Evaluation(outputs, given or ()).run(given or {}, run)

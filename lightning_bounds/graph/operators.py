@@ -53,7 +53,9 @@ class Operator:
     is_mutable: bool
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.is_mutable and (written := written_tensors(self.overload, args, kwargs)):
+        if self.is_mutable and len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+            args = (args[0].clone(),)  # The quick way, for activations.
+        elif self.is_mutable and (written := written_tensors(self.overload, args, kwargs)):
             copies = {id(tensor): tensor.clone() for tensor in written}
             args, kwargs = map_leaves(lambda tensor: copies.get(id(tensor), tensor), (args, kwargs))
         if self.overload in _VIEWS:  # A replayed tensor may have other strides than the recorded one.

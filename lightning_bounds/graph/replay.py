@@ -17,6 +17,13 @@ from lightning_bounds.isolation.model import storage_address
 ValueOf = Callable[[Node], Any]
 
 
+def _as_constant(tensor: Tensor) -> Tensor:
+    """The tensor in a form that autograd can save, and does not differentiate."""
+    if tensor.is_inference():
+        return tensor.clone()
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
 @dataclass(frozen=True)
 class Replay:
     """Computes all that depends on the input in `dtype`, and with `on_host` on the CPU. Constants stay as they are.
@@ -29,13 +36,15 @@ class Replay:
     replaced: Mapping[Node, Tensor]
 
     def cast(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype is self.dtype and not self.on_host:
+            return tensor
         dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
         return moved(tensor, HOST, dtype) if self.on_host else tensor.to(dtype)
 
     def run(self, node: Node, value_of: ValueOf) -> Any:
         if node.kind is Kind.CONSTANT:
             value = self.replaced[node] if node in self.replaced else node.run(value_of)
-            return map_leaves(lambda tensor: tensor.clone() if tensor.is_inference() else tensor.detach(), value)
+            return map_leaves(_as_constant, value)
         if node.name == "aten.detach" or (node.name in CASTS and node.is_float and node.args[0].is_float):
             return value_of(node.args[0])
         if self.on_host and "device" in node.kwargs:

@@ -17,7 +17,7 @@ _SMALLEST_BLOCK = 1 << 17
 
 def is_host(device: torch.device) -> bool:
     """Whether this is the CPU, where Python reads a value without waiting and memory is not scarce."""
-    return device.type == HOST.type
+    return device == HOST or device.type == HOST.type  # The first is much quicker.
 
 
 def has_float64(device: torch.device) -> bool:
@@ -45,6 +45,8 @@ def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
 
     On MPS, one call that both moves and casts to float64 can return without having written the result.
     """
+    if tensor.device == device:
+        return tensor if tensor.dtype is dtype else tensor.to(dtype)
     if tensor.ndim == 0 and is_host(tensor.device) and not is_host(device) and not tensor.requires_grad:
         return torch.full((), tensor.item(), dtype=dtype, device=device)  # Unlike a transfer, this does not wait.
     return tensor.to(dtype).to(device) if tensor.dtype == torch.float64 else tensor.to(device).to(dtype)
@@ -80,7 +82,8 @@ def _bytes_of(tensor: Tensor) -> Tensor:
 
 def read_together(scalars: Sequence[Tensor]) -> list[float]:
     """The values of tensors with one entry each, for one wait on their device."""
-    return [float(scalar) for scalar in moved_together(scalars, HOST)]
+    is_on_host = all(scalar.is_cpu for scalar in scalars)
+    return [float(scalar.item()) for scalar in (scalars if is_on_host else moved_together(scalars, HOST))]
 
 
 def block_entries(entries: int, device: torch.device, *, on_host: int) -> int:

@@ -50,6 +50,17 @@ class CapturedPaths:
         is_double = any(weight.dtype == torch.float64 for weight in weights)
         self.dtype = torch.float64 if is_small or is_double else torch.float32
         self._accepted: set[type] = set()
+        self._are_weights_fixed = self._are_known_finite = False
+
+    @contextmanager
+    def fixed_weights(self) -> Iterator[None]:
+        """For several passes between which the weights stay as they are: what all of them need is worked out once."""
+        self._are_weights_fixed = True
+        try:
+            with self.program.holding_constants():
+                yield
+        finally:
+            self._are_weights_fixed = self._are_known_finite = False
 
     def require(self, domain: type[Domain[Any]]) -> None:
         """Raise `UnsupportedModelError` unless `domain` can bound every operation."""
@@ -75,6 +86,8 @@ class CapturedPaths:
         return bool(self.program.unsupported(Sensitivities))
 
     def require_finite_weights(self) -> None:
+        if self._are_known_finite:
+            return
         stored = {name: node.function() for name, node in self.graph.stored.items() if node.is_float}
         stored = {name: tensor for name, tensor in stored.items() if tensor.numel()}
         ends = read_together([end for tensor in stored.values() for end in torch.aminmax(tensor.detach())])
@@ -82,6 +95,7 @@ class CapturedPaths:
             # A buffer may be an attention mask, where -inf has a meaning.
             if not highest < math.inf or (isinstance(tensor, torch.nn.Parameter) and lowest == -math.inf):
                 raise CannotMeasureError(f"`{name}` contains NaN or infinity, so the model has no finite bound.")
+        self._are_known_finite = self._are_weights_fixed
 
     @contextmanager
     def computing(self, *, with_gradients: bool = False) -> Iterator[None]:

@@ -1,15 +1,20 @@
 """Carries a domain's values forward through a program's steps, and coefficients backward."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from lightning_bounds.errors import UnsupportedOperation
-from lightning_bounds.program.steps import Step, Unsupported
+from lightning_bounds.isolation.precision import full_precision
+from lightning_bounds.program.steps import Affine, Step, Unsupported
 
 Value = TypeVar("Value")
 # Called after each step with the step, its value, and the steps whose values are no longer needed.
 StepCallback = Callable[[Step, Any, set[Step]], None]
+_HELD_ENTRIES = 1 << 12
 _INEXACT = "its rule gives only magnitudes, and this needs the exact function (see `exact` in `register_rule`)"
 
 
@@ -59,6 +64,24 @@ class Program:
             return None if hasattr(domain, step.primitive) else domain.missing_primitive
 
         return [UnsupportedOperation(s.operator, s.origin.module, why) for s in self.steps if (why := reason(s))]
+
+    @contextmanager
+    def holding_constants(self) -> Iterator[None]:
+        """Read small scales and shifts, such as a folded BatchNorm, once for all runs within. They get no gradients.
+
+        The weights must not change meanwhile.
+        """
+        affines = [step for step in self.steps if isinstance(step, Affine)]
+        try:
+            with torch.inference_mode(False), torch.no_grad(), full_precision():
+                for step in affines:
+                    values = step.read_constants({})
+                    if all(value is None or value.numel() <= _HELD_ENTRIES for value in values):
+                        step.held[:] = values
+            yield
+        finally:
+            for step in affines:
+                step.held.clear()
 
     def run(self, domain: Domain[Value], on_step: StepCallback | None = None) -> list[Value]:
         """The outputs' values. Each other value is dropped after its last use."""

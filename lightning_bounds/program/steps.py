@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
@@ -40,6 +40,8 @@ class Step:
     operands: tuple["Step", ...] = ()
     constants: tuple[Node | None, ...] = ()
     is_exact: bool = True
+    # The constants' values, while `Program.holding_constants` lasts. A step's copies share the list.
+    held: list[Any] = field(default_factory=list)
 
     def __init_subclass__(cls) -> None:
         cls.primitive = re.sub(r"\B([A-Z])", r"_\1", cls.__name__).lower()
@@ -62,6 +64,8 @@ class Step:
 
     def read_constants(self, given: Mapping[Node, Tensor]) -> list[Any]:
         """The constants' current values, with those of the nodes in `given` replaced."""
+        if self.held and not given:
+            return list(self.held)
         nodes, skipped = self._constant_nodes
         values: dict[Node, Any] = {}
         for node in nodes:

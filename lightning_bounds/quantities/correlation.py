@@ -37,7 +37,8 @@ class Correlation(Quantity):
             whole = measurement.ranks.weights.whole(
                 [node for node in behind if isinstance(node.function, ModuleTensor)]
             )
-        found = graph_correlations(measurement.graph, whole)
+        pairs = measurement.kept.pairs(measurement.graph)
+        found = graph_correlations(measurement.graph, whole, pairs)
         reading = Reading()
         by_key = found.alignment, found.pearson, found.cross_layer_kl, found.within_layer, found.within_layer_kl
         for key, values in zip(self.keys, by_key, strict=True):
@@ -45,7 +46,7 @@ class Correlation(Quantity):
                 reading.values[key] = (math.fsum if key.endswith("/kl") else fmean)(values.values())
             for name, value in islice(values.items(), MAX_LOGGED_LAYERS):
                 reading.values[f"{key.replace('/', '_')}/{name}"] = value
-        if not found.pearson and not find_pairs(measurement.graph):
+        if not pairs:
             reading.note("pairs", "No layer feeds another, so there is no cross-layer correlation.", NoteKind.OMISSION)
         if len(found.within_layer) > MAX_LOGGED_LAYERS:
             text = f"Only the first {MAX_LOGGED_LAYERS} layers get their own keys. The headlines cover all."

@@ -86,7 +86,7 @@ class Differences(PathDomain[Carried]):
 
     def affine(self, step: steps.Affine, x: Carried, scale: Both | None, shift: Both | None) -> Carried:
         if scale is not None:
-            x = self._weighted(x, scale, lambda factor: lambda part: self._numbers.affine(part, factor, None))
+            x = self._weighted(x, scale, self._numbers.scaling)
         return x if shift is None else self.add(step, x, self.constant(step, shift))
 
     def linear_block(self, x: Carried, weight: Both, function: steps.Bilinear) -> Carried:

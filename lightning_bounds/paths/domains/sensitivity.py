@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,7 +32,7 @@ class Sensitivities(PathSums):
 
     def affine(self, step: steps.Affine, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Any:
         x = self.numbers.affine(x, scale, None)
-        return x if shift is None else x.expand(torch.broadcast_shapes(x.shape, shift.shape))
+        return x if shift is None else x.expand(np.broadcast_shapes(x.shape, shift.shape))
 
     def extreme(self, step: steps.Choice, x: Tensor) -> Any:
         return step.largest(x)  # A minimum, too, moves by no more than the entry that moves most.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeVar
 
 import torch
@@ -60,17 +60,29 @@ class LogNumbers:
         return torch.full((), logarithm, dtype=torch.float64, device=self.device).expand(shape)
 
     def lift(self, constant: Tensor) -> Tensor:
-        return log_of(moved(constant, self.device, torch.float64).abs()) * self.q
+        logs = log_of(moved(constant, self.device, torch.float64).abs())
+        return logs if self.q == 1 else logs * self.q
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return log_add(a, b)
 
     def affine(self, x: Tensor, scale: Tensor | None, shift: Tensor | None) -> Tensor:
         if scale is not None:
-            factor = self.lift(scale)
-            self._require_finite(factor.max())
-            x = log_multiply(x, factor)
+            x = self.scaling(scale)(x)
         return x if shift is None else log_add(x, self.lift(shift))
+
+    def scaling(self, scale: Tensor) -> Callable[[Tensor], Tensor]:
+        """The function that multiplies by `scale`, entry by entry."""
+        factor = self.lift(scale)
+        is_plain = self._is_finite_without_zeros(factor) and not torch.is_grad_enabled()
+        return factor.add if is_plain else partial(log_multiply, factor)
+
+    def _is_finite_without_zeros(self, logs: Tensor) -> bool:
+        """Whether that is known of the numbers. Infinity and NaN are refused."""
+        if math.isfinite(logs.sum().item()):
+            return True
+        self._require_finite(logs.max())
+        return False
 
     def weight_bands(self, weight: Tensor) -> Bands:
         if self.q == 1 and weight.dtype != torch.float64:
@@ -106,6 +118,10 @@ class LogNumbers:
 
     def _bands(self, logs: Tensor) -> Iterator[tuple[Tensor, float | Tensor]]:
         """Pairs (values, shift) with values in [0, 1] whose `values * exp(shift)` add up to the tensor."""
+        lowest, highest = map(Tensor.item, torch.aminmax(logs.detach()))
+        if highest - lowest <= _BAND_WIDTH:  # The usual case. Zeros, infinity and NaN all fail this.
+            yield (logs - highest).exp(), highest
+            return
         for band in range(_MAX_BANDS):
             self._require_finite(largest := logs.max())
             top = largest.item()
@@ -132,6 +148,10 @@ class _OneBandNumbers(LogNumbers):
 
     def _require_finite(self, largest: Tensor) -> None:
         self.was_right &= largest < math.inf
+
+    def _is_finite_without_zeros(self, logs: Tensor) -> bool:
+        self._require_finite(logs.max())
+        return False
 
     def _bands(self, logs: Tensor) -> Iterator[tuple[Tensor, float | Tensor]]:
         self._require_finite(top := logs.detach().max())

@@ -1,0 +1,135 @@
+"""What a monitor keeps between measurements is used only while the model is the same computation."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+from torch.nn.utils import prune
+
+import lightning_bounds as lb
+from lightning_bounds.graph import reuse
+from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.inputs import Arguments
+from lightning_bounds.graph.nodes import evaluate
+from lightning_bounds.graph.reuse import KeptDerivations
+from tests.helpers.harness import CLASSES, VAL, Classifier, assert_has, fit, seed_all, weight_values
+
+X = VAL.tensors[0][:8]
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(X.shape[1], 8), nn.BatchNorm1d(8)
+        self.middle, self.other, self.last = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, CLASSES)
+        self.activation, self.factor, self.skips, self.shift, self.order = nn.ReLU(), 2.0, False, 0, None
+
+    def forward(self, x):
+        x = self.activation(self.norm(self.first(x))).roll(self.shift, 1)
+        x = x if self.order is None else x[:, self.order]
+        return self.last(x if self.skips else self.middle(x).relu()) * self.factor
+
+
+def branch_on_a_weight(net):
+    net.last.register_forward_hook(lambda layer, _, y: 3 * y if layer.bias.abs().sum() > 0 else y)
+
+
+CHANGES = {
+    "nothing": lambda net: None,
+    "a number": lambda net: setattr(net, "factor", 5.0),
+    "a setting": lambda net: setattr(net.norm, "eps", 0.5),
+    "the units' order": lambda net: setattr(net, "shift", 3),
+    "an index tensor": lambda net: setattr(net, "order", torch.arange(8).flip(0)),
+    "a branch": lambda net: setattr(net, "skips", True),
+    "a branch on a weight": branch_on_a_weight,
+    "an activation": lambda net: setattr(net, "activation", nn.Tanh()),
+    "a module of the same shape": lambda net: setattr(net, "middle", nn.Linear(8, 8)),
+    "a parameter": lambda net: setattr(net.last, "weight", nn.Parameter(4 * net.last.weight.detach())),
+    "a hook": lambda net: net.middle.register_forward_hook(lambda _, __, y: 3 * y),
+    "a mask": lambda net: prune.l1_unstructured(net.middle, "weight", 0.5),
+}
+
+
+class Change(Callback):
+    def __init__(self, change):
+        self.change = change
+
+    def on_validation_start(self, trainer, module):
+        if trainer.current_epoch == 1:
+            self.change(module.net)
+
+
+def records(change, epochs=2):
+    seed_all()
+    monitor, module = lb.BoundsMonitor(summary=False), Classifier(Net())
+    fit(module, Change(change), monitor, max_epochs=epochs, limit_train_batches=1, limit_val_batches=1)
+    return monitor.history, module.net
+
+
+@pytest.mark.may_warn("reads a weight as a Python number")
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_after_a_change_all_values_are_those_of_a_monitor_that_keeps_nothing(change, monkeypatch):
+    history, net = records(change)
+    assert_has(history[-1], weight_values(net))
+    assert "lipschitz/log10_measured" in history[-1]
+    monkeypatch.setattr(reuse, "fingerprint", lambda graph: None)
+    assert history == records(change)[0]
+
+
+def test_an_unchanged_model_is_traced_once_for_each_further_measurement(monkeypatch):
+    traces, trace = [], Network.trace
+    monkeypatch.setattr(Network, "trace", lambda *args: traces.append(1) or trace(*args))
+    records(CHANGES["nothing"], epochs=1)
+    in_one_epoch = len(traces)
+    records(CHANGES["nothing"], epochs=3)
+    assert len(traces) == 2 * in_one_epoch + 2
+
+
+def through(kept, net, x=X, trace=None):
+    network = Network(net)
+    single = network.capture(x)
+    graph = kept.trace(single, Arguments.of(x), trace or network.trace)
+    return evaluate(graph.outputs, graph.given())[0], [pair.units.tolist() for pair in kept.pairs(single)]
+
+
+def test_a_kept_trace_reads_the_new_inputs_and_the_new_modules():
+    kept, net = KeptDerivations(), Net().eval()
+    through(kept, Net())
+    assert torch.equal(through(kept, net, -X, trace=pytest.fail)[0], net(-X))
+
+
+@pytest.mark.parametrize("is_buffer", [True, False])
+def test_other_values_in_the_same_index_tensor_are_noticed(is_buffer):
+    kept, net, order = KeptDerivations(), Net().eval(), torch.arange(8)
+    if is_buffer:
+        net.order = order
+    else:
+        net.middle.register_forward_pre_hook(lambda _, inputs: inputs[0][:, order])
+    assert through(kept, net)[1][0] == list(range(8))
+    order.copy_(order.flip(0))
+    outputs, units = through(kept, net)
+    assert torch.equal(outputs, net(X))
+    assert units[0] == order.tolist()
+
+
+@pytest.mark.parametrize("change", [nn.Module.double, lambda net: net.norm.register_parameter("bias", None)])
+def test_other_types_and_tensors_are_noticed(change):
+    kept, net = KeptDerivations(), Net().eval()
+    through(kept, copy.deepcopy(net))
+    change(net)
+    x = X.to(net.first.weight.dtype)
+    assert torch.equal(through(kept, net, x)[0], net(x))
+
+
+def test_nothing_kept_holds_a_module_a_weight_or_an_input():
+    kept, net, x = KeptDerivations(), Net().eval(), X.clone()
+    through(kept, net, x)
+    references = list(map(weakref.ref, (x, *net.modules(), *net.parameters(), *net.buffers())))
+    del net, x
+    gc.collect()
+    assert all(reference() is None for reference in references)
+    through(kept, Net(), trace=pytest.fail)
