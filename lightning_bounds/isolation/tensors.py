@@ -1,5 +1,6 @@
 """Two ways to undo writes to tensors: copy each when it is handed out, or just before an operator overwrites it."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,15 +26,15 @@ def size_in_bytes(tensor: Tensor) -> int:
     return tensor.nbytes if _is_plain(tensor) else 0
 
 
+@cache
+def _written_arguments(operator: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(torch_access.schema_of(operator).arguments)
+    return [(place, a.name) for place, a in arguments if a.alias_info is not None and a.alias_info.is_write]
+
+
 def written_tensors(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments that an ATen operator declares it overwrites."""
-    if not (schema := torch_access.schema_of(operator)).is_mutable:
-        return []
-    written = [
-        args[position] if position < len(args) else kwargs.get(argument.name)
-        for position, argument in enumerate(schema.arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
+    written = [args[place] if place < len(args) else kwargs.get(name) for place, name in _written_arguments(operator)]
     listed = (argument if isinstance(argument, list | tuple) else [argument] for argument in written)
     return [tensor for tensors in listed for tensor in tensors if isinstance(tensor, Tensor)]
 

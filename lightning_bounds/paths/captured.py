@@ -15,6 +15,7 @@ from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.fidelity import discrepancies
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.nodes import module_paths, root_label
+from lightning_bounds.graph.outline import outline_digest
 from lightning_bounds.isolation.devices import float64_device, is_host, read_together, without_cudnn
 from lightning_bounds.isolation.model import full_precision
 from lightning_bounds.paths.domains.base import Reader
@@ -80,6 +81,11 @@ class CapturedPaths:
     def shortened(self) -> Program:
         """The program for passes from an input of ones, without the positions that are equal there."""
         return shortened(self.program)
+
+    @cached_property
+    def digest(self) -> str:
+        """Recognises what the graph computes, apart from its weights' values."""
+        return outline_digest(self.graph)
 
     @property
     def needs_box(self) -> bool:

@@ -16,7 +16,6 @@ from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import settings_in
 from lightning_bounds.graph.nodes import ModuleTensor, ancestors, module_paths, stored_tensors
-from lightning_bounds.graph.outline import outline_digest
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
@@ -60,9 +59,9 @@ class _LastMeasurement(QuantityState):
     fingerprint: float | None = None
     outlines: list[str] | None = None  # Checkpoints of the first release have none.
 
-    def has(self, graph: Graph) -> bool:
-        """Whether the model computed this graph, with other weights."""
-        return not _has_python_numbers(graph) if self.outlines is None else outline_digest(graph) in self.outlines
+    def has(self, paths: CapturedPaths) -> bool:
+        """Whether the model computed this capture's graph, with other weights."""
+        return not _has_python_numbers(paths.graph) if self.outlines is None else paths.digest in self.outlines
 
     def stored(self) -> StoredState:
         fingerprint = {} if self.fingerprint is None else {"weights_fingerprint": [self.fingerprint]}
@@ -125,7 +124,7 @@ class Movement(Quantity):
         finally:
             self._copy, self.state = {}, _LastMeasurement()  # Freed first, so that a CPU never holds two copies.
             self._copy = kept(values, now)
-            outlines = [outline_digest(paths.graph) for paths in captures]
+            outlines = [paths.digest for paths in captures]
             self.state = _LastMeasurement(_fingerprint(list(self._copy.values())), outlines)
 
     def _captures(self, measurement: Measurement) -> list[CapturedPaths]:
@@ -134,7 +133,7 @@ class Movement(Quantity):
 
     def extend(self, part: Reading, measurement: Measurement) -> Reading:
         """The last weights are gone by now, so the new shape gets its first bound at the next measurement."""
-        self.state.outlines = [outline_digest(paths.graph) for paths in self._captures(measurement)]
+        self.state.outlines = [paths.digest for paths in self._captures(measurement)]
         if part.values.keys() & self.keys[2:]:
             part.note("movement", _NEW_SHAPE, NoteKind.OMISSION)
         return Reading({key: part.values[key] for key in self.keys[:2] if key in part.values}, notes=part.notes)
@@ -153,7 +152,7 @@ class Movement(Quantity):
         flips = sum(int((weight.sign() * self._copy[name].sign() < 0).sum()) for name, weight in weights.items())
         share = flips / sum(weight.numel() for weight in weights.values()) if weights else math.nan
         reading = Reading({"path_metric/flipped_signs": share})
-        if not all(self.state.has(paths.graph) for paths in self._captures(measurement)):
+        if not all(map(self.state.has, self._captures(measurement))):
             reading.note("movement", _CHANGED, NoteKind.OMISSION)
             return reading
         # What has not changed, such as a frozen backbone, need not go back to the device.
