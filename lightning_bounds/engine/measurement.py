@@ -61,6 +61,7 @@ class Measurement:
     conditions: StepConditions  # Of the last held-out pass, which may still be running.
     kept: KeptDerivations
     ends_epoch: bool = False
+    ends_training: bool = False  # The Trainer has then already counted the last epoch as done.
     # Stand in for the model's own, by module and name, where the first step ran before they could be measured.
     initial_weights: InitialWeights | None = None
     notes: list[Note] = field(default_factory=list)  # Those that belong to no single quantity.

@@ -195,7 +195,7 @@ class MonitorRun:
         """A run that ends unforeseen, as by early stopping, makes up for a last chance that it passed over."""
         if self.budget.missed_epoch is not None:
             self.labels = {"epoch": self.budget.missed_epoch}
-            self.measure_now(ends_epoch=True)
+            self.measure_now(ends_epoch=True, ends_training=True)
         self._mention_cost()
         self.draw_figures()
 
@@ -301,12 +301,12 @@ class MonitorRun:
         measurement.start(only_check=only_check)
         return measurement
 
-    def measure_now(self, ends_epoch: bool = False) -> None:
+    def measure_now(self, ends_epoch: bool = False, ends_training: bool = False) -> None:
         """Measure outside validation."""
         weights, self._initial_weights = self._initial_weights, None
         with self._ranks.with_first_ranks_statistics(), self._own_passes():
             self._discovery.conclude()
-            measurement = self._started(ends_epoch=ends_epoch, initial_weights=weights)
+            measurement = self._started(ends_epoch=ends_epoch, ends_training=ends_training, initial_weights=weights)
             for loader in sorted({0, *self._held_out.examples_seen}):
                 measurement.add_sample(loader, self._discovery.known(loader))
         self._conclude(measurement)

@@ -6,7 +6,8 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 
 import lightning_bounds
-from lightning_bounds import ConfigurationError, CrossLayerCorrelationMonitor
+from lightning_bounds import ClassGapMonitor, ConfigurationError, CrossLayerCorrelationMonitor
+from lightning_bounds.diagnosis.diagnose import Diagnosis
 from lightning_bounds.engine import budget
 from lightning_bounds.quantities import correlation
 from tests.helpers.harness import TRAIN, Classifier, Stream, fit, loaders, said
@@ -71,6 +72,13 @@ def test_an_early_stop_gets_a_last_measurement_and_watched_keys_keep_their_value
     fit(Classifier(), clock.callback, monitor, look, EarlyStopping(KEY, patience=3), max_epochs=30)
     assert [(record["epoch"], record["step"]) for record in monitor.history] == [(0, 6), (3, 24)]
     assert seen == [pytest.approx(monitor.history[0][KEY])] * 4
+
+
+def test_the_findings_of_a_made_up_last_measurement_know_its_epoch(monkeypatch):
+    seen, monitor = [], ClassGapMonitor(time_budget=1e-9)
+    monkeypatch.setattr(Diagnosis, "findings", lambda _, at: seen.append((at.epochs, at.is_last)) or [])
+    fit(Classifier(), monitor, EarlyStopping("class_error/worst", patience=3), max_epochs=30)
+    assert seen == [(1, False), (4, True)]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

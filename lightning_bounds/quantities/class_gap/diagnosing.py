@@ -61,9 +61,12 @@ class Occasion:
     is_last: bool
 
     @classmethod
-    def of(cls, trainer: Trainer) -> "Occasion":
+    def of(cls, measurement: Measurement) -> "Occasion":
+        trainer = measurement.trainer
         if trainer.state.fn != "fit":
             return cls("test" if trainer.testing else "validation", None, True)
+        if measurement.ends_training:
+            return cls("validation", trainer.current_epoch, True)
         epochs = trainer.current_epoch + 1
         is_last = (
             0 < (trainer.max_epochs or 0) <= epochs

@@ -125,7 +125,7 @@ class ClassGap(Quantity):
         with measurement.evaluating():
             probe = measurement.splits.training(call)
             tally = RankCounts[OutcomeCounts](is_distinct=probe.is_distinct_on_ranks)
-            occasion, may_be_augmented = Occasion.of(measurement.trainer), probe.is_augmented or probe.is_copied
+            occasion, may_be_augmented = Occasion.of(measurement), probe.is_augmented or probe.is_copied
             part = _Part(tally, probe.class_sizes, probe.origin, probe.is_augmented, occasion, may_be_augmented)
             if call.require_task().form is Form.CLASSES:
                 part.train_log = ExampleLog(measurement.splits.sources.of_probe("train", probe, call))

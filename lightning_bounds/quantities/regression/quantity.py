@@ -96,7 +96,7 @@ class LossGap(Quantity):
             probe.visit(score)
             if self._baseline is None or self._baseline[0]() is not probe or call.may_drift:
                 self._baseline = ref(probe), loss_of_the_mean(call, probe)
-        may_be_augmented, occasion = probe.is_augmented or probe.is_copied, Occasion.of(measurement.trainer)
+        may_be_augmented, occasion = probe.is_augmented or probe.is_copied, Occasion.of(measurement)
         return LossPart(train, self._baseline[1], probe.origin, probe.is_augmented, may_be_augmented, occasion)
 
     def add(self, part: LossPart, held_out: HeldOutBatch, measurement: Measurement) -> None:
