@@ -12,6 +12,7 @@ from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.diagnosis.significance import median_of_others
 
 _NAMED_CLASSES = 5
+_HARDEST = 20
 # Of each kind, this many classes get a finding of their own. The others share one.
 OWN_FINDINGS = 4
 # With fewer training examples than this for each number in an input, a single pass can memorise many of them.
@@ -73,12 +74,15 @@ class Split:
         return "training" if self.name == "train" else self.name
 
     def mistakes(self, classes: Sequence[int] | None = None) -> tuple[int, ...]:
-        """The positions of the examples that are classified wrongly, in these classes or in all."""
+        """The positions of the mistakes in these classes or in all. Classes without any give their hardest examples."""
         if self.record is None:
             return ()
         latest = self.record.latest
         is_wrong = latest.prediction != latest.label
-        return self.record.positions(is_wrong if classes is None else is_wrong & np.isin(latest.label, classes))
+        if classes is None:
+            return self.record.positions(is_wrong)
+        is_member = np.isin(latest.label, classes)
+        return self.record.positions(is_wrong & is_member) or self.record.positions(is_member)[:_HARDEST]
 
 
 @dataclass(frozen=True)

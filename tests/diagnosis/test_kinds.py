@@ -81,6 +81,12 @@ def test_a_gap_in_all_classes_from_the_first_epoch_is_one_shift():
     assert named(last(*splits([300] * 5, 300, 0.05, 0.6))) == [("shift", ())]
 
 
+def test_a_finding_about_a_class_without_mistakes_still_has_examples():
+    train, held_out = splits([200] * 5, 100, 1e-9)
+    train.inputs[train.labels == 3, 2] = 4
+    assert held_out.labels[list(last(train, held_out)[0].examples)].tolist() == [3] * 20
+
+
 def test_a_mark_on_one_class_is_a_shift_before_the_model_uses_it():
     train, held_out = splits([200] * 5, 100)
     train.inputs[train.labels == 3, 2] = 4
