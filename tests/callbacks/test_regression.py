@@ -180,6 +180,16 @@ def test_each_fault_gets_its_finding_and_no_other(kind, train, val):
     assert kind != "leakage" or kinds(monitor)[kind].examples == tuple(range(len(VAL), len(VAL) + 5))
 
 
+def test_wrong_targets_in_training_are_listed():
+    train = noisy_line(400, 5)
+    train.tensors[1][:40] += torch.tensor([6.0, -6.0]).repeat(20)[:, None]
+    module = scored_by(lambda z, y, _: 0.3 * mse_loss(z, y), nn.Linear(6, 1))
+    monitor = measured(module, loaders(train, noisy_line(300, 6)), ClassGapMonitor(), max_epochs=2)
+    finding = kinds(monitor)["label_noise"]
+    assert finding.split == "train"
+    assert len(set(finding.examples) ^ set(range(40))) <= 6
+
+
 def test_validate_alone_with_a_shuffled_loader():
     monitor, module = ClassGapMonitor(train_loader=loaders()[0]), scored_by(LOSSES["hand-written"], net())
     make_trainer(monitor).validate(module, DataLoader(VAL, 16, shuffle=True), verbose=False)

@@ -1,4 +1,4 @@
-"""The findings that apply to a regression: leakage, shift, overfitting and underfitting."""
+"""The findings that apply to a regression: leakage, shift, wrong targets, overfitting and underfitting."""
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -12,7 +12,7 @@ from lightning_bounds.diagnosis.diagnose import in_order_of_harm
 from lightning_bounds.diagnosis.evidence import Evidence, Split, Weighed
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.diagnosis.input_shift import input_shift
-from lightning_bounds.diagnosis.significance import level_at
+from lightning_bounds.diagnosis.significance import fisher, level_at
 from lightning_bounds.engine.quantity import QuantityState, StoredState
 
 # A gap matters from this share of the held-out loss on, unless it is a tiny share of the loss of predicting the mean.
@@ -22,6 +22,8 @@ _NO_BETTER = 0.9
 # Every run starts out underfitted.
 _FIRST_EPOCHS = 2
 _LISTED_EXAMPLES = 100
+# The shares of both splits' examples, by largest loss, among which those of training may be too many.
+_TAILS = np.array([0.005, 0.01, 0.02, 0.05, 0.1])
 
 
 @dataclass
@@ -90,6 +92,29 @@ def _shift(evidence: Evidence, losses: Losses, has_lasting_gap: bool, level: flo
     yield Finding("shift", text, advice, (), evidence.held_out.name, _worst(evidence.held_out)), 1.0
 
 
+def _wrong_targets(evidence: Evidence, losses: Losses, level: float) -> Iterator[Weighed]:
+    """A much higher loss in training, and Fisher's test that training has more than its share of the largest losses."""
+    train, held_out, word = evidence.train.record, evidence.held_out.record, evidence.held_out.word
+    excess, floor = losses.train.mean - losses.held_out.mean, min(losses.train.floor, losses.held_out.floor)
+    if train is None or held_out is None or evidence.may_be_augmented or excess <= _GAP * (losses.train.mean - floor):
+        return
+    seen, unseen = train.latest.loss[~evidence.oversampled], held_out.latest.loss
+    limits = np.quantile(np.concatenate([seen, unseen]), 1 - _TAILS)
+    hits, others = ((side[:, None] > limits).sum(0) for side in (seen, unseen))
+    p_values = fisher(hits, len(seen), others, len(unseen))
+    if p_values[best := p_values.argmin()] <= level / len(_TAILS):
+        text = (
+            f"{hits[best]:,} of {len(seen):,} training examples have a loss above {limits[best]:.3g}, against "
+            f"{others[best]:,} of {len(unseen):,} in {word}.{evidence.unseen(evidence.train)}"
+        )
+        advice = (
+            "Open these examples, and correct or drop the wrong targets. If the targets are right, training holds a "
+            f"harder kind of example than {word} does."
+        )
+        examples = train.positions(train.latest.loss > limits[best])
+        yield Finding("label_noise", text, advice, (), "train", examples), float(hits[best] / len(seen))
+
+
 def _overfitting(evidence: Evidence, losses: Losses, course: LossCourse) -> Weighed:
     text, advice = f"T{_both(evidence, losses)[1:]}", "Add data or regularisation, or use a smaller model."
     if_alike = f"Compare the two splits' inputs and targets. If they look alike: a{advice[1:]}"
@@ -132,4 +157,5 @@ def regression_findings(evidence: Evidence, losses: Losses, course: LossCourse) 
     is_too_early = has_gap and bool(course.had_early_gap) and not evidence.may_memorise_at_once
     shifts = list(_shift(evidence, losses, is_too_early, level / 2))
     overfitting = [_overfitting(evidence, losses, course)] if has_gap and not shifts else []
-    return in_order_of_harm([*equal_inputs(evidence, level), *shifts, *overfitting, *_underfitting(evidence, losses)])
+    faults = [*equal_inputs(evidence, level), *(shifts or _wrong_targets(evidence, losses, level))]
+    return in_order_of_harm([*faults, *overfitting, *_underfitting(evidence, losses)])
