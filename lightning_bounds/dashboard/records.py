@@ -2,18 +2,30 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
+from weakref import WeakSet
 
 Record = Mapping[str, Any]
 Records = Sequence[Record]
 
-# Where the monitor found the classes' names by itself, a record lists them under this key, and its keys hold labels.
-CLASS_NAMES = "class_names"
+
+class FoundNames:
+    """Class names that a monitor found by itself. Records hold only numbers, so the names are kept beside them."""
+
+    in_use: ClassVar[WeakSet["FoundNames"]] = WeakSet()
+
+    def __init__(self, records: Records, names: list[str]) -> None:
+        self.records, self.names = records, names
+        self.in_use.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FoundNames, (self.records, self.names)
 
 
 def shown_name(record: Record, tag: str) -> str:
     """The name of the class that is logged under `tag`."""
-    names = record.get(CLASS_NAMES, ())
+    owners = (found for found in list(FoundNames.in_use) if any(own is record for own in reversed(found.records)))
+    names = next((found.names for found in owners), [])
     if not tag.isdecimal():
         return tag
     return str(names[int(tag)]) if int(tag) < len(names) else tag

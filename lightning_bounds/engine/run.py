@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader
 
 from lightning_bounds import progress
 from lightning_bounds.dashboard.notes import Note, NoteKind
-from lightning_bounds.dashboard.records import CLASS_NAMES
 from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.budget import COSTLY_SHARE, TimeBudget, is_last_chance
@@ -368,10 +367,9 @@ class MonitorRun:
         if values:
             labels = {"epoch": self._trainer.current_epoch, "step": measurement.step} | self.labels
             readings = [reading for reading in outcomes.values() if isinstance(reading, Reading)]
-            self.reporter.history.shown_names = next((r.class_names for r in readings if r.class_names), None)
-            are_found = any(reading.are_names_found for reading in readings)
-            found_names = {CLASS_NAMES: self.reporter.history.shown_names} if are_found else {}
-            self.reporter.record({**labels, **found_names}, values, unlogged)
+            for named in (reading for reading in readings if reading.class_names):
+                self.reporter.history.show_names(named.class_names, are_found=named.are_names_found)
+            self.reporter.record(labels, values, unlogged)
             self.reporter.history.diagnosed = [finding for reading in readings for finding in reading.findings]
             self.reporter.history.examples.update(pair for reading in readings for pair in reading.examples.items())
             offer(self._trainer, self.reporter.headlines(values))

@@ -8,7 +8,7 @@ import torch
 
 from lightning_bounds.dashboard.keys import is_headline
 from lightning_bounds.dashboard.notes import Note, NoteKind, Notes
-from lightning_bounds.dashboard.records import CLASS_NAMES, Records
+from lightning_bounds.dashboard.records import FoundNames, Records
 from lightning_bounds.diagnosis.examples import Columns
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.errors import require_format
@@ -43,6 +43,12 @@ class History:
         self.diagnosed: list[Finding] = []
         self.examples: dict[str, Columns] = {}
         self.shown_names: list[str] | None = None
+        self._found_names: FoundNames | None = None
+
+    def show_names(self, names: list[str] | None, *, are_found: bool) -> None:
+        """`are_found` says that the user gave none, so that the keys hold labels in their place."""
+        self.shown_names = names
+        self._found_names = FoundNames(self.records, names) if names and are_found else None
 
     def add_note(self, note: Note) -> bool:
         """Whether it says anything new."""
@@ -52,14 +58,13 @@ class History:
 
     def stored(self, detail_bytes: float) -> dict[str, Any]:
         """Tensors and builtins only. Every headline value is kept, and the newest details that fit `detail_bytes`."""
-        keys = dict.fromkeys(key for record in self.records for key in record if key not in (*_LABELS, CLASS_NAMES))
+        keys = dict.fromkeys(key for record in self.records for key in record if key not in _LABELS)
         details = [key for key in keys if not is_headline(key)]
-        names = [record[CLASS_NAMES] for record in self.records if CLASS_NAMES in record]
         kept = int(min(len(self.records), max(1, detail_bytes / (8 * len(details) or 1))))
         return {
             "format_version": FORMAT_VERSION,
             "labels": {label: [record[label] for record in self.records] for label in _LABELS},
-            **({CLASS_NAMES: names[-1]} if names else {}),
+            **({"class_names": self._found_names.names} if self._found_names else {}),
             "headlines": _packed(self.records, list(filter(is_headline, keys))),
             "details": _packed(self.records[len(self.records) - kept :], details),
         }
@@ -90,5 +95,4 @@ class History:
         self.records[:] = [dict(zip(labels, row, strict=True)) for row in zip(*labels.values(), strict=True)]
         _unpack_into(self.records, state["headlines"])
         _unpack_into(self.records, state["details"])
-        for record in self.records if CLASS_NAMES in state else ():
-            record[CLASS_NAMES] = state[CLASS_NAMES]
+        self.show_names(state.get("class_names"), are_found=True)
