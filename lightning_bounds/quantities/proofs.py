@@ -19,7 +19,7 @@ from lightning_bounds.robustness.threat import Threat
 from lightning_bounds.spectral.bound import L2Bound, l2_bound
 
 # At `certified_effort=1`: the parts of one example's region, and one rank's work in a measurement, in entries touched.
-PARTS = 16
+PARTS = 32
 WORK = 3 << 35
 
 

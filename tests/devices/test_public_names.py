@@ -62,7 +62,9 @@ def records(device, callback, **options):
 
 
 def monitored(monitor, options, device):
-    return records(device, monitor(summary=False, **options))
+    # Without float64 this bound allows for more rounding: a share of the bound, and not of its logarithm.
+    found, local = records(device, monitor(summary=False, **options)), "lipschitz_local/log10_upper"
+    return [{key: 10**value if key == local else value for key, value in record.items()} for record in found]
 
 
 def with_gradients(penalty, device):
