@@ -46,20 +46,21 @@ class OnDevice(Mapping[Node, Tensor]):
     """Host copies of a graph's stored tensors, each on its original's device only around the time of its use."""
 
     def __init__(self, graph: Graph, copies: Mapping[str, Tensor]) -> None:
-        self._nodes = {name: node for name, node in graph.stored.items() if name in copies}
-        self._names = {node: name for name, node in self._nodes.items()}
-        self._copies = {name: copies[name] for name in self._nodes}
+        self._names = {node: name for name, node in graph.stored.items() if name in copies}
+        self._devices = {name: node.function().device for node, name in self._names.items()}
+        self._copies = {name: copies[name] for name in self._devices}
         transfers = _transfers({name: copy for name, copy in self._copies.items() if copy.layout == torch.strided})
         self._companions = {name: names for names in transfers for name in names}
         self._vectors: dict[str, Tensor] = {}
         self._matrices: dict[str, Tensor] = {}
 
     def __getitem__(self, node: Node) -> Tensor:
-        name, device = self._names[node], node.function().device
+        name = self._names[node]
         loaded = self._vectors if self._copies[name].ndim < 2 else self._matrices
         if name not in loaded:
             loaded.clear()
-            names = [n for n in self._companions.get(name, [name]) if self._nodes[n].function().device == device]
+            device = self._devices[name]
+            names = [other for other in self._companions.get(name, [name]) if self._devices[other] == device]
             loaded.update(zip(names, moved_together([self._copies[n] for n in names], device), strict=True))
         return loaded[name]
 

@@ -11,11 +11,13 @@ from torch import nn
 from torch.nn.utils import prune
 
 import lightning_bounds as lb
+from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph import reuse
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments
 from lightning_bounds.graph.nodes import evaluate
 from lightning_bounds.graph.reuse import KeptDerivations
+from lightning_bounds.paths.captured import CapturedPaths
 from tests.helpers.harness import CLASSES, VAL, Classifier, assert_has, fit, seed_all, weight_values
 
 X = VAL.tensors[0][:8]
@@ -133,3 +135,17 @@ def test_nothing_kept_holds_a_module_a_weight_or_an_input():
     gc.collect()
     assert all(reference() is None for reference in references)
     through(kept, Net(), trace=pytest.fail)
+
+
+def test_constants_are_read_again_once_the_weights_may_change():
+    net = Net()
+    paths = CapturedPaths(Network(net), Network(net).capture(X))
+    with paths.fixed_weights():
+        assert paths.log10_lipschitz_bound(None) == lb.log10_lipschitz_bound(net, X)
+        assert paths.log10_norm(1.0) == lb.log10_path_norm(net, X)
+    net.norm.running_var.fill_(0.01)
+    assert paths.log10_lipschitz_bound(None) == lb.log10_lipschitz_bound(net, X)
+    assert paths.log10_norm(1.0) == lb.log10_path_norm(net, X)
+    net.norm.running_var.fill_(torch.nan)
+    with pytest.raises(CannotMeasureError, match="running_var"):
+        paths.require_finite_weights()
