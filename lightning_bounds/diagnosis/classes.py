@@ -15,6 +15,8 @@ _SMALL = 0.25
 # A small class with fewer training examples than this is reported even if it shows no harm.
 _FEW_TO_LEARN = 50
 _FEW_TO_JUDGE = 10
+# With fewer scored training examples, even a class's total failure in validation may be no significant gap.
+_FEW_TO_COMPARE = 30
 # "Much more error" is this much more than the typical class's, and at least half as much again.
 _MUCH_MORE = 0.1
 
@@ -112,3 +114,19 @@ def hard_classes(
             "inputs or more weight; or its labels are inconsistent in both splits."
         )
         yield _about(evidence, "hard_class", classes, text + _taken_for(evidence, classes), advice), weight
+
+
+def failing_classes(evidence: Evidence, level: float, explained: Collection[int]) -> Iterator[Weighed]:
+    """Classes with much more held-out error than the typical one, and too few training examples to show why."""
+    train, held_out = evidence.train, evidence.held_out
+    is_failing = _is_surely_worse(held_out, level) & (train.examples < _FEW_TO_COMPARE)
+    found = [label for label in np.flatnonzero(is_failing).tolist() if label not in explained]
+    for classes, weight in grouped(found, _harm(evidence)):
+        text = (
+            f"{evidence.errors_of(classes)}, against {held_out.typical_rates[classes[0]]:.0%} for the typical class; "
+            "on so few training examples this may be overfitting, a shift or a hard class"
+        )
+        advice = "Compare its examples in the two splits. If they look alike, add examples or augmentation."
+        if unseen := evidence.unseen(train):
+            advice += f"{unseen} `probe_size=None` looks at all of them."
+        yield _about(evidence, "overfitting", classes, text, advice), weight

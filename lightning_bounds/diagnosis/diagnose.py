@@ -1,10 +1,11 @@
 """Runs every test on a measurement, and puts the findings in order of harm."""
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 
-from lightning_bounds.diagnosis.classes import hard_classes, is_small, rare_classes
+from lightning_bounds.diagnosis.classes import failing_classes, hard_classes, is_small, rare_classes
 from lightning_bounds.diagnosis.copies import equal_inputs
 from lightning_bounds.diagnosis.course import Course, Point
 from lightning_bounds.diagnosis.evidence import Evidence, Weighed
@@ -71,6 +72,7 @@ class Diagnosis:
         found = [*noise, *shifts, *rare, *equal_inputs(evidence, level)]
         found += hard_classes(evidence, level, rare=_classes_of(rare), noisy=_classes_of(noise))
         if all(finding.classes for finding, _ in shifts):  # A shift of all classes explains every gap.
-            found += overfitting(evidence, course, level, _classes_of(f for f in found if f[0].kind != "leakage"))
+            for test in (partial(overfitting, evidence, course), partial(failing_classes, evidence)):
+                found += test(level / 2, _classes_of(f for f in found if f[0].kind != "leakage"))
         found += [*underfitting(evidence, course, level), *class_shares(evidence, level)]
         return in_order_of_harm([*found, *overconfidence(evidence, level)])

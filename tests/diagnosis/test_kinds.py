@@ -124,6 +124,12 @@ def test_a_class_that_is_always_wrong_is_always_named(classes, wrong, size):
     assert {label for kind, labels in named(findings) for label in labels} == set(range(wrong))
 
 
+def test_a_class_that_fails_in_validation_is_named_although_the_probe_has_few_of_it():
+    findings = last(*splits([5] * 1000, 20, 0.001, with_class_1(1000, 0.05, 1.0)), [1])
+    assert named(findings) == [("overfitting", (1,))]
+    assert "overfitting, a shift or a hard class" in findings[0].text
+
+
 def test_rare_absent_and_unjudged_classes():
     findings = last(*splits([400, 30, 0, 400, 400, 400], [100, 100, 100, 3, 100, 100], 0.02))
     assert named(findings) == [("rare_class", (2,)), ("rare_class", (1,)), ("rare_class", (3,))]
