@@ -31,6 +31,17 @@ def combined(*columns: Integers) -> Integers:
     return total.numpy()
 
 
+def weight_before_memorising(train_loss: float, held_out_loss: float) -> float:
+    """How much a measurement counts in the training examples' suspicion.
+
+    Once the training loss falls below the held-out loss, wrong labels are being memorised, and their losses say less.
+
+    >>> weight_before_memorising(0.9, 0.6), weight_before_memorising(0.3, 0.6)
+    (1.0, 0.0625)
+    """
+    return max((train_loss / held_out_loss) ** 4, 1e-12) if 0 <= train_loss < held_out_loss else 1.0
+
+
 def occurrences(values: Integers) -> Integers:
     """How often each value has occurred before.
 
@@ -107,37 +118,39 @@ class ExampleRecord:
 
     latest: Scores
     measurements: Integers
+    summed_weight: Floats
     summed_loss: Floats
     summed_probability: Floats
     rivals: Integers
     summed_rival_probabilities: Floats
 
     @classmethod
-    def of(cls, scores: Scores, earlier: "ExampleRecord | None" = None) -> "ExampleRecord":
-        """The record after this measurement. Examples that it did not score are forgotten."""
+    def of(cls, scores: Scores, earlier: "ExampleRecord | None" = None, weight: float = 1.0) -> "ExampleRecord":
+        """The record after this measurement, whose losses have this `weight`. Unscored examples are forgotten."""
         count, rows = len(scores), np.arange(len(scores))
         measurements, loss, probability = np.zeros(count, dtype=np.int64), np.zeros(count), np.zeros(count)
-        rivals, sums = np.full((count, _RIVALS), UNKNOWN), np.zeros((count, _RIVALS))
+        rivals, sums, weights = np.full((count, _RIVALS), UNKNOWN), np.zeros((count, _RIVALS)), np.zeros(count)
         if earlier is not None:
             places = places_in(earlier.latest.identity, scores.identity)
             seen, before = places != UNKNOWN, places[places != UNKNOWN]
             measurements[seen], loss[seen] = earlier.measurements[before], earlier.summed_loss[before]
             probability[seen], rivals[seen] = earlier.summed_probability[before], earlier.rivals[before]
-            sums[seen] = earlier.summed_rival_probabilities[before]
+            sums[seen], weights[seen] = earlier.summed_rival_probabilities[before], earlier.summed_weight[before]
         is_held = rivals == scores.rival[:, None]
         slot = np.where(is_held.any(1), is_held.argmax(1), sums.argmin(1))
         sums[rows, slot] = sums[rows, slot] * is_held.any(1) + scores.rival_probability
         rivals[rows, slot] = scores.rival
         new_loss = scores.loss.astype(np.float64).clip(max=_LARGEST_LOSS)
-        return cls(scores, measurements + 1, loss + new_loss, probability + np.exp(-new_loss.clip(0)), rivals, sums)
+        loss, probability = loss + weight * new_loss, probability + np.exp(-new_loss.clip(0))
+        return cls(scores, measurements + 1, weights + weight, loss, probability, rivals, sums)
 
     def __getitem__(self, rows: Mask) -> "ExampleRecord":
         return ExampleRecord(*(getattr(self, field.name)[rows] for field in fields(self)))
 
     @cached_property
     def suspicion(self) -> Floats:
-        """The loss, averaged over the measurements."""
-        return self.summed_loss / self.measurements
+        """The loss, averaged over the measurements with their weights."""
+        return self.summed_loss / self.summed_weight
 
     @cached_property
     def probability(self) -> Floats:

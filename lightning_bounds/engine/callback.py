@@ -74,7 +74,7 @@ class MeasuringCallback(Callback):
 
         Returns:
             NumPy arrays: `index`, the position in the data set, or -1 where that cannot be known; `label`;
-            `prediction`; `loss`; `suspicion`, the loss averaged over the measurements, which is higher for examples
+            `prediction`; `loss`; `suspicion`, a weighted mean of the measurements' losses, higher for examples
             that are likelier mislabelled; and `path`, if the data set lists its files. For a regression, `label` is
             the target; it and `prediction` are NaN unless they are one number per example.
         """

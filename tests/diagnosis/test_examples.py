@@ -135,16 +135,21 @@ def test_a_transfer_hook_that_sorts_a_batch_gives_no_wrong_positions():
     assert {*monitor.examples("train")["index"], *monitor.examples("validation")["index"]} == {-1}
 
 
-def test_suspicion_is_the_mean_loss_and_inputs_are_hashed_once(monkeypatch):
-    hashed, original, losses = [], inputs.fingerprints, []
+def test_suspicion_is_the_weighted_mean_loss_and_inputs_are_hashed_once(monkeypatch):
+    hashed, original, losses, weights = [], inputs.fingerprints, [], []
     monkeypatch.setattr(inputs, "fingerprints", lambda tensors: hashed.append(len(tensors[0])) or original(tensors))
 
     def score(_, module):
         losses.append(functional.cross_entropy(module.net(TRAIN[:][0]), TRAIN[:][1], reduction="none").detach())
+        held_out_loss = functional.cross_entropy(module.net(VAL[:][0]), VAL[:][1]).item()
+        weights.append(min(1, losses[-1].mean().item() / held_out_loss) ** 4)
 
     monitor, scorer = ClassGapMonitor(summary=False), LambdaCallback(on_train_epoch_end=score)
-    fit(Classifier(mlp(noisy=False)), monitor, scorer, max_epochs=3)
-    assert monitor.examples("train")["suspicion"] == pytest.approx(torch.stack(losses).mean(0).numpy(), abs=1e-5)
+    fit(Classifier(mlp(noisy=False)), monitor, scorer, max_epochs=15)
+    assert monitor.examples("train")["suspicion"] == pytest.approx(
+        np.average(torch.stack(losses), 0, weights), abs=1e-5
+    )
+    assert min(weights) < 0.9
     assert sum(hashed) == len(TRAIN) + len(VAL)
 
 

@@ -16,6 +16,7 @@ from lightning_bounds.dashboard.keys import for_loader
 from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.dashboard.wording import AUGMENTED
 from lightning_bounds.diagnosis.evidence import Evidence
+from lightning_bounds.diagnosis.examples import weight_before_memorising
 from lightning_bounds.engine.held_out import HeldOutBatch
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import Quantity, Reading
@@ -181,7 +182,9 @@ class ClassGap(Quantity):
         first, records = parts[0], self.state.records
         name, seen, unseen = first.occasion.held_out, None, None
         if train.are_independent and held_out.are_independent:
-            seen = records.updated("train", [part.train_log for part in parts], first.train.is_distinct, reading)
+            losses = (float(side.loss.sum() / side.examples.sum()) for side in (train.totals(), held_out.totals()))
+            logs, weight = [part.train_log for part in parts], weight_before_memorising(*losses)
+            seen = records.updated("train", logs, first.train.is_distinct, reading, weight)
             unseen = records.updated(name, [p.held_out_log for p in parts], first.held_out[0].is_distinct, reading)
         # Ranks that all counted the same examples have each added the classes' sizes.
         replicas = sum(float(p.train.counts.totals().examples.sum()) for p in parts if p.train.counts)

@@ -78,7 +78,7 @@ class Records:
         self.by_split: dict[str, ExampleRecord] = {}
 
     def updated(
-        self, split: str, logs: Sequence[ExampleLog | None], is_distinct: bool, reading: Reading
+        self, split: str, logs: Sequence[ExampleLog | None], is_distinct: bool, reading: Reading, weight: float = 1.0
     ) -> SplitExamples | None:
         """Add a measurement. Its columns, and a note on unknown positions, go into `reading`."""
         found = [(log, scores) for log in logs if log is not None and (scores := log.scores()) is not None]
@@ -86,7 +86,7 @@ class Records:
             return None
         filled = [log for log, _ in found]
         scores, obstacle = _joined(filled, [scores for _, scores in found], is_distinct)
-        self.by_split[split] = record = ExampleRecord.of(scores, self.by_split.get(split))
+        self.by_split[split] = record = ExampleRecord.of(scores, self.by_split.get(split), weight)
         reading.examples[split] = record.columns()
         if (scores.position == UNKNOWN).any():
             why = obstacle or "they differ from one reading to the next, or their batches lost examples"
