@@ -168,13 +168,17 @@ class Tracer(torch_access.EagerDispatchMode):
             return result
         recorded_args = map_leaves(self.node_of, tuple(args))
         recorded_kwargs = map_leaves(self.node_of, kwargs) if kwargs else {}
+        if is_random := torch.Tag.nondeterministic_seeded in function.tags:
+            # A replay must not advance a generator that training draws from.
+            recorded = recorded_args, recorded_kwargs
+            recorded_args, recorded_kwargs = map_leaves(torch.Generator.clone_state, recorded, torch.Generator)
         if name in INDEXING and any(self.node_of(index).kind is not Kind.CONSTANT for index in tensors_in(args[1:])):
             require_in_range(name, args)
         result = func(*args, **kwargs)
         if name in _PROMOTING and result.is_floating_point():
             recorded_args = map_leaves(partial(self._promoted, result.dtype), recorded_args, Node)
         node = Node(function, recorded_args, recorded_kwargs, name, self._module_path())
-        if torch.Tag.nondeterministic_seeded in function.tags and name not in KEPT_WHOLE:
+        if is_random and name not in KEPT_WHOLE:
             node.kind, node.is_random = Kind.VARIABLE, True
         if torch.Tag.dynamic_output_shape in function.tags:
             self._note_shape_from_values(node, args)

@@ -16,6 +16,7 @@ from lightning_bounds import (
     log10_path_norm,
 )
 from lightning_bounds.errors import UserCodeError
+from lightning_bounds.graph.nodes import evaluate
 from lightning_bounds.graph.tracer import Tracer
 from tests.helpers.models import Function, ResidualNet, with_ones
 
@@ -34,6 +35,25 @@ X = torch.zeros(1, 4)
 def test_hidden_dependence_on_the_data_is_refused(function, named):
     with pytest.raises(UnsupportedModelError, match=named):
         log10_lipschitz_bound(Function(function), X)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda x, generator: torch.randn(x.shape, generator=generator),
+        lambda x, generator: torch.zeros_like(x).normal_(generator=generator),
+        lambda x, generator: torch.poisson(x.abs() + 3, generator),
+    ],
+)
+def test_a_replay_leaves_the_models_own_generator_alone(draw):
+    generator, tracer = torch.Generator().manual_seed(1), Tracer(nn.Identity())
+    given = tracer.add_input(X)
+    with tracer.recording():
+        output = X + draw(X, generator)
+    before = generator.get_state()
+    [replayed] = evaluate([tracer.node_of(output)], {given: X})
+    assert torch.equal(replayed, output)
+    assert torch.equal(generator.get_state(), before)
 
 
 def test_a_crash_of_the_model_is_the_users_error():
