@@ -81,6 +81,10 @@ def own_loss(module, batch):
     return -module.net(batch[0]).log_softmax(1).gather(1, batch[1][:, None]).mean()
 
 
+def loss_without_labels(module, batch):
+    return module.net(batch[0]).square().mean()
+
+
 def masked(index):
     def loss(module, batch):
         return (functional.cross_entropy(module.net(batch[0]), batch[1], reduction="none") * (batch[2] > index)).mean()
@@ -105,6 +109,7 @@ CASES = {
     "a mask that keeps all": (lambda: Classifier(loss=masked(-1)), {}),
     "mixup in the loader": (NoValidation, {**MIXING_LOADER, "clean_collate_fn": default_collate}),
     "own loss": (lambda: Classifier(loss=own_loss), {"batch_fn": lambda batch: batch[:2], "output_fn": lambda x: x}),
+    "own loss, found": (lambda: Classifier(loss=own_loss), {}),
     "sorted batches": (lambda: Classifier(loss=sorting), {"prediction_batch_size": 1}),
     "last epoch off the schedule": (Classifier, {"max_epochs": 3, "every_n_epochs": 2}),
     "dropped last batch": (Classifier, {"loader_options": {"drop_last": True}}),
@@ -176,8 +181,11 @@ SHARED, FROZEN, TABLE = mlp(), mlp().requires_grad_(False), torch.zeros(4, 3)
         ({"build": lambda: Classifier(loss=sorting)}, "prediction_batch_size=1"),
         ({"loader_options": {"collate_fn": sorting_collate}}, "prediction_batch_size=1"),
         ({"data": TensorDataset(INPUTS, LABELS.masked_fill(INPUTS[:, 0] > 1.5, -100))}, "each example once"),
-        ({"build": lambda: Classifier(loss=own_loss)}, "batch_fn="),
-        ({"build": lambda: Classifier(loss=own_loss), "trainer_options": {"num_sanity_val_steps": 0}}, "batch_fn="),
+        ({"build": lambda: Classifier(loss=loss_without_labels)}, "batch_fn="),
+        (
+            {"build": lambda: Classifier(loss=loss_without_labels), "trainer_options": {"num_sanity_val_steps": 0}},
+            "batch_fn=",
+        ),
         ({"build": lambda: Classifier(loss=masked(5))}, "each example once"),
         ({"build": lambda: binary(3)}, "several labels per example"),
         ({"build": pixels}, "per pixel"),
