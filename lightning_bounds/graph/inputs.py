@@ -43,13 +43,17 @@ def placed_tensors(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Tensor
         yield from placed_tensors(child, (*place, key))
 
 
+def _may_hold(tree: Any, leaf_type: Any) -> bool:
+    return type(tree) not in ATOMS or isinstance(tree, leaf_type)
+
+
 def leaves_in(tree: Any, leaf_type: Any) -> list[Any]:
     """The leaves of the given type, in the order in which `map_leaves` visits them."""
     if isinstance(tree, leaf_type):
         return [tree]
     found = []
     for child in tree if type(tree) in _PLAIN_SEQUENCES else _children(tree).values():
-        if type(child) not in ATOMS:
+        if _may_hold(child, leaf_type):
             found += leaves_in(child, leaf_type)
     return found
 
@@ -88,7 +92,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, leaf_type: Any = Tenso
     if isinstance(tree, leaf_type):
         return function(tree)
     if type(tree) in _PLAIN_SEQUENCES:  # The quick way, for the arguments of every operator.
-        items = [item if type(item) in ATOMS else map_leaves(function, item, leaf_type) for item in tree]
+        items = [map_leaves(function, item, leaf_type) if _may_hold(item, leaf_type) else item for item in tree]
         return tree if all(map(operator.is_, items, tree)) else type(tree)(items)
     if not (children := _children(tree)):
         return tree
