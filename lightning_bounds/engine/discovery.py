@@ -224,7 +224,7 @@ def _call_seen_by(observer: StepObserver, trainer: Trainer, options: Options, fi
             try:
                 call = infer_call(observer, own_pass, part, options.output_fn)
             except CannotMeasureError as error:
-                why = " (a compiled training step cannot be observed)" if trainer_access.is_compiled(trainer) else ""
+                why = " (a compiled training step cannot be watched)" if trainer_access.is_compiled(trainer) else ""
                 raise CannotMeasureError(f"{error}{why}.{batch_fn_advice(observer, own_pass)}") from None
             call = call if part is None else narrowed_to(call, part, observer, options.output_fn)
         call = with_example_loss(call, observer, own_pass, part) if finds_loss else call

@@ -227,6 +227,7 @@ def contract_cases():
 
 
 @pytest.mark.parametrize(("name", "sanity_steps"), list(contract_cases()))
+@pytest.mark.may_warn("no validation data")
 def test_right_values_and_identical_training(name, sanity_steps):
     setup = SETUPS[name]
     monitor = RobustGapMonitor(EPSILON, on_unsupported="warn", **setup.schedule)

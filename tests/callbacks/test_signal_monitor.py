@@ -67,6 +67,7 @@ def expected_values(net, x):
 
 @pytest.mark.parametrize("sanity_steps", [2, 0])
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in SETUPS])
+@pytest.mark.may_warn("compiled training step")
 def test_right_values_and_identical_training(name, sanity_steps, points):
     setup = SETUPS[name]
     monitor = SignalPropagationMonitor(**setup.schedule)
@@ -124,6 +125,7 @@ def test_a_stack_that_ends_before_its_fixed_point_is_told_its_own_factor():
 
 
 @pytest.mark.slow
+@pytest.mark.may_warn("compiled training step")
 def test_a_compiled_model_without_a_sanity_check_needs_batch_fn_for_its_initial_weights():
     told, inferring = (
         SignalPropagationMonitor(submodule="net", batch_fn=lambda batch: batch),
