@@ -11,6 +11,8 @@ from lightning_bounds.pac_bayes import draws
 
 pytest.register_assert_rewrite("tests.helpers")
 pytest_plugins = ["pytester", "tests.helpers.named_warnings"]
+# The search for doctests would import the simulator, which takes over the whole process.
+collect_ignore = ["helpers"]
 for name in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.ERROR)
 if os.environ.get("PYTEST_XDIST_WORKER"):

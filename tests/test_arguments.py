@@ -287,7 +287,7 @@ def test_the_table_has_every_argument_that_takes_numbers_or_names():
         # Results and errors are built by the package.
         if (
             callable(value)
-            and value is not lb.Certificate
+            and value not in (lb.Certificate, lb.Finding)
             and not (inspect.isclass(value) and issubclass(value, Exception))
         ):
             tried = {argument for arguments in CALLS.get(name, [])[1:] for argument in arguments}

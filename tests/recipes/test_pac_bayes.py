@@ -13,9 +13,10 @@ def test_the_certificate_recipe(run, tmp_path):
     assert (tmp_path / "out/certificate.png").stat().st_size > 5000
 
 
-def test_a_share_that_leaves_nothing_to_certify(run):
-    with pytest.raises(SystemExit, match="leaves one part empty"):
-        run(pac_bayes.pac_bayes, "certificate", "--quick", "true", "--prior_share", 1)
+@pytest.mark.parametrize(("share", "message"), [(0.9999999, "leaves one part empty"), (1, "below 1")])
+def test_a_share_that_leaves_nothing_to_certify(run, share, message):
+    with pytest.raises(SystemExit, match=message):
+        run(pac_bayes.pac_bayes, "certificate", "--quick", "true", "--prior_share", share)
 
 
 def test_the_correlation_benchmark(run, tmp_path):
