@@ -80,7 +80,7 @@ def test_distilbert(method):
     train, val = rows[:8], rows[8:]
     data = DataLoader(train, 4, shuffle=True, collate_fn=collate), DataLoader(val, 3, collate_fn=collate)
     # Hugging Face's attention looks at the mask's values to choose its kernel.
-    with pytest.warns(MonitorWarning, match="Skipped the Lipschitz bound and the path-norm"):
+    with pytest.warns(MonitorWarning, match="Skipped the Lipschitz bound, the path-norm and the l2 bound"):
         net, monitor = fine_tune(build, data)
     record, batches = monitor.history[-1], [collate(split) for split in (train, val)]
     assert_has(record, expected_gaps(*(t for b in batches for t in (net(**b).logits, b["labels"]))), 1e-4)
