@@ -173,8 +173,10 @@ def benchmark(
     run.report("memory", memory_growth(run, memory_epochs))
     if budgets:
         run.report("budget", [share_under_budget(run, budget, budget_epochs) for budget in budgets])
-    splits = data.load(dataset, data_dir)
-    run.report("overhead", [time_overhead(run, model, splits, 1 + epochs) for model in run.track(networks, "Timing")])
+    if networks:
+        splits = data.load(dataset, data_dir)
+        rows = [time_overhead(run, model, splits, 1 + epochs) for model in run.track(networks, "Timing")]
+        run.report("overhead", rows)
 
 
 if __name__ == "__main__":
