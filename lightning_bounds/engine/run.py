@@ -52,7 +52,7 @@ class MonitorRun:
         self._held_out = HeldOutPass(trainer, self._discovery)
         self.budget = TimeBudget(options.time_budget)
         self._validates = True
-        self._is_pass_measured = False
+        self._is_pass_measured = self._is_pass_partial = False
         self._batches_done = 0
         self._step_before_batch = 0
         self._initial_weights: InitialWeights | None = None
@@ -167,10 +167,12 @@ class MonitorRun:
 
     def start_held_out_pass(self) -> None:
         self._held_out, self._measurement = HeldOutPass(self._trainer, self._discovery), None
-        is_scheduled = self._validates and self._schedule.at_validation(self._trainer.current_epoch)
-        self._is_pass_measured = not self._is_fit or (
-            is_scheduled and not self._trainer.sanity_checking and self._takes_chance()
-        )
+        trainer, last = self._trainer, self.reporter.history.records[-1:]
+        # Before any batch comes the sanity check or a resumed validation. Lightning 2.4 resumes even a finished one.
+        self._is_pass_partial = self._is_fit and not self._batches_done
+        is_repeated = self._is_pass_partial and any(record["step"] == trainer.global_step for record in last)
+        is_due = self._validates and self._schedule.at_validation(trainer.current_epoch) and not is_repeated
+        self._is_pass_measured = not self._is_fit or (is_due and not trainer.sanity_checking and self._takes_chance())
 
     def _takes_chance(self) -> bool:
         """Whether to measure where the schedule says so. Under a time budget, the first rank's clock decides."""
@@ -206,7 +208,7 @@ class MonitorRun:
             return
         if loader == 0 and any(quantity.covers_shapes for quantity in self._quantities):
             self._splits.note_held_out_shape(batch)
-        is_unmeasured = not self._is_pass_measured and not self._trainer.sanity_checking
+        is_unmeasured = not self._is_pass_measured and not self._is_pass_partial
         if is_unmeasured and any(quantity.uses_held_out for quantity in self._quantities):
             self._splits.offer_held_out_batch(batch, loader)
         wants_scores = self._measurement is not None and bool(self._measurement.readers(loader))
@@ -226,7 +228,7 @@ class MonitorRun:
                 self.reporter.tell(*explained({"check of the model's call": error}))
 
     def end_held_out_pass(self) -> None:
-        if not self._trainer.sanity_checking:
+        if not self._is_pass_partial:
             self._splits.end_pass(is_training=False)
         if not self._is_pass_measured:
             return

@@ -21,6 +21,7 @@ from lightning_bounds.callbacks import class_noise
 from tests.helpers.harness import TRAIN, Classifier, blobs, fit, make_trainer, seed_all, training_state
 from tests.helpers.losses import binary, mixup, pixels
 from tests.helpers.setups import SETUPS, Manual, train
+from tests.helpers.versions import IS_LIGHTNING_2_4
 
 STD, CHOSEN = 0.5, [0, 2]
 DATA = blobs(37, 1)  # Batches of 8, 8, 8, 8 and 5.
@@ -200,7 +201,13 @@ def test_resuming_is_exact(checkpoint, tmp_path):
         return training_state(module)[0]
 
     by_steps = {"every_n_train_steps": 4} if "step=4" in checkpoint else {}
-    assert run(0, ModelCheckpoint(tmp_path, save_top_k=-1, **by_steps)) == run(1, ckpt_path=tmp_path / checkpoint)
+    unbroken = run(0, ModelCheckpoint(tmp_path, save_top_k=-1, **by_steps))
+    if by_steps and IS_LIGHTNING_2_4:  # It trains on the checkpoint's batch again, unless that is counted as done.
+        stored = torch.load(tmp_path / checkpoint, weights_only=True)
+        for count in ("total", "current"):
+            stored["loops"]["fit_loop"]["epoch_loop.batch_progress"][count]["completed"] += 1
+        torch.save(stored, tmp_path / checkpoint)
+    assert run(1, ckpt_path=tmp_path / checkpoint) == unbroken
 
 
 def test_the_stored_state():

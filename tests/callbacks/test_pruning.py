@@ -33,6 +33,7 @@ from tests.helpers.harness import (
 )
 from tests.helpers.models import Function
 from tests.helpers.setups import SETUPS, train, weight_averaging
+from tests.helpers.versions import compiled_module
 
 pytestmark = pytest.mark.filterwarnings("ignore:Checkpoint directory")
 X = TRAIN.tensors[0]
@@ -46,7 +47,7 @@ def zeros(net):
 def test_one_shot_pruning_removes_the_lowest_scores_for_good_and_logs_its_bound(compiles):
     module, pruning = Classifier(), PathMagnitudePruning(0.5, after_epochs=0)
     dense, keys = copy.deepcopy(module.net).eval(), list(module.state_dict())
-    fit(torch.compile(module, backend="aot_eager") if compiles else module, pruning, monitor := BoundsMonitor())
+    fit(compiled_module(module, "aot_eager") if compiles else module, pruning, monitor := BoundsMonitor())
     scores = torch.cat([score.flatten() for score in path_magnitude_scores(dense, X).values()])
     assert torch.equal(zeros(module.net), scores <= scores.sort().values[35])
     assert list(module.state_dict()) == keys
@@ -169,12 +170,14 @@ def test_format_1_opens_and_tells_pruned_weights_from_other_zeros():
     assert (module.net[0].weight == 0).flatten().nonzero().tolist() == [[0]]
 
 
-def test_the_best_checkpoint_holds_the_weights_that_earned_its_score():
-    best = ModelCheckpoint(monitor="val_loss")
-    fit(Classifier(), PathMagnitudePruning(0.8, after_epochs=3, rewind_to_epoch=0), best, max_epochs=4)
-    (result,) = make_trainer().validate(Classifier(), loaders()[1], ckpt_path=best.best_model_path, verbose=False)
-    assert "epoch=2" in best.best_model_path
-    assert result["val_loss"] == pytest.approx(best.best_model_score.item())
+def test_each_checkpoint_holds_the_weights_that_earned_its_score():
+    """That of the third epoch is saved after the pruning step is measured, and before the weights change."""
+    scored = ModelCheckpoint(monitor="val_loss", save_top_k=-1)
+    fit(Classifier(), PathMagnitudePruning(0.8, after_epochs=3, rewind_to_epoch=0), scored, max_epochs=4)
+    assert len(scored.best_k_models) == 4
+    for path, score in scored.best_k_models.items():
+        (result,) = make_trainer().validate(Classifier(), loaders()[1], ckpt_path=path, verbose=False)
+        assert result["val_loss"] == pytest.approx(score.item())
 
 
 def test_one_callback_prunes_two_models_that_train_with_the_penalty_and_a_monitor():

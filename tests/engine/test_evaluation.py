@@ -1,12 +1,12 @@
 """`validate` and `test` on checkpoints."""
 
-import lightning
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 from rich.console import Console
 
 from lightning_bounds import BoundsMonitor, MonitorWarning, PacBayesMonitor, summary_table
 from tests.helpers.harness import Classifier, MemoryLogger, fit, loaders, make_trainer, mlp, said
+from tests.helpers.versions import IS_LIGHTNING_2_4
 
 KEY = "lipschitz/log10_upper"
 
@@ -21,7 +21,7 @@ def test_each_checkpoint_is_recorded_under_its_own_epoch_and_step(stage, weights
         evaluate = getattr(make_trainer(monitor, logger=logger), stage)
         evaluate(Classifier(), loaders()[1], ckpt_path=tmp_path / f"epoch={epoch}.ckpt", verbose=False)
     *training, first, second = monitor.history
-    restores_callbacks = not weights_only and not lightning.__version__.startswith("2.4")
+    restores_callbacks = not weights_only and not IS_LIGHTNING_2_4
     assert training == (live.history[:4] if restores_callbacks else [])
     for record, expected in ((first, live.history[1]), (second, live.history[3])):
         assert [record[key] for key in ("epoch", "step", KEY)] == [expected[key] for key in ("epoch", "step", KEY)]

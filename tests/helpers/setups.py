@@ -27,6 +27,7 @@ from tests.helpers.harness import (
     seed_all,
     training_state,
 )
+from tests.helpers.versions import compiled_module
 
 MONITORS = {
     "bundle": lambda **schedule: [BoundsMonitor(**schedule)],
@@ -169,13 +170,7 @@ class Setup:
 
 
 def compiled(backend):
-    def build():
-        module = Classifier()
-        if torch.__version__ < "2.7":  # Its compiler fails inside Lightning's `log`, with or without a monitor.
-            module.log = torch.compiler.disable(module.log)
-        return torch.compile(module, backend=backend)
-
-    return build
+    return lambda: compiled_module(Classifier(), backend)
 
 
 SETUPS = {
