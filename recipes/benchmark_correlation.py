@@ -65,7 +65,7 @@ def benchmark(
         parts: Which of the two tables to make.
         quick: Use tiny sizes, which say nothing about the targets.
     """
-    if network not in torchvision.models.list_models(torchvision.models):
+    if (network := network.lower()) not in torchvision.models.list_models(torchvision.models):
         raise RecipeError(f"torchvision has no classifier named {network!r}. Try resnet50.")
     if "speed" in parts:
         run.report("speed", [speed("squeezenet1_1", 2, 32, 1) if quick else speed(network, batch_size, 224, repeats)])

@@ -56,6 +56,7 @@ def benchmark(
         depths: Numbers of layers for a plain stack.
         repeats: Pairs of timings per model.
     """
+    networks = tuple(map(str.lower, networks))
     if unknown := set(networks) - set(torchvision.models.list_models(torchvision.models)):
         raise RecipeError(f"torchvision has no classifier named {sorted(unknown)}. Try resnet18.")
     run.report("speed", [measure(name, repeats) for name in run.track(networks, "Timing")])

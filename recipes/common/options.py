@@ -1,15 +1,19 @@
 """One way for every recipe to take options, and to put its results into one folder."""
 
 import csv
+import inspect
 import logging
 import sys
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, EnumMeta
+from functools import update_wrapper
 from numbers import Number
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import lightning
 import matplotlib
@@ -88,14 +92,54 @@ class Run:
         print(f"Saved in {self.output / name}.csv")
 
 
+class _AnyCase(EnumMeta):
+    def __getitem__(cls, name: Any) -> Any:
+        by_lower_case = {choice.casefold(): choice for choice in cls.__members__}
+        return super().__getitem__(by_lower_case[str(name).casefold()])
+
+
+class _Choice(Enum, metaclass=_AnyCase):
+    """Stands in for a `Literal` of strings while options are parsed. The parser looks members up by name."""
+
+
+def _in_any_case(hint: Any) -> Any:
+    """The annotation with a `_Choice` for each `Literal` of strings in it."""
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin is Literal and all(isinstance(choice, str) for choice in arguments):
+        return _Choice("|".join(arguments), arguments)  # type: ignore[call-arg]
+    inner = tuple(map(_in_any_case, arguments))
+    generic: Any = Union if origin is UnionType else origin
+    return hint if inner == arguments else generic[inner]
+
+
+def _with_choices_in_any_case(recipe: Callable[..., None]) -> Callable[..., None]:
+    signature, stand_in = inspect.signature(recipe), update_wrapper(lambda: None, recipe)
+    parameters = [
+        option.replace(annotation=_in_any_case(option.annotation)) for option in signature.parameters.values()
+    ]
+    stand_in.__annotations__ = {option.name: option.annotation for option in parameters}
+    vars(stand_in)["__signature__"] = signature.replace(parameters=parameters)
+    return stand_in
+
+
+def _plain(value: Any) -> Any:
+    """A parsed option without the parser's own types."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(_plain, value))
+    return value.name if isinstance(value, _Choice) else int(value) if isinstance(value, Count) else value
+
+
 def main(recipe: Callable[..., None], args: Sequence[str] | None = None) -> None:
-    """Call `recipe(run, **options)` with options from the command line, or from YAML with `--config`."""
+    """Call `recipe(run, **options)` with options from the command line, or from YAML with `--config`.
+
+    An option that is annotated with a `Literal` of strings is taken in any letter case.
+    """
     parser = ArgumentParser(description=sys.modules[recipe.__module__].__doc__)
     parser.add_argument("--config", action="config")
     parser.add_class_arguments(Run)
-    parser.add_function_arguments(recipe, skip={"run"})
+    parser.add_function_arguments(_with_choices_in_any_case(recipe), skip={"run"})
     options = parser.parse_args(args).as_dict()
-    options = {name: int(value) if isinstance(value, Count) else value for name, value in options.items()}
+    options = {name: _plain(value) for name, value in options.items()}
     options.pop("config")
     run = Run(options.pop("seed"), Path(options.pop("output")), options.pop("progress"))
     run.output.mkdir(parents=True, exist_ok=True)
