@@ -42,6 +42,7 @@ from lightning_bounds.paths.weight_bounds import (
 )
 from lightning_bounds.program.lowering import register_rule
 from lightning_bounds.quantities.pac_bayes.prior import snapshot_prior
+from lightning_bounds.reporting.tidy import history_table
 from lightning_bounds.robustness.attack import projected_gradient_attack
 from lightning_bounds.robustness.slope import log10_measured_slope
 from lightning_bounds.spectral.bound import log10_l2_lipschitz_bound
@@ -83,6 +84,7 @@ __all__ = [
     "generalization_bounds",
     "gp_posterior",
     "group_cmi_bounds",
+    "history_table",
     "init",
     "layer_correlations",
     "log10_l2_lipschitz_bound",

@@ -55,6 +55,7 @@ def test_the_readmes_example_runs_on_an_installed_copy(source, tmp_path):
     assert printed.splitlines()[-1] == str(site / "lightning_bounds/__init__.py")
     assert "lipschitz/log10_upper" in printed
     assert list(tmp_path.glob("runs/**/events.out.tfevents.*"))
+    assert list(tmp_path.glob("runs/**/bounds_report.html"))
     assert {path.name.partition("-")[0] for path in site.iterdir()} == {"lightning_bounds"}
     assert (site / "lightning_bounds/py.typed").exists()
     assert list(site.glob("*.dist-info/licenses/LICENSE"))

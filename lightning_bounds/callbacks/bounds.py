@@ -28,7 +28,7 @@ class BoundsMonitor(MeasuringCallback):
         class_names, train_loader, probe_size, group_by, group_names, subtask_weights, ignore_index:
             As for `ClassGapMonitor`.
         track_weights, certified_radius, certified_effort, input_range, mean, std: As for `PathNormMonitor`.
-        submodule, batch_fn, output_fn, prefix, on_unsupported, summary: As for `ClassGapMonitor`.
+        submodule, batch_fn, output_fn, prefix, on_unsupported, summary, report: As for `ClassGapMonitor`.
         every_n_epochs, every_n_train_steps, time_budget, show_images: Likewise.
     """
 
@@ -56,6 +56,7 @@ class BoundsMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "warn",
         summary: bool = True,
+        report: bool = True,
         time_budget: float | None = None,
         show_images: bool = True,
     ) -> None:

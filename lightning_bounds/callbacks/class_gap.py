@@ -43,9 +43,11 @@ class ClassGapMonitor(MeasuringCallback):
         prefix: Put before every key, as it is.
         on_unsupported: Whether what cannot be measured ends the run before training, or is explained once.
         summary: End `fit`, `validate` and `test` with the findings and a short table in the terminal.
+        report: At their end or when interrupted, write `bounds_report.html` and `bounds_history.json` into the
+            logger's folder. All the Trainer's monitors that have this on share one page.
         time_budget: The share of the run's time that the monitor may take, such as 0.01. It then passes over some of
             the scheduled measurements, but never the first or the last.
-        show_images: Write the images that findings list to TensorBoard. Pass False for private data.
+        show_images: Write the images that findings list to TensorBoard and the report. Pass False for private data.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class ClassGapMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
+        report: bool = True,
         time_budget: float | None = None,
         show_images: bool = True,
     ) -> None:

@@ -18,7 +18,7 @@ class CrossLayerCorrelationMonitor(MeasuringCallback):
     paired by the data flow.
 
     Args:
-        submodule, batch_fn, output_fn, prefix, on_unsupported, summary: As for `ClassGapMonitor`.
+        submodule, batch_fn, output_fn, prefix, on_unsupported, summary, report: As for `ClassGapMonitor`.
         every_n_epochs, every_n_train_steps, time_budget: Likewise.
     """
 
@@ -33,6 +33,7 @@ class CrossLayerCorrelationMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
+        report: bool = True,
         time_budget: float | None = None,
     ) -> None:
         super().__init__(Options.among(locals()), [Correlation()])

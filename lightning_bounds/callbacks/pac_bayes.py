@@ -38,7 +38,7 @@ class PacBayesMonitor(MeasuringCallback):
         fractions: How far to go from the prior to the trained weights, likewise.
         class_names: One name per class, in label order. By default a class is logged under its index.
         ignore_index: As for `ClassGapMonitor`.
-        submodule, batch_fn, output_fn, prefix, on_unsupported, summary: Likewise.
+        submodule, batch_fn, output_fn, prefix, on_unsupported, summary, report: Likewise.
         every_n_epochs, every_n_train_steps, time_budget: Likewise.
     """
 
@@ -61,6 +61,7 @@ class PacBayesMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
+        report: bool = True,
         time_budget: float | None = None,
     ) -> None:
         max_examples = checked_integer("max_examples", max_examples)

@@ -31,7 +31,7 @@ class PathNormMonitor(MeasuringCallback):
         mean, std: Say that the network's input is `(raw - mean) / std`: a number, or one per channel. The radius and
             the range are then in raw units.
         class_names: One name per class, in label order, for that accuracy.
-        submodule, batch_fn, output_fn, prefix, on_unsupported, summary: As for `ClassGapMonitor`.
+        submodule, batch_fn, output_fn, prefix, on_unsupported, summary, report: As for `ClassGapMonitor`.
         every_n_epochs, every_n_train_steps, time_budget: Likewise.
     """
 
@@ -53,6 +53,7 @@ class PathNormMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
+        report: bool = True,
         time_budget: float | None = None,
     ) -> None:
         allowed = CertifiedThreat(certified_radius, certified_effort, input_range, mean, std)

@@ -41,7 +41,7 @@ class PathMagnitudePruning(MeasuringCallback):
             holds for either.
         refresh_batch_norm: After each step, estimate BatchNorm's running statistics anew on 512 training examples. The
             logged bound and the measured change include that. It cannot be combined with `rewind_to_epoch`.
-        submodule, batch_fn, output_fn, prefix: As for `ClassGapMonitor`.
+        submodule, batch_fn, output_fn, prefix, report: As for `ClassGapMonitor`.
     """
 
     def __init__(
@@ -56,6 +56,7 @@ class PathMagnitudePruning(MeasuringCallback):
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
         output_fn: Callable[[Any], Tensor] | None = None,
         prefix: str = "",
+        report: bool = True,
     ) -> None:
         amount = checked_number("amount", amount, above=0, below=1, example="0.6 for 60% of the weights")
         epochs, rewind_to_epoch = one_or_several(after_epochs), plain(rewind_to_epoch)

@@ -35,7 +35,7 @@ class RobustGapMonitor(MeasuringCallback):
         restarts: How many searches, each against another wrong class.
         probe_size: How many examples of each split are attacked. Both samples are fixed.
         class_names, train_loader, ignore_index: As for `ClassGapMonitor`.
-        submodule, batch_fn, output_fn, prefix, on_unsupported, summary: Likewise.
+        submodule, batch_fn, output_fn, prefix, on_unsupported, summary, report: Likewise.
         every_n_epochs, every_n_train_steps, time_budget: Likewise.
     """
 
@@ -61,6 +61,7 @@ class RobustGapMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
+        report: bool = True,
         time_budget: float | None = None,
     ) -> None:
         is_inferred = isinstance(input_range, str) and input_range == "auto"

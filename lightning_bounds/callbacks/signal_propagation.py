@@ -20,7 +20,7 @@ class SignalPropagationMonitor(MeasuringCallback):
     ordered, critical or chaotic.
 
     Args:
-        submodule, batch_fn, output_fn, prefix, on_unsupported, summary: As for `ClassGapMonitor`.
+        submodule, batch_fn, output_fn, prefix, on_unsupported, summary, report: As for `ClassGapMonitor`.
         every_n_epochs, every_n_train_steps, time_budget: Likewise.
     """
 
@@ -35,6 +35,7 @@ class SignalPropagationMonitor(MeasuringCallback):
         prefix: str = "",
         on_unsupported: Literal["raise", "warn"] = "raise",
         summary: bool = True,
+        report: bool = True,
         time_budget: float | None = None,
     ) -> None:
         schedule = Periodic(every_n_epochs, every_n_train_steps, includes_start=True)

@@ -169,6 +169,6 @@ def findings(history: Records, notes: Iterable[Note] = (), diagnosed: Iterable[F
     """Those `diagnosed` in the data, then the `notes` that bear on what to trust, then what the last record shows."""
     readers = (_class_gaps, _loss_gap, _lipschitz, _certificate, _robustness)
     found = [finding for record in history[-1:] for read in readers for finding in read(record)]
-    repeated = (note for note in notes if note.kind not in (NoteKind.SCOPE, NoteKind.OMISSION, NoteKind.COST))
+    repeated = (note for note in notes if note.kind.is_finding)
     noted = (Finding(note.kind.name.lower(), note.text, note.advice) for note in repeated)
     return list(dict.fromkeys([*diagnosed, *noted, *found]))

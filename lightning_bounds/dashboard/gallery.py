@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_bounds.dashboard import drawing
+from lightning_bounds.diagnosis.finding import Finding
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -30,6 +31,7 @@ class Picture:
 class Gallery:
     title: str
     pictures: Sequence[Picture]
+    finding: Finding | None = None
 
 
 def displayable(images: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:

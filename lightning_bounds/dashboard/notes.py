@@ -9,6 +9,7 @@ class NoteKind(Enum):
     """What a note is about. The value heads the finding that repeats it."""
 
     SCOPE = "Scope"  # what was measured, on which data, and what a number assumes
+    CONDITION = "Condition"  # what a guarantee on the true error assumes and covers
     OMISSION = "Left out"  # single values that are missing from a measurement
     COST = "Cost"
     SIGNAL = "Signal propagation"  # what the theory says about the initial weights
@@ -22,7 +23,11 @@ class NoteKind(Enum):
 
     @property
     def is_warning(self) -> bool:
-        return self not in (NoteKind.SCOPE, NoteKind.OMISSION, NoteKind.COST, NoteKind.SIGNAL, NoteKind.PRECISION)
+        return self.is_finding and self not in (NoteKind.SIGNAL, NoteKind.PRECISION)
+
+    @property
+    def is_finding(self) -> bool:
+        return self not in (NoteKind.SCOPE, NoteKind.CONDITION, NoteKind.OMISSION, NoteKind.COST)
 
 
 @dataclass(frozen=True)

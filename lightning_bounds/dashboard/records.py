@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 Record = Mapping[str, Any]
 Records = Sequence[Record]
+LABELS = {"stage": str, "epoch": int, "step": int}  # What a record holds besides its values, with the types.
 
 
 class FoundNames:

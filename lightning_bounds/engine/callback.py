@@ -1,7 +1,10 @@
 """The callbacks' base class. It keeps their state between runs, and passes Lightning's hooks to a `MonitorRun`."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -11,16 +14,21 @@ from lightning.pytorch import LightningModule, Trainer
 
 from lightning_bounds.dashboard.findings import findings
 from lightning_bounds.dashboard.notes import as_texts
+from lightning_bounds.dashboard.report.data import RunResults
+from lightning_bounds.dashboard.report.page import render_page
 from lightning_bounds.diagnosis.examples import Columns
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.checkpoint import EvaluatedCheckpoint
+from lightning_bounds.engine.failures import Phase, attempt, explained
 from lightning_bounds.engine.mailbox import Mailbox
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.quantity import Quantity
+from lightning_bounds.engine.results import Contributor, conclude, results_so_far
 from lightning_bounds.engine.run import MonitorRun
 from lightning_bounds.engine.splits import Splits
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
+from lightning_bounds.reporting.files import save_page
 from lightning_bounds.reporting.history import DETAIL_BYTES, History
 from lightning_bounds.reporting.reporter import Reporter
 
@@ -41,6 +49,9 @@ class MeasuringCallback(Callback):
         self._history = History()
         self._mailbox = Mailbox()
         self._run: MonitorRun | None = None
+        self._trainer: Trainer | None = None  # During a run.
+        self._is_first_rank = True
+        self._page: str | None = None  # The path of the report, until it has been printed.
         self._stage: str | None = None
         self._checkpoint: EvaluatedCheckpoint | None = None
         # How many records at the history's start came with an evaluated checkpoint, and not from a run of this monitor.
@@ -89,6 +100,33 @@ class MeasuringCallback(Callback):
             )
         return {name: column.copy() for name, column in self._history.examples[split].items()}
 
+    def save_report(self, path: str | os.PathLike[str]) -> Path:
+        """Write the report of the run so far: one HTML file that needs no network.
+
+        It covers the other monitors of the last Trainer too. Of several ranks, only the first writes.
+
+        Args:
+            path: The file to write. Its folder is made if there is none.
+
+        Returns:
+            That path.
+        """
+        return save_page(render_page(self._results()), path) if self._is_first_rank else Path(path)
+
+    def _results(self) -> RunResults:
+        self._collect()
+        if self._run is not None and self._trainer is not None:
+            company = [monitor for monitor in _monitors_of(self._trainer) if monitor._options.report]
+            return results_so_far(
+                self._trainer, [m._as_contributor() for m in (company if self in company else [self])]
+            )
+        if self._history.results is None and not self._history.records:
+            raise CannotMeasureError("There is nothing to report yet. Call `fit`, `validate` or `test` first.")
+        return self._history.results or RunResults(type(self).__name__, [self._as_contributor().results([])])
+
+    def _as_contributor(self) -> Contributor:
+        return Contributor(type(self).__name__, self._options, self._history, self._run)
+
     @property
     def state_key(self) -> str:
         return self._generate_state_key(prefix=self._options.prefix)
@@ -125,7 +163,7 @@ class MeasuringCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         self._collect()
-        return {**vars(self), "_run": None, "_checkpoint": None, "_trained_on": None}
+        return {**vars(self), "_run": None, "_trainer": None, "_checkpoint": None, "_trained_on": None}
 
     def _pass_on(self, hook: Callable[..., None], *args: Any) -> None:
         if self._run is not None:
@@ -137,31 +175,35 @@ class MeasuringCallback(Callback):
         trained_on = self._trained_on.get(trainer.lightning_module, []) if self._trained_on else []
         run = MonitorRun(trainer, self._options, self._quantities, reporter, Splits(trainer, self._options, trained_on))
         run.labels = {} if self._checkpoint is None else self._checkpoint.labels
-        self._run = run if run.begin() else None
+        self._run, self._trainer = run if run.begin() else None, trainer
 
     def _end(self) -> None:
         self._pass_on(MonitorRun.close)
         if self._checkpoint is not None:
             self._checkpoint.close()
-        self._run = self._stage = self._checkpoint = None
+        self._run = self._trainer = self._stage = self._checkpoint = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._end()
-        self._stage = stage
+        self._stage, self._is_first_rank = stage, trainer.is_global_zero
         self._checkpoint = EvaluatedCheckpoint(trainer) if stage in ("validate", "test") else None
         if trainer.is_global_zero:
             self._collect()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":  # After Lightning's own table of results.
-            self._print_summary()
+            self._conclude(trainer)
         if trainer.is_global_zero and trainer_access.forks_or_spawns(trainer):
             self._pass_on(lambda _: self._mailbox.send({**self._stored(math.inf), **self._history.unstored()}))
         self._end()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if isinstance(exception, KeyboardInterrupt):
-            self._pass_on(MonitorRun.draw_figures)
+        monitors = _monitors_of(trainer)
+        if self is monitors[0]:
+            for monitor in monitors if isinstance(exception, KeyboardInterrupt) else ():
+                monitor._pass_on(MonitorRun.draw_figures)
+            self._report(trainer, type(exception).__name__)
+        self._print_path()
         self._end()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -189,11 +231,30 @@ class MeasuringCallback(Callback):
         self._pass_on(MonitorRun.end_training)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._print_summary()
+        self._conclude(trainer)
 
-    def _print_summary(self) -> None:
+    def _conclude(self, trainer: Trainer) -> None:
+        """The Trainer's first monitor writes the report for all, and its last prints the path below the summaries."""
+        if self is _monitors_of(trainer)[0]:
+            self._report(trainer)
         if self._options.summary:
             self._pass_on(lambda run: run.reporter.print_summary())
+        self._print_path()
+
+    def _report(self, trainer: Trainer, interruption: str = "") -> None:
+        monitors = _monitors_of(trainer)
+        if self._run is not None and self._run.phase is not Phase.STOPPING and trainer.is_global_zero:
+            page = attempt(conclude, trainer, [monitor._as_contributor() for monitor in monitors], interruption)
+            if isinstance(page, Exception):
+                self._run.reporter.tell(*explained({"report": page}))
+            elif any(monitor._options.summary for monitor in monitors):
+                monitors[-1]._page = page
+
+    def _print_path(self) -> None:
+        page, self._page = self._page, None
+        if page is not None:
+            with suppress(OSError, ValueError):  # A closed pipe, or a terminal that cannot show the path.
+                print(f"Report: {page}", flush=True)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit":
@@ -227,3 +288,12 @@ class MeasuringCallback(Callback):
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end
+
+
+def _monitors_of(trainer: Trainer) -> list[MeasuringCallback]:
+    return [callback for callback in trainer_access.callbacks(trainer) if isinstance(callback, MeasuringCallback)]
+
+
+def results_of(monitor: MeasuringCallback) -> RunResults:
+    """What the monitor's `save_report` would show."""
+    return monitor._results()

@@ -1,4 +1,4 @@
-"""Reads the images that findings list. They are read only when a logger is about to draw them, and never kept."""
+"""Reads the images that findings list. They are read only for a logger that is about to draw them, or the report."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -80,5 +80,5 @@ def galleries(history: History, loader_of: Callable[[str], DataLoader[Any] | Non
             )
             columns = history.examples[finding.split]
             pictures = [_picture(position, read[position], columns, names) for position in positions]
-            found.append(Gallery(f"{title}; epoch {history.records[-1]['epoch']}", pictures))
+            found.append(Gallery(f"{title}; epoch {history.records[-1]['epoch']}", pictures, finding))
     return found

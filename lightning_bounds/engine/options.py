@@ -26,18 +26,21 @@ class Options:
     prefix: str = ""
     on_unsupported: Literal["raise", "warn"] = "raise"
     summary: bool = False
+    report: bool = False
     show_images: bool = False
     train_loader: Any = None
     probe_size: int | None = PROBE_SIZE
     ignore_index: int | None = None
     time_budget: float | None = None
     suggests_budget: bool = False  # Whether the callback takes `time_budget` at all.
+    has_class_names: bool = False  # Then keys hold the classes' names, and not their labels.
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any], **overrides: Any) -> "Options":
         """The shared ones among a constructor's `locals()`. Each signature repeats them for LightningCLI to see."""
         given = {field.name: plain(arguments[field.name]) for field in fields(cls) if field.name in arguments}
         schedule = Periodic(arguments.get("every_n_epochs"), arguments.get("every_n_train_steps"))
+        given["has_class_names"] = arguments.get("class_names") is not None
         return cls(**{"schedule": schedule, "suggests_budget": "time_budget" in arguments, **given, **overrides})
 
     def __post_init__(self) -> None:
@@ -50,6 +53,10 @@ class Options:
             raise ConfigurationError(f'`on_unsupported` must be "raise" or "warn", got {self.on_unsupported!r}.')
         if not isinstance(self.prefix, str):
             raise ConfigurationError(f'`prefix` must be a string such as "student/", got {self.prefix!r}.')
+        if not isinstance(self.report, bool):
+            raise ConfigurationError(
+                f"`report` must be True or False, got {self.report!r}. `save_report(path)` takes a path."
+            )
         if not isinstance(self.submodule, str | None):
             kind = type(self.submodule).__name__
             raise ConfigurationError(f'`submodule` must be a dotted name such as "model.encoder", got a {kind}.')

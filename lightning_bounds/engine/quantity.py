@@ -91,3 +91,7 @@ class Quantity:
     def finish(self, parts: list[Any], loader: int) -> Reading:
         """On every rank: the result for one held-out loader, from all ranks' parts."""
         return parts[0]  # type: ignore[no-any-return]
+
+    def all_class_values(self) -> dict[str, float]:
+        """For the report: the latest reading's values by class, also for the classes that have no keys of their own."""
+        return {}

@@ -24,6 +24,7 @@ from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.engine.ranks import Ranks, unsupported_strategy
 from lightning_bounds.engine.schedule import Periodic
+from lightning_bounds.engine.snapshots import Snapshots
 from lightning_bounds.engine.splits import Splits
 from lightning_bounds.engine.steps import without_logging
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
@@ -56,6 +57,9 @@ class MonitorRun:
         self._batches_done = 0
         self._step_before_batch = 0
         self._initial_weights: InitialWeights | None = None
+        self.snapshots = Snapshots(
+            reporter, self._quantities, partial(galleries, reporter.history, self._loader_of_images)
+        )
         self._measurement: Measurement | None = None  # That of the running held-out pass.
 
     @contextmanager
@@ -249,9 +253,9 @@ class MonitorRun:
 
     def draw_figures(self, is_last: bool = True) -> None:
         with self.guarded("figures"):
-            self.reporter.draw_figures(
-                partial(galleries, self.reporter.history, self._loader_of_images), is_last=is_last
-            )
+            self.reporter.draw_figures(self.snapshots.galleries, is_last=is_last)
+            if (is_last or not self._is_fit) and self._ranks.rank == 0:
+                self.snapshots.galleries()  # The report needs them once the loaders are gone.
 
     def _loader_of_images(self, split: str) -> DataLoader[Any] | None:
         call = self._discovery.known()

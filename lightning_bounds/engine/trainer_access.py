@@ -31,6 +31,12 @@ def datamodule(trainer: Trainer) -> Any:
     return trainer.datamodule  # type: ignore[attr-defined]
 
 
+def logged_hyperparameters(trainer: Trainer) -> dict[str, Any]:
+    """Those of the DataModule and the module, unless `save_hyperparameters` was told to keep them from the loggers."""
+    owners = [owner for owner in (datamodule(trainer), trainer.lightning_module) if owner is not None]
+    return {name: value for owner in owners if owner._log_hyperparams for name, value in owner.hparams.items()}
+
+
 def is_dry_run(trainer: Trainer) -> bool:
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 

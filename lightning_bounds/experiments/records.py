@@ -1,8 +1,6 @@
 """One finished run as a file: versioned, written atomically, and read without pickle."""
 
 import json
-import os
-import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +11,7 @@ import numpy as np
 from lightning_bounds.classwise.cmi_inputs import checked_indices
 from lightning_bounds.classwise.information import Array
 from lightning_bounds.errors import ConfigurationError, UserCodeError, users_code
+from lightning_bounds.reporting.files import whole_or_not_at_all
 from lightning_bounds.targets.labels import MAX_CLASSES
 
 FORMAT_VERSION = 1
@@ -46,17 +45,9 @@ def record_name(supersample: int, run: int) -> str:
 
 
 def write_record(record: RunRecord, path: Path) -> None:
-    """The file appears whole or not at all, also if the machine goes down."""
     header = {"format_version": FORMAT_VERSION, **{k: v for k, v in vars(record).items() if k in _HEADER}}
-    unfinished = path.with_name(f".{path.stem}.{uuid.uuid4().hex}.tmp")
-    try:
-        with unfinished.open("xb") as file:
-            np.savez_compressed(file, header=json.dumps(header), **{name: getattr(record, name) for name in _ARRAYS})
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with whole_or_not_at_all(path) as file:
+        np.savez_compressed(file, header=json.dumps(header), **{name: getattr(record, name) for name in _ARRAYS})
 
 
 def read_record(path: Path) -> RunRecord:

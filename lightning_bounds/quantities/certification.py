@@ -57,6 +57,7 @@ class Certification(Quantity):
         self._allowed = allowed
         self._tags = ClassTags(class_names)
         self.state = FollowedClasses("least_certified_classes")
+        self._latest = list[float]()  # Each class's certified accuracy.
 
     def check(self, measurement: Measurement) -> tuple[str, ...]:
         self._tags.check(measurement)
@@ -120,6 +121,7 @@ class Certification(Quantity):
         # Without an attack on every example, the share that is not broken would pass for robust.
         counts = counts[:-1] if shortened else counts
         overall, by_class = (counts[1:].sum(1) / counts[0].sum()).tolist(), counts[1:] / counts[0]
+        self._latest = by_class[0].tolist()
         reading = Reading(dict(zip((*self.keys, "certified/attacked_accuracy"), overall, strict=False)))
         for index in self.state.updated(1 - by_class[0]):
             for group, share in zip(_BY_CLASS, by_class[:, index].tolist(), strict=False):
@@ -129,6 +131,9 @@ class Certification(Quantity):
             text = f"Fewer examples may be certified, and their accuracy under attack is left out: {shortened}."
             reading.note("certified effort", text, NoteKind.OMISSION)
         return reading
+
+    def all_class_values(self) -> dict[str, float]:
+        return {f"{_BY_CLASS[0]}/{self._tags[index]}": share for index, share in enumerate(self._latest)}
 
 
 def _gives_the_logits(measurement: Measurement) -> bool:

@@ -62,3 +62,6 @@ class Gap(Quantity):
         if len(set(map(type, parts))) > 1:
             raise CannotMeasureError("The step was read as a classification on one rank and a regression on another.")
         return self._for_part(parts[0]).finish(parts, loader)
+
+    def all_class_values(self) -> dict[str, float]:
+        return self._of_classes.all_class_values()

@@ -8,14 +8,15 @@ import torch
 
 from lightning_bounds.dashboard.keys import is_headline
 from lightning_bounds.dashboard.notes import Note, NoteKind, Notes
-from lightning_bounds.dashboard.records import FoundNames, Records
+from lightning_bounds.dashboard.records import LABELS, FoundNames, Records
+from lightning_bounds.dashboard.report.data import RunResults
 from lightning_bounds.diagnosis.examples import Columns
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.errors import require_format
+from lightning_bounds.reporting import history_file
 
 FORMAT_VERSION = 1
 DETAIL_BYTES = 600_000
-_LABELS = ("stage", "epoch", "step")
 
 
 def _packed(records: Records, keys: list[str]) -> dict[str, Any]:
@@ -34,7 +35,8 @@ class History:
     """The records of past measurements, and the latest note of each kind on each subject.
 
     `diagnosed` are the latest findings about the data, and `examples` the latest columns by split.
-    `shown_names` are the latest names of the classes, by label.
+    `shown_names` are the latest names of the classes, by label. `results` are those of all the monitors of the last
+    `fit`, `validate` or `test`, on the first rank.
     """
 
     def __init__(self) -> None:
@@ -43,6 +45,7 @@ class History:
         self.diagnosed: list[Finding] = []
         self.examples: dict[str, Columns] = {}
         self.shown_names: list[str] | None = None
+        self.results: RunResults | None = None
         self._found_names: FoundNames | None = None
 
     def show_names(self, names: list[str] | None, *, are_found: bool) -> None:
@@ -58,12 +61,12 @@ class History:
 
     def stored(self, detail_bytes: float) -> dict[str, Any]:
         """Tensors and builtins only. Every headline value is kept, and the newest details that fit `detail_bytes`."""
-        keys = dict.fromkeys(key for record in self.records for key in record if key not in _LABELS)
+        keys = dict.fromkeys(key for record in self.records for key in record if key not in LABELS)
         details = [key for key in keys if not is_headline(key)]
         kept = int(min(len(self.records), max(1, detail_bytes / (8 * len(details) or 1))))
         return {
             "format_version": FORMAT_VERSION,
-            "labels": {label: [record[label] for record in self.records] for label in _LABELS},
+            "labels": {label: [record[label] for record in self.records] for label in LABELS},
             **({"class_names": self._found_names.names} if self._found_names else {}),
             "headlines": _packed(self.records, list(filter(is_headline, keys))),
             "details": _packed(self.records[len(self.records) - kept :], details),
@@ -74,6 +77,7 @@ class History:
         return {
             "notes": [(note.kind.name, note.subject, note.text, note.advice) for note in self.notes.values()],
             "diagnosed": [vars(finding) for finding in self.diagnosed],
+            "results": self.results and history_file.as_text(self.results),
             "examples": {
                 split: {name: c.tolist() if c.dtype == object else torch.from_numpy(c) for name, c in columns.items()}
                 for split, columns in self.examples.items()
@@ -84,6 +88,7 @@ class History:
         for kind, *fields in unstored["notes"]:
             self.add_note(Note(NoteKind[kind], *fields))
         self.diagnosed = [Finding(**fields) for fields in unstored["diagnosed"]]
+        self.results = unstored["results"] and history_file.from_text(unstored["results"])
         for split, columns in unstored["examples"].items():
             self.examples[split] = {
                 name: np.array(c, dtype=object) if isinstance(c, list) else c.numpy() for name, c in columns.items()

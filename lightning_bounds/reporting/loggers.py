@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning_bounds.dashboard.gallery import Gallery
 from lightning_bounds.dashboard.records import Records
+from lightning_bounds.dashboard.report.data import RunResults
 from lightning_bounds.errors import users_code
 from lightning_bounds.reporting.history import History
 
@@ -44,6 +45,9 @@ class LoggerAdapter:
 
     def recover(self) -> None:
         """After a write that found no space: make the logger ready for the user's next one."""
+
+    def publish(self, results: RunResults) -> None:
+        """At the end of a `fit`, `validate` or `test`, once for all monitors: add the report, if it keeps one."""
 
     def draw(self, records: Records, galleries: Callable[[], list[Gallery]], step: int, *, is_last: bool) -> None:
         """Add the figures, if the logger can show any. Calling `galleries` reads images from the user's data."""

@@ -12,10 +12,12 @@ from torch.nn.parameter import is_lazy
 
 from lightning_bounds.dashboard.gallery import Gallery
 from lightning_bounds.dashboard.keys import as_float32, is_headline, without_loader
-from lightning_bounds.dashboard.notes import Note, NoteKind
+from lightning_bounds.dashboard.notes import Note, NoteKind, Notes
+from lightning_bounds.dashboard.report.data import RunResults
 from lightning_bounds.dashboard.tables import closing_summary
 from lightning_bounds.errors import InternalErrorWarning, MonitorWarning, UserCodeError
 from lightning_bounds.reporting.csv import CsvAdapter
+from lightning_bounds.reporting.files import RunFolder
 from lightning_bounds.reporting.history import History
 from lightning_bounds.reporting.loggers import LoggerAdapter, Update, is_a
 from lightning_bounds.reporting.space import is_out_of_space, require_room, survive_full_folder
@@ -59,6 +61,7 @@ class Reporter:
         self._unwritten: dict[str, float] = {}
         self._has_new_notes = False
         self._last_step: int | None = None
+        self.told: Notes = {}  # The notes of this call alone.
 
     def _tag(self, key: str) -> str:
         # The gap to the test split must not continue the curve of the gap to the validation split.
@@ -73,6 +76,7 @@ class Reporter:
         """Keep the notes. The terminal gets the first on each subject, TensorBoard and the history the latest."""
         new = {note.text: note.kind for note in notes if (note.kind, note.subject) not in self.history.notes}
         for note in notes:
+            self.told[note.kind, note.subject] = note
             self._has_new_notes |= self.history.add_note(note)
         for text, kind in new.items() if self._is_first_rank else ():
             _show(f"{self._name}: {text}", kind)
@@ -109,10 +113,22 @@ class Reporter:
                 Console().print(f"\n{self._name} {self._prefix}", style="bold", markup=False, highlight=False, end="")
                 Console().print("", summary)
 
+    def publish(self, results: RunResults, folder: RunFolder | None) -> str | None:
+        """Write the report of all the monitors to the folder and the loggers. Returns the page's path, if any."""
+        page = None
+        try:
+            if folder and any(adapter.logger is folder.logger for adapter in self._adapters):  # It is not full.
+                page = folder.write(results, self._reserve)
+        except OSError as error:
+            text = f"The report could not be written. `save_report(path)` writes it elsewhere. {error}"
+            self.tell(Note(NoteKind.LOGGER_FAILED, "report", text))
+        self._to_each_logger(lambda to: to.publish(results))
+        return page
+
     def _to_each_logger(self, write: Callable[[LoggerAdapter], None]) -> None:
         for adapter in list(self._adapters):
             try:
-                require_room(adapter.logger, self._reserve)
+                require_room(adapter.logger.save_dir, self._reserve)
                 survive_full_folder(adapter.logger, partial(self._failed, adapter))
                 write(adapter)
             except (UserCodeError, OSError) as error:

@@ -22,9 +22,8 @@ def is_out_of_space(error: BaseException | None) -> bool:
     return error is not None
 
 
-def require_room(logger: Any, reserve: int) -> None:
-    """Raise unless the disk of the logger's folder has `reserve` bytes left for the user's own logs and checkpoints."""
-    folder = logger.save_dir
+def require_room(folder: str | None, reserve: int) -> None:
+    """Raise unless the folder's disk has `reserve` bytes left for the user's own logs and checkpoints."""
     if folder and os.path.isdir(folder) and (free := shutil.disk_usage(folder).free) < reserve:
         raise OSError(f"The monitor leaves the last {free / 2**20:,.1f} MB of its disk to your logs and checkpoints.")
 

@@ -37,8 +37,9 @@ def test_a_run_that_fits_without_the_monitor_finishes_with_it(kind, size, monito
     monkeypatch.setattr(figures, "__all__", [])
     logger, other = kind(tmp_path), MemoryLogger()
     monitors = [BoundsMonitor(prefix=str(number), summary=False) for number in range(monitors)]
-    with pytest.warns(MonitorWarning, match="is full"), files_of_at_most(size):
+    with pytest.warns(MonitorWarning, match="is full|report could not be written"), files_of_at_most(size):
         fit(Classifier(), *monitors, logger=[logger, other], max_epochs=6)
+    assert any("is full" in note for monitor in monitors for note in monitor.notes)
     assert len(monitors[0].history) == len(other.series("0class_gap/worst")) == 6
     assert vars(logger).keys().isdisjoint({"save", "log_metrics", "finalize"})
     if kind is CSVLogger and size == 1000:  # The monitor's first write failed, and was taken back.

@@ -33,7 +33,7 @@ from lightning_bounds.quantities.class_gap.diagnosing import (
 )
 from lightning_bounds.quantities.class_gap.groups import Grouping
 from lightning_bounds.quantities.class_gap.log import ExampleLog
-from lightning_bounds.quantities.class_gap.values import gap_reading
+from lightning_bounds.quantities.class_gap.values import errors_and_gaps, gap_reading
 from lightning_bounds.quantities.class_pictures import for_figures
 from lightning_bounds.quantities.classes import ClassTags, real_class_sizes
 from lightning_bounds.sampling.names import declared_names
@@ -175,6 +175,9 @@ class ClassGap(Quantity):
             reading.class_names = self.tags.shown
             reading.are_names_found = self.tags.names is None and self.tags.shown is not None
         return reading
+
+    def all_class_values(self) -> dict[str, float]:
+        return {} if self.latest is None else errors_and_gaps(self.latest, self.tags)
 
     def _diagnose(
         self, reading: Reading, parts: list[_Part], train: OutcomeCounts, held_out: OutcomeCounts, sizes: Tensor

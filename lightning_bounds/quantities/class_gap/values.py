@@ -41,6 +41,13 @@ def _errors(gaps: ClassGaps, classes: list[tuple[int, str]]) -> tuple[dict[str, 
     return errors, counts
 
 
+def errors_and_gaps(gaps: ClassGaps, tags: ClassTags) -> dict[str, float]:
+    """Every class's errors, numbers of examples and error gap."""
+    classes = [(index, tags[index]) for index in range(len(gaps.outliers))]
+    errors, counts = _errors(gaps, classes)
+    return errors | counts | interval_values("class_gap_error", gaps.error, classes)
+
+
 def _per_class(gaps: ClassGaps, tags: ClassTags, followed: FollowedClasses, loader: int) -> Reading:
     classes, reading = len(gaps.outliers), Reading()
     badness = gaps.error.value + 2 * (gaps.outliers > 0)

@@ -110,6 +110,10 @@ class PacBayesBound(Quantity):
         advice = f"Its bound of {bound:.1%} is for the network that `certified_network` returns, so evaluate that one."
         return Note(NoteKind.SCOPE, "evaluation", f"{text} {advice}")
 
+    def all_class_values(self) -> dict[str, float]:
+        bounds = [] if self.state.certificate is None else self.state.certificate.class_error_upper.tolist()
+        return {f"pac_bayes_error_upper/{self._tags[index]}": bound for index, bound in enumerate(bounds)}
+
     def check(self, measurement: Measurement) -> tuple[str, ...]:
         self._verified(measurement)
         return self.keys
@@ -188,25 +192,26 @@ class PacBayesBound(Quantity):
         return reading
 
     def _annotate(self, reading: Reading, prior: Prior, examples: CertifyingExamples, now: dict[str, Tensor]) -> None:
+        condition = partial(reading.note, kind=NoteKind.CONDITION)
         origin = "the initialisation" if self._named is None else "the one that was named"
-        reading.note(
+        condition(
             "certificate",
             f"With confidence {1 - self._delta:.6g} over the whole run, the certificate holds for the network that "
             f"`certified_network` returns, not for the trained one. It assumes independent examples, and that neither "
             f"the prior ({origin}) nor the preprocessing depends on them.",
         )
         if examples.population > self._max_examples:
-            reading.note("sample", f"Errors are counted on {self._max_examples:,} of {examples.population:,} examples.")
+            condition("sample", f"Errors are counted on {self._max_examples:,} of {examples.population:,} examples.")
         counts = self._prior_counts
         if counts is not None and (ignored := examples.size - counts.total - int(counts.dropped.sum())):
-            reading.note("ignored", f"The step ignores {ignored:,} examples, and the bounds say nothing of their kind.")
+            condition("ignored", f"The step ignores {ignored:,} examples, and the bounds say nothing of their kind.")
         if examples.repeats:
             text = f"Examples that equal another or one that the prior saw count only as errors ({examples.repeats:,})."
-            reading.note("repeats", text)
+            condition("repeats", text)
         undrawn = {name: own for name, own in prior.weights.items() if name not in prior.drawn}
         if kept := [name for name, own in undrawn.items() if not torch.equal(own.to(now[name]), now[name])]:
             text = "What gets no noise keeps the prior's values in the certified network, at a cost in accuracy"
-            reading.note("undrawn", f"{text}: {listed(kept, 3)}")
+            condition("undrawn", f"{text}: {listed(kept, 3)}")
 
 
 def checked_prior(prior: Any) -> Prior | Literal["start"] | None:
