@@ -15,7 +15,6 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning_bounds.dashboard.findings import findings
 from lightning_bounds.dashboard.notes import as_texts
 from lightning_bounds.dashboard.report.data import RunResults
-from lightning_bounds.dashboard.report.page import render_page
 from lightning_bounds.diagnosis.examples import Columns
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.engine import trainer_access
@@ -111,18 +110,25 @@ class MeasuringCallback(Callback):
         Returns:
             That path.
         """
+        from lightning_bounds.dashboard.report.page import render_page
+
         return save_page(render_page(self._results()), path) if self._is_first_rank else Path(path)
 
     def _results(self) -> RunResults:
         self._collect()
         if self._run is not None and self._trainer is not None:
-            company = [monitor for monitor in _monitors_of(self._trainer) if monitor._options.report]
+            company = [monitor for monitor in self._monitors_of(self._trainer) if monitor._options.report]
             return results_so_far(
                 self._trainer, [m._as_contributor() for m in (company if self in company else [self])]
             )
         if self._history.results is None and not self._history.records:
             raise CannotMeasureError("There is nothing to report yet. Call `fit`, `validate` or `test` first.")
         return self._history.results or RunResults(type(self).__name__, [self._as_contributor().results([])])
+
+    def _monitors_of(self, trainer: Trainer) -> list["MeasuringCallback"]:
+        """A monitor whose hooks another callback calls is not in the Trainer's list, and stands alone."""
+        found = [callback for callback in trainer_access.callbacks(trainer) if isinstance(callback, MeasuringCallback)]
+        return found if self in found else [self]
 
     def _as_contributor(self) -> Contributor:
         return Contributor(type(self).__name__, self._options, self._history, self._run)
@@ -198,7 +204,7 @@ class MeasuringCallback(Callback):
         self._end()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        monitors = _monitors_of(trainer)
+        monitors = self._monitors_of(trainer)
         if self is monitors[0]:
             for monitor in monitors if isinstance(exception, KeyboardInterrupt) else ():
                 monitor._pass_on(MonitorRun.draw_figures)
@@ -235,14 +241,14 @@ class MeasuringCallback(Callback):
 
     def _conclude(self, trainer: Trainer) -> None:
         """The Trainer's first monitor writes the report for all, and its last prints the path below the summaries."""
-        if self is _monitors_of(trainer)[0]:
+        if self is self._monitors_of(trainer)[0]:
             self._report(trainer)
         if self._options.summary:
             self._pass_on(lambda run: run.reporter.print_summary())
         self._print_path()
 
     def _report(self, trainer: Trainer, interruption: str = "") -> None:
-        monitors = _monitors_of(trainer)
+        monitors = self._monitors_of(trainer)
         if self._run is not None and self._run.phase is not Phase.STOPPING and trainer.is_global_zero:
             page = attempt(conclude, trainer, [monitor._as_contributor() for monitor in monitors], interruption)
             if isinstance(page, Exception):
@@ -288,10 +294,6 @@ class MeasuringCallback(Callback):
     on_test_batch_end = on_validation_batch_end
     on_test_epoch_end = on_validation_epoch_end
     on_test_end = on_validation_end
-
-
-def _monitors_of(trainer: Trainer) -> list[MeasuringCallback]:
-    return [callback for callback in trainer_access.callbacks(trainer) if isinstance(callback, MeasuringCallback)]
 
 
 def results_of(monitor: MeasuringCallback) -> RunResults:

@@ -58,10 +58,15 @@ def settings_of(trainer: Trainer) -> dict[str, str]:
     }
     own = {"module": type(trainer.lightning_module), **(_of_training(trainer) if trainer.state.fn == "fit" else {})}
     settings: dict[str, str] = {}
-    for name, value in [*given.items(), *((name, value) for name, value in own.items() if name not in given)]:
+    for name, value in (own | given).items():
         try:
             with users_code("Reading a hyperparameter"):  # A lazy configuration computes its values now.
                 settings.update(_flattened(str(name), value))
         except UserCodeError:
             settings[str(name)] = type(value).__name__
-    return settings
+    # Where the user saves `lr`, the same value as `optimizer.lr` would only repeat it.
+    return {
+        name: text
+        for name, text in settings.items()
+        if name in given or name not in own or settings.get(name.partition(".")[2]) != text
+    }

@@ -11,7 +11,6 @@ from typing import IO, Any
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
 from lightning_bounds.dashboard.report.data import RunResults
-from lightning_bounds.dashboard.report.page import render_page
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.reporting import history_file
 from lightning_bounds.reporting.space import require_room
@@ -78,6 +77,8 @@ class RunFolder:
 
     def write(self, results: RunResults, reserve: int) -> str:
         """Returns the page's path. Users' pictures stay on this machine, and `reserve` bytes of its disk stay free."""
+        from lightning_bounds.dashboard.report.page import render_page
+
         files = get_filesystem(self.path)
         is_local = "file" in files.protocol
         results = results if is_local else results.without_pictures()

@@ -129,3 +129,9 @@ def test_a_comparison_takes_the_same_split_from_each_run_and_says_what_it_cannot
     text = Page(render_comparison([tested, *others, run_of(name="d")])).sections["differences"]
     assert "a has a lower held-out loss than b : 1.5 against 2.5" in text
     assert "Not tested: a and c; a and d; b and c" in text
+
+
+@pytest.mark.parametrize("outcomes", [None, HeldOutLosses("", [0], [0.0])])
+def test_the_data_are_called_clean_only_where_examples_were_examined(outcomes):
+    snapshot = Snapshot("fit", 0, 1, {"class_gap/outliers": 0.0}, [Finding("class_gap", "Small.")], outcomes=outcomes)
+    assert ("No wrong labels" in Page(render_page(run_of(snapshot))).sections["findings"]) == bool(outcomes)

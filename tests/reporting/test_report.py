@@ -15,6 +15,7 @@ from lightning.pytorch.loggers import CSVLogger
 import lightning_bounds as lb
 from lightning_bounds.dashboard.gallery import displayable
 from lightning_bounds.engine import results as engine_results
+from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.reporting import files, merging
 from lightning_bounds.reporting.files import HISTORY, PAGE, read_runs
 from tests.helpers import regression, resuming
@@ -217,12 +218,15 @@ def test_a_regression_has_its_losses_and_groups():
 @pytest.mark.parametrize("are_logged", [True, False])
 def test_hyperparameters_are_flat_text_unless_they_are_kept_from_loggers(are_logged):
     module = Classifier()
-    module.save_hyperparameters({"head": {"widths": (8, 3)}, "table": VAL, "rate": np.float32(0.5)}, logger=are_logged)
+    module.save_hyperparameters(
+        {"head": {"widths": (8, 3)}, "table": VAL, "rate": np.float32(0.5), "lr": 0.1}, logger=are_logged
+    )
     fit(module, monitor := lb.PathNormMonitor(), max_epochs=1)
     own = {"head.widths": "[8, 3]", "table": "TensorDataset", "rate": "0.5"}
     found = monitor._history.results.hyperparameters
     assert {name: found[name] for name in own if name in found} == (own if are_logged else {})
     assert (found["optimizer"], found["train_loader.batch_size"]) == ("SGD", "16")
+    assert [name for name, text in found.items() if text == "0.1"] == ["lr" if are_logged else "optimizer.lr"]
 
 
 @pytest.mark.slow
@@ -234,3 +238,12 @@ def test_of_two_spawned_ranks_one_writes_and_the_parent_has_the_same_page():
     assert stages(stored().monitors[1]) == ["fit", "test"]
     assert Page(FOLDER / PAGE).pictures()
     assert monitors[1].save_report("page.html").read_bytes() == (FOLDER / PAGE).read_bytes()
+
+
+def test_a_monitor_whose_hooks_another_callback_calls_writes_its_own_page():
+    monitor, outer = lb.PathNormMonitor(), LambdaCallback()
+    for name in vars(MeasuringCallback):
+        if name.startswith("on_") or name in ("setup", "teardown"):
+            setattr(outer, name, getattr(monitor, name))
+    fit(Classifier(), outer, logger=logger(), max_epochs=1)
+    assert stored().monitors[0].records == monitor.history != []

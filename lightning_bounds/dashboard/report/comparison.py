@@ -64,7 +64,7 @@ def _entrants(runs: Sequence[RunResults]) -> list[_Entrant]:
 
 
 def _held_out(view: View) -> HeldOut:
-    outcomes = next(filter(None, (snapshot.outcomes for _, snapshot in view.parts)), None)
+    outcomes = view.outcomes
     errors, examples = view.by_class("class_error_validation"), view.by_class("class_examples_validation")
     are_independent = "class_gap/outliers" in view.values  # Pixels and tokens are not.
     counts = {name: (round(errors[name] * n), round(n)) for name, n in examples.items() if n >= 1 and name in errors}

@@ -34,7 +34,7 @@ class Quantity:
 def held_out_error(view: View) -> Number | None:
     """The classes' errors, pooled. Only examples with one class each have their results kept, and can be pooled."""
     errors, counts = view.by_class("class_error_validation"), view.by_class("class_examples_validation")
-    if not any(s.outcomes and s.outcomes.labels for _, s in view.parts) or not (total := sum(counts.values())):
+    if not (view.outcomes and view.outcomes.labels) or not (total := sum(counts.values())):
         return None
     return Number("class_error_validation/", sum(errors.get(name, 0) * n for name, n in counts.items()) / total)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.dashboard.records import Record, group_of
-from lightning_bounds.dashboard.report.data import MonitorResults, RunResults, Snapshot
+from lightning_bounds.dashboard.report.data import HeldOutLosses, MonitorResults, RunResults, Snapshot
 from lightning_bounds.dashboard.report.numbers import Number
 
 _STAGES = {"fit": "Training", "validate": "Validation", "test": "Test"}
@@ -52,6 +52,11 @@ class View:
     def values(self) -> dict[str, float]:
         by_age = sorted((snapshot for _, snapshot in self.parts), key=lambda snapshot: snapshot.step)
         return {key: value for snapshot in by_age for key, value in snapshot.values.items()}
+
+    @property
+    def outcomes(self) -> HeldOutLosses | None:
+        """They exist where single examples were examined."""
+        return next(filter(None, (snapshot.outcomes for _, snapshot in self.parts)), None)
 
     def number(self, key: str) -> Number | None:
         return Number(key, self.values[key], self.held_out) if key in self.values else None
