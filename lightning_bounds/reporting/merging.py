@@ -45,8 +45,10 @@ def _snapshots(earlier: list[Snapshot], later: list[Snapshot]) -> list[Snapshot]
     kept: list[Snapshot] = []
     for snapshot in sorted([*earlier, *later], key=lambda snapshot: snapshot.time):
         kept = [other for other in kept if not _supersedes(snapshot, other)]
-        if not any(_supersedes(other, snapshot) for other in kept):
+        if (place := next((i for i, other in enumerate(kept) if _supersedes(other, snapshot)), None)) is None:
             kept.append(snapshot)
+        else:  # A resume that measured nothing may say why.
+            kept[place] = replace(kept[place], notes=list(dict.fromkeys([*kept[place].notes, *snapshot.notes])))
     oldest = [snapshot for snapshot in kept if snapshot.stage != "fit"][:-MAX_EVALUATIONS]
     return [snapshot for snapshot in kept if not any(snapshot is other for other in oldest)]
 

@@ -135,3 +135,19 @@ def test_a_comparison_takes_the_same_split_from_each_run_and_says_what_it_cannot
 def test_the_data_are_called_clean_only_where_examples_were_examined(outcomes):
     snapshot = Snapshot("fit", 0, 1, {"class_gap/outliers": 0.0}, [Finding("class_gap", "Small.")], outcomes=outcomes)
     assert ("No wrong labels" in Page(render_page(run_of(snapshot))).sections["findings"]) == bool(outcomes)
+
+
+def test_a_bound_of_older_weights_says_so_wherever_it_stands():
+    values = {"certified/accuracy": 0.5, "certified_accuracy/0": 0.5}
+    older = Snapshot("fit", 1, 10, values, [Finding("certified_accuracy", "Half.")])
+    run = RunResults(
+        "run",
+        [
+            *run_of(Snapshot("fit", 2, 15, {"class_gap/overall": 0.1})).monitors,
+            MonitorResults("Other", "", [], [older]),
+        ],
+    )
+    sections = Page(render_page(run)).sections
+    assert "epoch 2, step 15" in sections["header"]
+    assert all("epoch 1, step 10" in sections[name] for name in ("findings", "classes", "bounds", "details"))
+    assert "≥ 50.0% epoch 1, step 10" in Page(render_comparison([run, replace(run, name="b")])).sections["numbers"]

@@ -3,6 +3,7 @@
 import errno
 import json
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import fsspec
@@ -14,13 +15,15 @@ from lightning.pytorch.loggers import CSVLogger
 
 import lightning_bounds as lb
 from lightning_bounds.dashboard.gallery import displayable
+from lightning_bounds.dashboard.notes import Note, NoteKind
+from lightning_bounds.dashboard.report.data import Snapshot
 from lightning_bounds.engine import results as engine_results
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.reporting import files, merging
 from lightning_bounds.reporting.files import HISTORY, PAGE, read_runs
 from tests.helpers import regression, resuming
 from tests.helpers.harness import VAL, Classifier, blobs, fit, loaders, make_trainer, mlp, said
-from tests.helpers.reports import IMAGES, Page, image_classifier, leaking_loaders
+from tests.helpers.reports import IMAGES, Page, image_classifier, leaking_loaders, results
 
 FOLDER = Path("logs/run/version_0")
 # A logger that is given the folder of an earlier run says so.
@@ -129,13 +132,14 @@ def test_resumes_and_evaluations_by_new_monitors_lose_nothing(monkeypatch):
         resuming.run([lb.ClassGapMonitor()], folder="parts", ckpt_path=checkpoint, logger=logger())
         assert (stored().monitors[0].records, stored().interruption) == (whole.history, "")
     for version in (0, 1):
-        trainer = make_trainer(lb.ClassGapMonitor(), logger=logger(version))
+        trainer = make_trainer(tester := lb.ClassGapMonitor(), logger=logger(version))
         trainer.test(WithTrainingData(), loaders()[1], ckpt_path="parts/epoch=1.ckpt", verbose=False)
     [here], [elsewhere] = stored().monitors, stored("logs/run/version_1").monitors
     assert here.records[:-1] == whole.history
     assert [finding.text for finding in here.snapshots[0].findings] == [finding.text for finding in whole.findings]
     assert [(s.stage, s.epoch) for s in here.snapshots] == [("fit", 3), ("test", 1)]
-    assert [(s.stage, s.epoch) for s in elsewhere.snapshots] == [("fit", 1), ("test", 1)]
+    has_training = len(tester.history) > 1  # Lightning 2.4 restores callbacks only in `fit`.
+    assert [(s.stage, s.epoch) for s in elsewhere.snapshots] == [("fit", 1)] * has_training + [("test", 1)]
     assert stored().hyperparameters["optimizer.lr"] == "0.1"
 
 
@@ -247,3 +251,10 @@ def test_a_monitor_whose_hooks_another_callback_calls_writes_its_own_page():
             setattr(outer, name, getattr(monitor, name))
     fit(Classifier(), outer, logger=logger(), max_epochs=1)
     assert stored().monitors[0].records == monitor.history != []
+
+
+def test_a_resume_that_measures_nothing_adds_its_reason_to_the_last_measurement():
+    earlier, reason = results(), Note(NoteKind.SKIPPED, "all", "The reason.")
+    later = replace(earlier.monitors[0], snapshots=[Snapshot("fit", 0, 0, notes=[reason], time="later")])
+    [snapshot] = merging.merged(earlier, replace(earlier, monitors=[later]), has_trained=True).monitors[0].snapshots
+    assert (snapshot.values, snapshot.notes[-1]) == (earlier.monitors[0].snapshots[0].values, reason)

@@ -76,7 +76,7 @@ def _bound(view: View, key: str) -> Bound:
     course, snapshot = chart(view.course(key), [key, *(number.key for number in measured)]), view.source(key)[1]
     box = None if key == "lipschitz/log10_upper" else view.number(key.partition("/")[0] + "/box")
     threat = [note.text for note in snapshot.notes if note.subject == "certified radius" and key in _WITHIN_RADIUS]
-    number = Number(key, view.values[key], view.held_out)
+    number = Number(key, view.values[key], view.held_out, view.when(snapshot))
     return Bound(number, measured, course, box, " ".join(threat), snapshot.epoch, snapshot.step)
 
 

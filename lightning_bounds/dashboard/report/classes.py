@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -39,6 +39,7 @@ class Column:
     title: str
     kind: str
     cells: dict[str, Cell]
+    when: str
 
 
 @dataclass(frozen=True)
@@ -51,13 +52,16 @@ class Table:
     marks: Mapping[str, list[str]] = field(default_factory=dict)
 
 
-def class_column(read: Callable[[str], dict[str, float]], group: str, title: str, counted: str) -> Column:
+def column_of(view: View, group: str, title: str, counted: str) -> Column:
+    """The values under `<group>/`, with the numbers of examples under `<counted>/`."""
+    read = partial(group_of, view.values) if group.startswith("group_") else view.by_class
     low, high, counts = read(f"{group}_low"), read(f"{group}_high"), read(counted) if counted else {}
     number, cells = partial(Number, f"{group}/"), {}
     for name, value in read(group).items():
         interval = (number(low[name]), number(high[name])) if name in low and name in high else None
         cells[name] = Cell(number(value), interval, counts.get(name))
-    return Column(title, number(0).kind, cells)
+    first = next((view.number(key) for key in view.values if key.startswith(f"{group}/")), None)
+    return Column(title, number(0).kind, cells, first.when if first else "")
 
 
 def tables_of(subject: str, columns: list[Column], marks: Mapping[str, list[str]]) -> list[Table]:
@@ -82,6 +86,6 @@ def _marks(view: View) -> dict[str, list[str]]:
 def tables(view: View) -> list[Table]:
     """The table of classes and that of groups, where there are any."""
     held_out = view.held_out.capitalize()
-    of_classes = [class_column(view.by_class, key, title.format(held_out=held_out), n) for key, title, n in _OF_CLASSES]
-    of_groups = [class_column(partial(group_of, view.values), *column) for column in _OF_GROUPS]
+    of_classes = [column_of(view, key, title.format(held_out=held_out), n) for key, title, n in _OF_CLASSES]
+    of_groups = [column_of(view, *column) for column in _OF_GROUPS]
     return tables_of("Class", of_classes, _marks(view)) + tables_of("Group", of_groups, {})

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.dashboard.report.bounds import guarantees
-from lightning_bounds.dashboard.report.classes import Table, class_column, tables_of
+from lightning_bounds.dashboard.report.classes import Table, column_of, tables_of
 from lightning_bounds.dashboard.report.data import MonitorResults, RunResults, Snapshot
 from lightning_bounds.dashboard.report.differences import LEVEL, PAIRED_T, Difference, HeldOut, differences
 from lightning_bounds.dashboard.report.findings import SKIPPED, cards
@@ -80,7 +80,7 @@ def _verdict(difference: Difference, entrants: Sequence[_Entrant]) -> _Verdict:
 
 def _class_table(entrants: Sequence[_Entrant], found: Sequence[Difference]) -> list[Table]:
     group, counted = "class_error_validation", "class_examples_validation"
-    columns = [class_column(entrant.view.by_class, group, entrant.name, counted) for entrant in entrants]
+    columns = [column_of(entrant.view, group, entrant.name, counted) for entrant in entrants]
     return tables_of("Class", columns, {d.subject: ["Differs"] for d in found if d.is_beyond_noise and d.subject})
 
 

@@ -28,6 +28,7 @@ class Card:
     classes: str
     kinds: tuple[str, ...]
     pictures: list[Thumbnail]
+    when: str
 
     @property
     def needs_attention(self) -> bool:
@@ -38,22 +39,20 @@ class Card:
         return where_examples(self.finding) if self.finding.examples else ""
 
 
+def _card(view: View, finding: Finding, pictures: list[Thumbnail], when: str) -> Card:
+    classes = listed([view.class_name(label) for label in finding.classes], 3)
+    kinds = _SUMMARIES.get(finding.kind, () if finding.kind == "reservation" else ("measurement",))
+    return Card(finding, heading(finding), classes, kinds, pictures, when)
+
+
 def cards(view: View) -> list[Card]:
     """The findings of all the view's monitors, each once. What was skipped has its own section."""
-    pictures: dict[Finding, list[Thumbnail]] = {}
+    by_text: dict[str, Card] = {}
     for _, snapshot in view.parts:
         for place, finding in enumerate(snapshot.findings):
-            pictures[finding] = pictures.get(finding) or [p for p in snapshot.pictures if p.finding == place]
-    remarks = findings([], view.notes(*(kind for kind in NoteKind if kind not in SKIPPED)))
-    said = {finding.text for finding in pictures}
-    pictures |= {remark: [] for remark in remarks if remark.text not in said}
-    return [
-        Card(
-            finding,
-            heading(finding),
-            listed([view.class_name(label) for label in finding.classes], 3),
-            _SUMMARIES.get(finding.kind, () if finding.kind == "reservation" else ("measurement",)),
-            own,
-        )
-        for finding, own in pictures.items()
-    ]
+            pictures = [picture for picture in snapshot.pictures if picture.finding == place]
+            if pictures or finding.text not in by_text:
+                by_text[finding.text] = _card(view, finding, pictures, view.when(snapshot))
+    for remark in findings([], view.notes(*(kind for kind in NoteKind if kind not in SKIPPED))):
+        by_text.setdefault(remark.text, _card(view, remark, [], ""))
+    return list(by_text.values())

@@ -14,11 +14,15 @@ _LOG10_OF = "log10 of "
 
 @dataclass(frozen=True)
 class Number:
-    """A value with its key, which says how to write it and of which kind it is. `held_out` names its split."""
+    """A value with its key, which says how to write it and of which kind it is.
+
+    `held_out` names its split. `when` is set if it is of older weights than those that it is shown under.
+    """
 
     key: str
     value: float
     held_out: str = "validation"
+    when: str = ""
 
     @property
     def kind(self) -> str:

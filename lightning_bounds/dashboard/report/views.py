@@ -13,6 +13,10 @@ from lightning_bounds.dashboard.report.numbers import Number
 _STAGES = {"fit": "Training", "validate": "Validation", "test": "Test"}
 
 
+def _when(snapshot: Snapshot) -> str:
+    return f"epoch {snapshot.epoch}, step {snapshot.step:,}"
+
+
 @dataclass
 class View:
     """The snapshots of one occasion and prefix, each with its monitor. `call` numbers the views of one title."""
@@ -45,7 +49,7 @@ class View:
     def title(self) -> str:
         latest, stage = self.latest, _STAGES.get(self.stage, self.stage)
         name = f"{latest.title}, {self.held_out}" if latest.title else stage
-        when = f", epoch {latest.epoch}, step {latest.step:,}" if latest.values else ""
+        when = f", {_when(latest)}" if latest.values else ""
         return f"{self.prefix} {name}{when}".strip() + f" (call {self.call})" * (self.call > 1)
 
     @cached_property
@@ -59,7 +63,13 @@ class View:
         return next(filter(None, (snapshot.outcomes for _, snapshot in self.parts)), None)
 
     def number(self, key: str) -> Number | None:
-        return Number(key, self.values[key], self.held_out) if key in self.values else None
+        if key not in self.values:
+            return None
+        return Number(key, self.values[key], self.held_out, self.when(self.source(key)[1]))
+
+    def when(self, snapshot: Snapshot) -> str:
+        """The epoch and step of a snapshot that is older than the view's title says, and otherwise nothing."""
+        return _when(snapshot) if snapshot.values and snapshot.step != self.latest.step else ""
 
     def source(self, key: str) -> tuple[MonitorResults, Snapshot]:
         """The monitor and the snapshot that the key's value comes from."""
