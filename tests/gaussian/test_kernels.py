@@ -224,6 +224,23 @@ def test_the_posterior_is_scikit_learns(kernel, outputs, monkeypatch):
     torch.testing.assert_close(found.variance, deviation.reshape(90, -1)[:, 0].square())
 
 
+@pytest.mark.parametrize("outputs", [(), (3,)])
+@pytest.mark.parametrize("tests", [0, 11])
+def test_the_likelihood_and_the_full_covariance_are_those_of_a_dense_gaussian(outputs, tests, monkeypatch):
+    monkeypatch.setattr(posterior, "_TEST_BLOCK", 4)
+    kernel, x = partial(nngp_kernel, depth=2, **RELU), torch.randn(9 + tests, 4, dtype=torch.float64)
+    y, joint = torch.randn(9, *outputs, dtype=torch.float64), kernel(x, x)
+    joint[:9, :9] += 0.3 * torch.eye(9, dtype=torch.float64)
+    prior = torch.distributions.MultivariateNormal(torch.zeros(9, dtype=torch.float64), joint[:9, :9])
+    found = gp_posterior(kernel, x[:9], y, x[9:], noise=0.3, full_covariance=True)
+    torch.testing.assert_close(found.log_marginal_likelihood, prior.log_prob(y.reshape(9, -1).T).sum())
+    # Conditioning keeps a block of the joint precision.
+    torch.testing.assert_close(found.covariance, joint.inverse()[9:, 9:].inverse(), atol=1e-6, rtol=0)
+    assert torch.equal(found.covariance, found.covariance.T)
+    assert torch.equal(found.covariance.diagonal(), found.variance)
+    assert gp_posterior(kernel, x[:9], y, x[9:], noise=0.3).covariance is None
+
+
 def test_the_posterior_interpolates_without_noise_and_refuses_duplicates():
     x, y, kernel = torch.randn(8, 4), torch.randn(8), partial(nngp_kernel, depth=2, **RELU)
     found = gp_posterior(kernel, x, y, x, noise=0)
