@@ -92,6 +92,7 @@ def deep_tanh(
     dataset: data.DatasetName = "fashion-mnist",
     data_dir: Path = Path("data"),
     quick: bool = False,
+    structured_first_layer: bool = False,
 ) -> None:
     """What to train. The structure is kept throughout. The figure shows each start's best run by validation accuracy.
 
@@ -106,6 +107,7 @@ def deep_tanh(
         dataset: The data set.
         data_dir: Where data sets are kept.
         quick: A few steps of a small network, on the digits. Only the first run is logged to TensorBoard.
+        structured_first_layer: Make the first layer sparse or low-rank too.
     """
     if quick:
         depth, width, learning_rates, steps, dataset = 6, 32, (1e-2,), 3, "digits"
@@ -132,6 +134,7 @@ def deep_tanh(
             density=density,
             rank_fraction=rank_fraction,
             keep_structure=True,
+            structured_first_layer=structured_first_layer,
         )
         module = Deep(net, rate)
         log_name = None if quick and rows else f"{ensemble}-{phase}-{rate:g}"

@@ -29,7 +29,7 @@ from lightning_bounds.graph.operators import (
 )
 
 _UNITS = 1 << 24
-_NORMS = aten_names("batch_norm instance_norm layer_norm group_norm rms_norm")
+NORMS = aten_names("batch_norm instance_norm layer_norm group_norm rms_norm")
 _ENTRYWISE = CASTS | aten_names("_prelu_kernel hardswish log_sigmoid_forward rrelu masked_fill copy leaky_relu gelu")
 _PRODUCTS = aten_names("mm bmm addmm _sparse_addmm _sparse_mm")
 _REDUCTIONS = aten_names("mean sum amax amin max min")
@@ -131,7 +131,7 @@ def _pass_labels(node: Node, labels: dict[Node, Tensor], learned: set[Node]) -> 
         return labels.get(operand, torch.zeros((), dtype=torch.long).expand(operand.shape))
 
     first = label(source.operands[0])
-    if node.name == "aten.clone" or source.name in _NORMS:
+    if node.name == "aten.clone" or source.name in NORMS:
         return first
     if source.name == "aten.constant_pad_nd":
         return torch.nn.functional.pad(first, arguments["pad"])

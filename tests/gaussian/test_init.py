@@ -128,6 +128,22 @@ def test_a_whole_model_is_critical_with_an_iid_first_layer(ensemble):
     assert stats.kstest(weights[0].flatten() * (200 / 1.761) ** 0.5, "norm").statistic < 0.07
 
 
+@pytest.mark.parametrize("keep_structure", [False, True])
+def test_the_first_layer_can_be_structured(keep_structure):
+    models = {ensemble: stack([200, 200, 3]) for ensemble in ("block_sparse", "low_rank", "orthogonal")}
+    for ensemble, model in models.items():
+        keeps = keep_structure and ensemble != "orthogonal"
+        point = init.edge_of_chaos_(model, "tanh", ensemble=ensemble, structured_first_layer=True, keep_structure=keeps)
+        assert model[0].weight.square().sum(1).mean().item() == pytest.approx(point.weight_variance, rel=0.06)
+        assert ("weight" in dict(model[0].named_parameters())) != keeps
+    sparse, low_rank, orthogonal = (model[0].weight.detach() for model in models.values())
+    assert (sparse.count_nonzero(1) == 50).all()
+    assert torch.linalg.matrix_rank(low_rank) == 50
+    torch.testing.assert_close(orthogonal @ orthogonal.T, point.weight_variance * torch.eye(200))
+    with pytest.raises(ValueError, match="needs an `ensemble`"):
+        init.edge_of_chaos_(stack([4, 4]), "tanh", structured_first_layer=True)
+
+
 def test_grouped_and_transposed_convolutions_keep_the_variance():
     model = nn.Sequential(nn.Conv2d(32, 64, 3, groups=4), nn.ConvTranspose2d(64, 48, 4, stride=2, groups=2))
     init.edge_of_chaos_(model, "linear", ensemble="block_sparse")
