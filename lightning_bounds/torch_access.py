@@ -20,6 +20,8 @@ TENSOR_TABLES = ("_parameters", "_buffers")
 # A recurrent layer's list of its own parameters.
 RNN_WEIGHTS = "_flat_weights"
 Convolution = nn.modules.conv._ConvNd
+# BatchNorm, SyncBatchNorm and InstanceNorm, which may keep running statistics.
+Norm = nn.modules.batchnorm._NormBase
 below_autograd = torch._C._AutoDispatchBelowAutograd
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

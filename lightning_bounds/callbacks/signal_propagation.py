@@ -15,9 +15,9 @@ from lightning_bounds.sampling.points import POINTS
 class SignalPropagationMonitor(MeasuringCallback):
     """Logs each layer's variance, correlation between examples and gradient growth, from before the first step.
 
-    These are measurements on 16 training examples in eval mode, for any model. For a plain dense or convolutional
-    stack the infinite-width prediction is logged beside the first of them, and a note says whether the network starts
-    ordered, critical or chaotic.
+    These are measurements on 16 training examples, for any model. BatchNorm uses their statistics unless it is frozen,
+    as in training, and dropout is off. From the first measurement, a note says whether the network starts ordered,
+    critical or chaotic. For a plain dense or convolutional stack the infinite-width prediction is logged beside it.
 
     Args:
         submodule, batch_fn, output_fn, prefix, on_unsupported, summary, report: As for `ClassGapMonitor`.

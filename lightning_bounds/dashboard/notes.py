@@ -12,7 +12,7 @@ class NoteKind(Enum):
     CONDITION = "Condition"  # what a guarantee on the true error assumes and covers
     OMISSION = "Left out"  # single values that are missing from a measurement
     COST = "Cost"
-    SIGNAL = "Signal propagation"  # what the theory says about the initial weights
+    SIGNAL = "Signal propagation"  # what the initial weights do to a signal
     PRECISION = "Precision"  # the bounds are for another arithmetic than the run's
     RESERVATION = "Reservation"  # a logged number may mislead
     SKIPPED = "Not measured"

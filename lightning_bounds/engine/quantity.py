@@ -61,6 +61,7 @@ class Quantity:
     uses_every_loader = False  # Otherwise only the first held-out loader.
     uses_training_data = False
     uses_loss = False  # Whether a regression's loss has to be found for it.
+    uses_training_modes = False  # Then a measurement at the start waits for the hooks that freeze modules.
     in_training_only = False
     # Where validation keeps modules in training mode, while the quantity is about the model in eval mode.
     in_other_modes: Literal["refused", "noted", "unaffected"] = "noted"

@@ -54,6 +54,7 @@ class MonitorRun:
         self.budget = TimeBudget(options.time_budget)
         self._validates = True
         self._is_pass_measured = self._is_pass_partial = False
+        self._is_start_pending = False
         self._batches_done = 0
         self._step_before_batch = 0
         self._initial_weights: InitialWeights | None = None
@@ -111,9 +112,14 @@ class MonitorRun:
             with self.guarded():
                 quantity.prepare(trainer.lightning_module)
         if is_settled:
-            self._check(has_initial_weights=trainer.global_step == 0)
+            is_start = trainer.global_step == 0 and self._schedule.at_start()
+            self._is_start_pending = is_start and any(quantity.uses_training_modes for quantity in self._quantities)
+            self._check(has_initial_weights=is_start and not self._is_start_pending)
 
     def before_training_batch(self, batch: Any, batch_idx: int) -> None:
+        if self._is_start_pending:
+            self._is_start_pending = False
+            self.measure_now()
         self._step_before_batch, self._batches_done = self._trainer.global_step, batch_idx + 1
         if self.phase is Phase.WAITING or (self._discovery.may_be_outdated() and self._may_measure_after(batch_idx)):
             self._discovery.observe("training_step", batch)

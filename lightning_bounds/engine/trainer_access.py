@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_bounds.errors import users_code
 from lightning_bounds.reporting.loggers import is_a
@@ -68,6 +68,13 @@ def as_validation(trainer: Trainer) -> Iterator[None]:
         yield
     finally:
         trainer.state.stage = stage
+
+
+def modules_in_training_mode(trainer: Trainer) -> set[nn.Module]:
+    """The modules that training runs in training mode. An evaluation puts all in eval mode, and keeps a record."""
+    is_evaluating = trainer.evaluating or trainer.sanity_checking
+    recorded = trainer._evaluation_loop._module_mode.mode if is_evaluating else {}
+    return {module for name, module in trainer.lightning_module.named_modules() if recorded.get(name, module.training)}
 
 
 def transferred(trainer: Trainer, batch: Any, dataloader_idx: int = 0) -> Any:

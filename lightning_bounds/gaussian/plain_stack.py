@@ -36,6 +36,10 @@ class PlainStack:
     weight_counts: list[int]
     bias_counts: list[int]
 
+    @property
+    def is_padded(self) -> bool:
+        return any(any(axis.padding) for stage in self.stages for axis in stage.filter_axes)
+
 
 @torch.no_grad()
 def plain_stack(graph: Graph, stored: Mapping[Node, Tensor] | None = None) -> PlainStack:

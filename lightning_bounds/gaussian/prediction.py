@@ -17,17 +17,16 @@ from lightning_bounds.gaussian.quadrature import mean_square_slope
 from lightning_bounds.gaussian.signals import Signals
 from lightning_bounds.gaussian.stages import input_directions, input_variance
 
+Phase = Literal["ordered", "critical", "chaotic"]
 _CRITICAL_BAND = 0.02
 
 
 @dataclass(frozen=True)
 class SignalPhase:
-    """Ordered, critical or chaotic: a diagnostic. The stack is critical if its `chi` is within `tolerance` of 1."""
+    """Ordered, critical or chaotic: a diagnostic. It is that of infinite depth, and ignores padding."""
 
-    name: Literal["ordered", "critical", "chaotic"]
+    name: Phase
     chi: float
-    tolerance: float
-    variance_explodes: bool
 
 
 def predicted_signals(stack: PlainStack) -> Signals:
@@ -66,13 +65,13 @@ def _gradients(stack: PlainStack, variances: list[Tensor]) -> list[float]:
 def phase_of(stack: PlainStack) -> SignalPhase | None:
     """The phase of an infinitely deep network with the hidden layers' mean variances, or None for a single layer.
 
-    The tolerance is 2% plus about two standard errors of chi, which is estimated from finitely many weights and biases.
+    Critical is within 2% of 1, plus about two standard errors: chi is estimated from finitely many weights and biases.
     """
     hidden = range(1, max(2, len(stack.stages) - 1))  # The last layer is often scaled differently, or zero.
     if len(stack.stages) < 2:
         return None
     if not all(stack.stages[index].weight_variance for index in hidden):
-        return SignalPhase("ordered", 0.0, _CRITICAL_BAND, variance_explodes=False)
+        return SignalPhase("ordered", 0.0)
     groups: defaultdict[GaussianActivation, list[int]] = defaultdict(list)
     for index in hidden:
         groups[stack.stages[index].activation].append(index)
@@ -89,7 +88,6 @@ def phase_of(stack: PlainStack) -> SignalPhase | None:
     chi = math.prod(limits[activation].chi ** (len(members) / len(hidden)) for activation, members in groups.items())
     weights, biases = (sum(counts[index] for index in hidden) for counts in (stack.weight_counts, stack.bias_counts))
     tolerance = _CRITICAL_BAND + 2 * math.sqrt(2 / weights) + (0.2 * math.sqrt(2 / biases) if biases else 0)
-    explodes = len(limits) == 1 and any(limit.fixed_point == math.inf for limit in limits.values())
     if abs(chi - 1) <= tolerance:
-        return SignalPhase("critical", chi, tolerance, explodes)
-    return SignalPhase("ordered" if chi < 1 else "chaotic", chi, tolerance, explodes)
+        return SignalPhase("critical", chi)
+    return SignalPhase("ordered" if chi < 1 else "chaotic", chi)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from lightning_bounds.errors import is_out_of_memory
+from lightning_bounds.errors import UserCodeError, users_code
 from lightning_bounds.gaussian.extremes import CarriedScale, log10_norm, log10_root_mean_square, mean_off_diagonal
 from lightning_bounds.graph.adjacency import find_layers, require_layers
 from lightning_bounds.graph.capture import Graph
@@ -143,11 +144,12 @@ class _SignalPass:
     @cached_property
     def _on_copies(self) -> dict[Node, Tensor]:
         given = {**self.given, **self.graph.given(take_examples(self.graph.example, [0] * self.count))}
+        # Only a model whose shapes depend on the examples' values can fail on other examples.
+        guard = users_code("The model, on copies of one example,") if self.graph.branches else nullcontext()
         try:
-            return dict(zip(self.layers, self.graph.run_as(torch.float32, given, list(self.layers)), strict=True))
-        except (RuntimeError, IndexError) as error:  # Shapes that depend on the examples' values.
-            if is_out_of_memory(error):
-                raise
+            with guard:
+                return dict(zip(self.layers, self.graph.run_as(torch.float32, given, list(self.layers)), strict=True))
+        except UserCodeError:
             return {}
 
 
@@ -168,10 +170,9 @@ def _backward(sections: list[_Section]) -> dict[Node, float]:
         ends, cotangents = zip(*pairs, strict=True)
         wanted = [*layers.values(), *section.starts]
         try:
-            gradients = torch.autograd.grad(ends, wanted, cotangents, materialize_grads=True)
-        except RuntimeError as error:  # An operator without a derivative.
-            if is_out_of_memory(error):
-                raise
+            with users_code("The model's backward pass"):
+                gradients = torch.autograd.grad(ends, wanted, cotangents, materialize_grads=True)
+        except UserCodeError:  # One of the model's operators has no derivative.
             break
         found.update((node, 2 * (log10_factor + log10_norm(g))) for node, g in zip(layers, gradients, strict=False))
         if math.isfinite(size := log10_norm(gradients[-1])):

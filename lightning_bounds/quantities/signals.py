@@ -6,12 +6,16 @@ from collections import Counter
 from torch import Tensor
 
 from lightning_bounds.dashboard.notes import Note, NoteKind
+from lightning_bounds.dashboard.wording import listed
+from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.gaussian.batch_statistics import TrainingGraph, with_batch_statistics
 from lightning_bounds.gaussian.plain_stack import plain_stack
-from lightning_bounds.gaussian.prediction import SignalPhase, phase_of, predicted_signals
+from lightning_bounds.gaussian.prediction import phase_of, predicted_signals
 from lightning_bounds.gaussian.signals import Signals, layers_deep, measure_signals
+from lightning_bounds.gaussian.verdict import Growth, Theory, verdict
 from lightning_bounds.graph.adjacency import require_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import example_count
@@ -26,6 +30,7 @@ class SignalPropagation(Quantity):
     title = "signal propagation"
     keys = ("signal/log10_variance_growth", "signal/correlation", "signal/log10_gradient_growth", "signal/chi")
     uses_training_data = True
+    uses_training_modes = True
     works_sharded = True
     in_other_modes = "unaffected"
 
@@ -36,15 +41,19 @@ class SignalPropagation(Quantity):
         return self.keys if max(layers_deep(measurement.graph).values()) > 1 else self.keys[:-1]
 
     def measure(self, measurement: Measurement) -> Reading:
-        graph = measurement.points_graph
-        stored = self._stored(measurement)
+        trainer = measurement.trainer
+        training = with_batch_statistics(measurement.points_graph, trainer_access.modules_in_training_mode(trainer))
+        graph, stored = training.graph, self._stored(measurement)
         devices = {tensor.device for tensor in graph.given().values()}
         # A model that samples in eval mode draws again when it is replayed.
         with untouched(measurement.call.network.root), preserved(devices=devices, seed=0):
             signals = measure_signals(graph, stored)
-        reading = Reading(_by_key(graph, signals, ""), notes=_omissions(graph, signals))
-        if measurement.step == 0:
-            _add_prediction(reading, graph, stored, starts=measurement.trainer.state.fn == "fit")
+        reading = Reading(_by_key(graph, signals, ""), notes=_omissions(graph, signals) + _statistics_notes(training))
+        if measurement.step == 0 and trainer.state.fn == "fit":
+            _describe_start(reading, graph, stored, _growth(graph, signals))
+        elif measurement.step == 0:
+            text = "The theory describes untrained weights, so it predicts only at the start of `fit`."
+            reading.note("prediction", text)
         return reading
 
     def _stored(self, measurement: Measurement) -> dict[Node, Tensor]:
@@ -69,15 +78,23 @@ def _layer_names(graph: Graph) -> list[str]:
     return names
 
 
+def _last_layer(graph: Graph) -> tuple[int, int]:
+    """The depth and the index of the deepest layer."""
+    return max((depth, index) for index, depth in enumerate(layers_deep(graph).values()))
+
+
+def _growth(graph: Graph, signals: Signals) -> Growth:
+    (depth, last), gradients, variances = _last_layer(graph), signals.log10_gradient, signals.log10_variance
+    return Growth(gradients[0] - gradients[last], variances[last] - variances[0], depth - 1)
+
+
 def _by_key(graph: Graph, signals: Signals, suffix: str) -> dict[str, float]:
-    names, depths = _layer_names(graph), list(layers_deep(graph).values())
-    last = max(range(len(names)), key=lambda index: (depths[index], index))
-    growth = signals.log10_gradient[0] - signals.log10_gradient[last]
+    names, growth = _layer_names(graph), _growth(graph, signals)
     headlines = {
-        "log10_variance_growth": signals.log10_variance[last] - signals.log10_variance[0],
-        "correlation": signals.correlation[last],
-        "log10_gradient_growth": growth,
-        "chi": 10 ** min(growth / (depths[last] - 1), 300) if depths[last] > 1 else math.nan,
+        "log10_variance_growth": growth.log10_variance,
+        "correlation": signals.correlation[_last_layer(graph)[1]],
+        "log10_gradient_growth": growth.log10_gradient,
+        "chi": growth.chi,
     }
     values = {f"signal{suffix}/{name}": value for name, value in headlines.items()}
     stride = math.ceil(len(names) / MAX_SIGNAL_LAYERS)
@@ -113,39 +130,34 @@ def _omissions(graph: Graph, signals: Signals) -> list[Note]:
     return [Note(NoteKind.OMISSION, subject, text) for subject, text in texts.items()]
 
 
-def _add_prediction(reading: Reading, graph: Graph, stored: dict[Node, Tensor], *, starts: bool) -> None:
-    if not starts:
-        reading.note("prediction", "The theory describes untrained weights, so it predicts only at the start of `fit`.")
-        return
+def _statistics_notes(training: TrainingGraph) -> list[Note]:
+    """Which statistics the norms used."""
+    count = example_count(training.graph.example)
+    sentences = {
+        f"use the statistics of the {count} measured examples, as training uses a batch's": training.switched,
+        "are in eval mode during training, and use their running statistics": training.frozen,
+        "use their running statistics, which training may not: they are not torch's own modules, or get one value per "
+        "channel": training.unswitched,
+    }
+    text = " ".join(f"Norms that {what}: {listed(names, 3)}." for what, names in sentences.items() if names)
+    return [Note(NoteKind.SCOPE, "batch statistics", text)] if text else []
+
+
+def _describe_start(reading: Reading, graph: Graph, stored: dict[Node, Tensor], measured: Growth) -> None:
+    """Add the prediction, where the theory has one, and the verdict."""
+    theory, missing = None, ""
     try:
         stack = plain_stack(graph, stored)
     except CannotMeasureError as obstacle:
-        text = f"No prediction: the theory covers plain stacks of random layers, and {obstacle}."
-        reading.note("start", text, NoteKind.SIGNAL, "Read `signal/chi`: near 1, gradients keep their size.")
-        return
-    try:
-        predicted, phase = predicted_signals(stack), phase_of(stack)
-    except CannotMeasureError as error:
-        reading.note("start", f"No prediction: the theory could not be evaluated. {error}", NoteKind.SIGNAL)
-        return
-    reading.values.update(_by_key(graph, predicted, "_predicted"))
-    if phase is not None:
-        advice = "" if phase.name == "critical" else "Initialise it with `init.edge_of_chaos_`."
-        reading.note("start", _described(phase, reading.values["signal_predicted/chi"]), NoteKind.SIGNAL, advice)
-
-
-def _described(phase: SignalPhase, own_chi: float) -> str:
-    """A stack may end long before its variance reaches the fixed point, so `own_chi` can be far from the phase's."""
-    if phase.name == "critical":
-        effect = f"within {phase.tolerance:.2g} of 1, so gradients keep their size there"
+        missing = f"No prediction: the theory covers plain stacks of random layers, and {obstacle}."
     else:
-        change = "shrinks" if phase.name == "ordered" else "grows"
-        layers = 1 / abs(math.log10(phase.chi)) if phase.chi else 0.0
-        effect = f"so there a gradient's squared norm {change} tenfold every {layers:.3g} layers on its way back"
-    explosion = " The variance grows without limit." if phase.variance_explodes and phase.name != "critical" else ""
-    is_far = abs(own_chi - phase.chi) > 0.1 * phase.chi
-    own = f" Over this network's own layers, the predicted factor averages {own_chi:.3g}." if is_far else ""
-    return (
-        f"The network starts {phase.name}: at the fixed point of its hidden layers chi is {phase.chi:.3g}, {effect}."
-        f"{own}{explosion} The theory holds at initialisation only."
-    )
+        try:
+            predicted, limit = predicted_signals(stack), phase_of(stack)
+        except CannotMeasureError as error:
+            missing = f"No prediction: the theory could not be evaluated. {error}"
+        else:
+            reading.values.update(_by_key(graph, predicted, "_predicted"))
+            theory = None if limit is None else Theory(_growth(graph, predicted), limit, stack.is_padded)
+    text, advice = verdict(measured, theory)
+    if text or missing:
+        reading.note("start", f"{text} {missing}".strip(), NoteKind.SIGNAL, advice)

@@ -1,6 +1,7 @@
 """SignalPropagationMonitor's part of the contract, and what is particular to it."""
 
 import copy
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_bounds import CannotMeasureError, SignalPropagationMonitor, init
+from lightning_bounds.dashboard.notes import from_texts
 from lightning_bounds.quantities import signals as signal_propagation
 from tests.helpers import resuming
 from tests.helpers.harness import (
@@ -54,8 +56,9 @@ def points(monkeypatch):
     return seen
 
 
-def expected_values(net, x):
-    found = oracle.signals(net, x)
+def expected_values(net, x, *, is_frozen=False):
+    norms = [name for name, module in net.named_modules() if isinstance(module, nn.BatchNorm1d) and not is_frozen]
+    found = oracle.signals(net, x, training=norms)
     groups = ("signal_log10_variance", "signal_correlation", "signal_log10_gradient")
     values = {f"{group}/net.{name}": v for name, row in found.items() for group, v in zip(groups, row, strict=True)}
     first, *_, last = found.values()
@@ -76,7 +79,7 @@ def test_right_values_and_identical_training(name, sanity_steps, points):
     if "inductor" in name:  # One validation batch runs eagerly, which changes the last bits of its loss.
         without, with_monitor = without[::2], with_monitor[::2]
     assert with_monitor == without
-    assert_has(monitor.history[-1], expected_values(plain_copy(module), points[-1]), 1e-4)
+    assert_has(monitor.history[-1], expected_values(plain_copy(module), points[-1], is_frozen="frozen" in name), 1e-4)
     is_unobserved = sanity_steps == 0 and ("compiled" in name or "inductor" in name)
     assert monitor.history[0]["step"] == 0 or is_unobserved
     assert "Skipped" not in said(monitor) or is_unobserved
@@ -114,6 +117,71 @@ def test_deep_networks_leave_no_value_missing(weight_variance, phase):
     assert abs(record["signal/log10_variance_growth"]) > 90
     assert record["signal/chi"] == pytest.approx(weight_variance / 2, rel=0.3)
     assert f"starts {phase}" in said(monitor)
+
+
+def stated_verdict(monitor):
+    """The verdict, once its direction and its factor are checked against the logged numbers."""
+    phase, change, factor = re.search(r"starts (\w+): .*? norm (\w+) .*? a factor of (\S+) per", said(monitor)).groups()
+    growth = monitor.history[0]["signal/log10_gradient_growth"]
+    assert factor == f"{monitor.history[0]['signal/chi']:.3g}"
+    assert change == ("grows" if growth >= 0 else "shrinks")
+    assert {"ordered": growth < -0.15, "critical": abs(growth) <= 1, "chaotic": growth > 0.15}[phase]
+    return phase
+
+
+@pytest.mark.parametrize(
+    ("weight_variance", "phase", "advice"),
+    [
+        (0.5, "ordered", "edge_of_chaos_"),
+        (1, "ordered", "Zero padding"),
+        (1.2, "ordered", "Zero padding"),
+        (1.5 ** (8 / 9), "critical", None),
+        (2, "chaotic", "edge_of_chaos_"),
+    ],
+)
+def test_the_verdict_on_a_padded_network_follows_its_numbers(weight_variance, phase, advice):
+    """Of two positions, each reads two entries through a filter of three. So chi is 2/3 of the weight variance."""
+    layers = [nn.Conv1d(3 if index == 0 else 256, 256, 3, padding=1) for index in range(9)]
+    net = nn.Sequential(nn.Unflatten(1, (3, 2)), *layers, nn.Flatten(), nn.Linear(512, CLASSES))
+    init.edge_of_chaos_(net, "linear", weight_variance=weight_variance)
+    fit(Classifier(net), monitor := SignalPropagationMonitor(), max_steps=1, limit_val_batches=0)
+    assert stated_verdict(monitor) == phase
+    [note] = [note for note in from_texts(monitor.notes) if note.subject == "start"]
+    assert advice in note.advice if advice else not note.advice
+
+
+def normalised_stack(blocks, norm=nn.BatchNorm1d):
+    parts = [part for _ in range(blocks) for part in (norm(32), nn.ReLU(), nn.Linear(32, 32))]
+    net = nn.Sequential(nn.Linear(FEATURES, 32), *parts, nn.Linear(32, CLASSES))
+    init.edge_of_chaos_(net, "relu")
+    return net
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.SyncBatchNorm])
+def test_gradients_that_batch_statistics_blow_up_are_seen_and_named(norm, points):
+    states, monitor = [], SignalPropagationMonitor()
+    for monitors in ([], [monitor]):
+        seed_all()
+        fit(module := Classifier(normalised_stack(25, norm)), *monitors, max_steps=1, gradient_clip_val=1)
+        states.append(training_state(module))
+    assert states[0] == states[1]
+    seed_all()
+    assert_has(monitor.history[0], expected_values(normalised_stack(25), points[0]), 1e-3)
+    assert monitor.history[0]["signal/log10_gradient_growth"] > 3
+    assert stated_verdict(monitor) == "chaotic"
+    assert "statistics of the 16 measured examples" in said(monitor)
+
+
+@pytest.mark.parametrize("sanity_steps", [2, 0])
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start", "on_train_epoch_start"])
+def test_a_norm_that_a_hook_freezes_keeps_its_running_statistics(hook, sanity_steps, points):
+    module = type("Freezing", (Classifier,), {hook: lambda self: self.net[1].eval()})(normalised_stack(2))
+    initial, monitor = copy.deepcopy(module.net), SignalPropagationMonitor()
+    fit(module, monitor, max_epochs=1, num_sanity_val_steps=sanity_steps)
+    for record, net in zip(monitor.history, (initial, module.net), strict=True):
+        variance = oracle.signals(net, points[0], training=["4"])["6"][0]
+        assert record["signal_log10_variance/net.6"] == pytest.approx(variance, abs=1e-5)
+    assert "use their running statistics: net.1." in said(monitor)
 
 
 def test_a_stack_that_ends_before_its_fixed_point_is_told_its_own_factor():
@@ -154,6 +222,7 @@ def test_other_models_are_measured_and_told_why_nothing_is_predicted():
     assert "signal_correlation/net.0" in monitor.history[0]
     assert "batch_norm in `net.1`" in said(monitor)
     assert "gradient is exactly 0" in said(monitor)
+    assert "starts" not in said(monitor)
 
 
 @pytest.mark.parametrize(
@@ -226,8 +295,25 @@ def sharding():
     return ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
 
 
+class SharedStatistics(nn.SyncBatchNorm):
+    """Torch's own synchronises only on GPUs. In training mode this one too waits for every rank."""
+
+    def forward(self, x):
+        if self.training:
+            torch.distributed.all_reduce(x.detach().mean(0))
+        return nn.BatchNorm1d.forward(self, x)
+
+
+class LateSync(Classifier):
+    def on_train_start(self):
+        self.net[1].__class__ = SharedStatistics  # On the CPU, DDP refuses to wrap a SyncBatchNorm.
+
+
 SCENARIOS = {
     "ddp": (Classifier, DDPStrategy, 2),
+    "ddp, BatchNorm": (Classifier, DDPStrategy, 2),
+    "ddp, SyncBatchNorm": (LateSync, DDPStrategy, 0),
+    "fsdp, BatchNorm": (Sharded, sharding, 2),
     "ddp, manual": (manual, lambda: DDPStrategy(find_unused_parameters=True), 0),
     "fsdp": (Sharded, sharding, 2),
     "fsdp without sanity check": (Sharded, sharding, 0),
@@ -240,7 +326,7 @@ def main(folder):
         states, monitor = [], SignalPropagationMonitor()
         for monitors in ([], [monitor]):
             seed_all()
-            module = build(mlp(noisy=False))
+            module = build(mlp(noisy="BatchNorm" in name))
             trainer = fit(module, *monitors, strategy=strategy(), num_sanity_val_steps=sanity_steps, **TWO_RANKS)
             states.append(whole_state(module))
         results[name] = {"states": states, "history": monitor.history, "notes": said(monitor)}
@@ -255,10 +341,10 @@ def test_two_processes(tmp_path, points):
     root = Path(__file__).parents[2]
     subprocess.run([sys.executable, *launch, "-m", __name__, tmp_path], cwd=root, timeout=400, check=True)
     first, second = (torch.load(tmp_path / f"{rank}.pt", weights_only=True) for rank in range(2))
-    seed_all()
-    net, alone = mlp(noisy=False), SignalPropagationMonitor()
-    fit(Classifier(net), alone, accelerator="cpu")
     for name, result in first.items():
+        seed_all()
+        net, alone = mlp(noisy="BatchNorm" in name), SignalPropagationMonitor()
+        fit(Classifier(net), alone, accelerator="cpu")
         torch.testing.assert_close(*result["states"], rtol=0, atol=0)
         assert result["history"] == second[name]["history"]
         net.load_state_dict(result["states"][1])

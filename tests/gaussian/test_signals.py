@@ -1,4 +1,6 @@
+import itertools
 import math
+import re
 from functools import partial
 
 import pytest
@@ -6,9 +8,11 @@ import torch
 from torch import nn
 
 from lightning_bounds import CannotMeasureError, init
+from lightning_bounds.gaussian.batch_statistics import with_batch_statistics
 from lightning_bounds.gaussian.plain_stack import plain_stack
-from lightning_bounds.gaussian.prediction import phase_of, predicted_signals
+from lightning_bounds.gaussian.prediction import SignalPhase, phase_of, predicted_signals
 from lightning_bounds.gaussian.signals import measure_signals
+from lightning_bounds.gaussian.verdict import Growth, Theory, verdict
 from lightning_bounds.graph.adjacency import find_layers
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments
@@ -107,6 +111,63 @@ def test_real_architectures(name):
     assert torch.tensor(list(found.values())).isfinite().all()
     for layer, expected in oracle.signals(model, x).items():
         assert found[layer] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, partial(nn.InstanceNorm2d, affine=True, track_running_stats=True)])
+@pytest.mark.parametrize("training", [[], ["1"], ["1", "3.norm"]])
+def test_norms_in_training_mode_use_the_statistics_of_their_input(norm, training, device):
+    block = Custom(lambda m, x: x + m.norm(m.layer(x)), layer=nn.Conv2d(4, 4, 1), norm=norm(4))
+    model, x = cnn(norm(4), nn.Tanh(), block), IMAGES()
+    model(3 * x + 1)
+    expected = torch.tensor(list(oracle.signals(model, x, training=training).values()), dtype=torch.float64)
+    before = {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+    found = with_batch_statistics(traced(model.to(device), x.to(device)), list(map(model.get_submodule, training)))
+    torch.testing.assert_close(table(measure_signals(found.graph)), expected, atol=1e-5, rtol=0)
+    assert (found.switched, found.switched + found.frozen) == (training, ["1", "3.norm"])
+    assert {name: tensor.tolist() for name, tensor in model.state_dict().items()} == before
+
+
+def test_norms_whose_mode_decides_nothing_keep_their_running_statistics():
+    fixed = Custom(lambda m, x: nn.functional.batch_norm(x, m.mean, m.mean + 1))
+    fixed.register_buffer("mean", torch.rand(6))
+    for model, x in ((two_layers(fixed), ROWS()), (two_layers(nn.BatchNorm1d(6)), ROWS()[:1])):
+        found = with_batch_statistics(graph := traced(model, x), list(model.modules()))
+        assert (found.unswitched, found.graph.outputs) == (["1"], graph.outputs)
+
+
+@pytest.mark.parametrize(
+    ("steps", "factors"), [(1, (0.6, 0.7, 1.4, 1.6)), (20, (0.94, 0.96, 1.04, 1.06)), (1000, (0.997, 0.998, 1, 1.003))]
+)
+def test_the_limits_of_critical(steps, factors):
+    phases = [Growth(steps * math.log10(factor), 0, steps).phase() for factor in factors]
+    assert phases == ["ordered", "critical", "critical", "chaotic"]
+    assert all(verdict(Growth(size, 0, steps), None) == ("", "") for size in (-math.inf, math.nan))
+
+
+@pytest.mark.parametrize("limit", [SignalPhase("ordered", 0.5), SignalPhase("critical", 1), SignalPhase("chaotic", 2)])
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_no_theory_overrules_the_measured_numbers(limit, is_padded):
+    for size, steps, predicted in itertools.product((-9, -1.1, -0.4, 0, 0.4, 1.1, 9), (1, 2, 50), (-5, 0, 5)):
+        text, advice = verdict(Growth(size, 0, steps), Theory(Growth(predicted, 0, steps), limit, is_padded))
+        is_small = abs(size) < 1 and steps == 50
+        phase = "critical" if is_small or not size else "ordered" if size < 0 else "chaotic"
+        assert re.findall("ordered|critical|chaotic", text + advice) == [phase]
+        assert ("edge_of_chaos_" in advice) == (phase == limit.name != "critical")
+
+
+def test_an_operator_without_a_derivative_ends_the_gradient_and_nothing_else():
+    found = measure_signals(traced(two_layers(Custom(lambda _, x: torch.special.zeta(x.abs() + 2, 2.0))), ROWS()))
+    assert table(found).isnan().tolist() == [[False, False, True]] * 2
+
+
+def test_shapes_that_depend_on_the_examples_cost_only_the_correlation():
+    def forward(module, x):
+        return module.layer(x[x[:, 0, 0] > 0].reshape(2, 2, 2, 6))
+
+    x = torch.randn(2, 8, 6)
+    x[:, 0, 0] = torch.tensor([1, -1])
+    found = measure_signals(traced(Custom(forward, layer=nn.Linear(6, 3)), x))
+    assert table(found).isnan().tolist() == [[False, True, False]]
 
 
 def test_shared_and_constant_weights_get_no_prediction():

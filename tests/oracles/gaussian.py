@@ -67,9 +67,14 @@ def stack(sizes, activation=nn.Tanh, **options):
     return nn.Sequential(*layers[:-1])
 
 
-def signals(model, x, *, example_axis=0):
-    """By layer name: log10 variance, correlation, and log10 gradient, for the signs that the library draws."""
+def signals(model, x, *, example_axis=0, training=()):
+    """By layer name: log10 variance, correlation, and log10 gradient, for the signs that the library draws.
+
+    The submodules named in `training` run in training mode.
+    """
     model, outputs = copy.deepcopy(model).cpu().double().eval(), {}
+    for name in training:
+        model.get_submodule(name).train()
 
     def keep(name):
         return lambda module, args, output: outputs.setdefault(name, output).clone()
