@@ -1,5 +1,6 @@
 """How do each class's gap and its supersample bounds change with the training-set size and with label noise?"""
 
+import math
 from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
@@ -14,10 +15,14 @@ from common import data
 from common.options import Count, RecipeError, Run, main
 from common.small_runs import Sliced, SmallMlp, as_it_is
 from lightning_bounds import ConfigurationError, RecordError, SupersampleExperiment
-from lightning_bounds.classwise.cmi_results import CmiSummary
+from lightning_bounds.classwise.cmi_results import CmiSummary, with_error_bars
 
 BOUNDS = {"delta-CMI": "delta_cmi_bound", "e-CMI": "e_cmi_bound", "f-CMI": "f_cmi_bound"}
+OVERALL_COLUMNS = ("low", "high", "permuted", "p-value")
+Columns = dict[str, Tensor]
+# Both by label noise and training-set size.
 Summaries = dict[tuple[float, int], CmiSummary]
+Tables = dict[tuple[float, int], Columns]
 
 
 def with_label_noise(labels: Tensor, share: float, classes: int, seed: int) -> Tensor:
@@ -31,19 +36,30 @@ def rank_correlation(values: Tensor, gaps: Tensor) -> float:
     return float(spearmanr(values, gaps, nan_policy="omit").statistic)
 
 
-def class_rows(summaries: Summaries, names: Sequence[str]) -> list[dict[str, Any]]:
+def columns_of(summary: CmiSummary) -> Columns:
+    """The gap and each bound, with their spread over supersamples, baseline, 95% interval over runs and p-value."""
+    titles = {field: title for title, field in {"gap": "gap", **BOUNDS}.items()}
+    return {
+        f"{titles[field]} {kind.replace('_', '-')}".strip(): values
+        for (field, kind), values in with_error_bars(summary).items()
+    }
+
+
+def class_rows(tables: Tables, names: Sequence[str]) -> list[dict[str, Any]]:
     rows = []
-    for ((noise, size), summary), (index, name) in product(summaries.items(), enumerate(names)):
-        columns = {"gap": summary.mean.gap, "gap spread": summary.spread.gap}
-        for title, field in BOUNDS.items():
-            for suffix, bounds in (
-                ("", summary.mean),
-                (" spread", summary.spread),
-                (" permuted", summary.mean.permuted),
-            ):
-                columns[title + suffix] = getattr(bounds, field)
+    for ((noise, size), columns), (index, name) in product(tables.items(), enumerate(names)):
         values = {title: float(column[index]) for title, column in columns.items()}
         rows.append({"label noise": noise, "size": size, "class": name, **values})
+    return rows
+
+
+def overall_rows(summaries: Summaries) -> list[dict[str, Any]]:
+    rows = []
+    for (noise, size), summary in summaries.items():
+        columns = columns_of(CmiSummary.of([bounds.overall() for bounds in summary.each]))
+        for title in ("gap", *BOUNDS):
+            values = {name: float(columns.get(f"{title} {name}", math.nan)) for name in OVERALL_COLUMNS}
+            rows.append({"label noise": noise, "size": size, "of": title, "value": float(columns[title]), **values})
     return rows
 
 
@@ -61,18 +77,25 @@ def correlation_rows(summaries: Summaries) -> list[dict[str, Any]]:
     return rows
 
 
-def size_figure(summaries: Summaries, noise: float, names: Sequence[str]) -> Figure:
-    sizes = [size for level, size in summaries if level == noise]
+def size_figure(tables: Tables, noise: float, names: Sequence[str]) -> Figure:
+    sizes = [size for level, size in tables if level == noise]
     figure = Figure(figsize=(13, 1 + 2.5 * (rows := -(-len(names) // 5))), layout="constrained")
     panels = figure.subplots(rows, 5, sharex=True, sharey=True, squeeze=False).flatten()
     for index, (axes, name) in enumerate(zip(panels, names, strict=False)):
-        for (title, field), colour in zip({"gap": "gap", **BOUNDS}.items(), ("black", "C0", "C1", "C2"), strict=True):
-            means = [getattr(summaries[noise, size].mean, field)[index] for size in sizes]
-            spreads = [getattr(summaries[noise, size].spread, field)[index].nan_to_num() for size in sizes]
-            axes.errorbar(sizes, means, spreads, color=colour, marker="o", markersize=3, label=title)
-            if field != "gap":
-                permuted = [getattr(summaries[noise, size].mean.permuted, field)[index] for size in sizes]
-                axes.plot(sizes, permuted, color=colour, linestyle=":", label=f"{title}, permuted masks")
+        own = {title: [float(tables[noise, size][title][index]) for size in sizes] for title in tables[noise, sizes[0]]}
+        for title, colour in zip(("gap", *BOUNDS), ("black", "C0", "C1", "C2"), strict=True):
+            axes.errorbar(
+                sizes, own[title], own[f"{title} spread"], color=colour, marker="o", markersize=3, label=title
+            )
+            axes.fill_between(sizes, own[f"{title} low"], own[f"{title} high"], color=colour, alpha=0.15, linewidth=0)
+            if title != "gap":
+                axes.plot(
+                    sizes, own[f"{title} permuted"], color=colour, linestyle=":", label=f"{title}, permuted masks"
+                )
+                by_chance = [
+                    v if p > 0.05 else math.nan for v, p in zip(own[title], own[f"{title} p-value"], strict=True)
+                ]
+                axes.plot(sizes, by_chance, "o", color=colour, markerfacecolor="white", zorder=3)
         axes.set_title(name, parse_math=False)
         axes.set_xscale("log")
         axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
@@ -80,7 +103,10 @@ def size_figure(summaries: Summaries, noise: float, names: Sequence[str]) -> Fig
     for axes in panels[len(names) :]:
         axes.set_visible(False)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center")
-    figure.suptitle(f"Label noise {noise:.0%}; bars are standard deviations over supersamples")
+    figure.suptitle(
+        f"Label noise {noise:.0%}. Bands: 95% intervals over runs. Bars: standard deviations over supersamples. "
+        "Hollow: p above 0.05"
+    )
     figure.supxlabel("training examples")
     figure.supylabel("held-out minus training error")
     return figure
@@ -154,10 +180,12 @@ def class_bounds(
         summaries = {setting: experiment.run().class_bounds() for setting, experiment in experiments.items()}
     except (ConfigurationError, RecordError) as error:
         raise RecipeError(str(error)) from error
+    tables = {setting: columns_of(summary) for setting, summary in summaries.items()}
     for noise in label_noise:
-        size_figure(summaries, noise, names).savefig(run.output / f"bounds_by_size_noise_{noise}.png")
+        size_figure(tables, noise, names).savefig(run.output / f"bounds_by_size_noise_{noise}.png")
     scatter_figure(summaries).savefig(run.output / "bound_against_gap.png")
-    run.save_csv("class_bounds", class_rows(summaries, names))
+    run.save_csv("class_bounds", class_rows(tables, names))
+    run.report("overall", overall_rows(summaries))
     run.report("correlations", correlation_rows(summaries))
 
 

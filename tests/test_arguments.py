@@ -199,7 +199,10 @@ CALLS = {
         lambda **given: lb.class_gaps(counts(rows=slice(12)), counts(rows=slice(12, None)), **given),
         {"train_class_sizes": [10, 20, 30], "subtask_weights": [1.0, 0.0, 3.0], "confidence": 0.875},
     ),
-    "class_cmi_bounds": (partial(lb.class_cmi_bounds, *SUPERSAMPLE), {"metric": "error", "num_classes": 4, "seed": 3}),
+    "class_cmi_bounds": (
+        partial(lb.class_cmi_bounds, *SUPERSAMPLE),
+        {"metric": "error", "num_classes": 4, "class_probabilities": [0.25] * 4, "seed": 3},
+    ),
     "group_cmi_bounds": (partial(lb.group_cmi_bounds, *SUPERSAMPLE, PAIRS[0] % 2), {"num_groups": 3, "seed": 3}),
     "class_kl_bound": (partial(lb.class_kl_bound, X[0]), {"sigma": 0.25}),
     "class_weight_cmi_bound": (partial(lb.class_weight_cmi_bound, X.view(-1)[:12], PAIRS[0]), {"num_classes": 4}),

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_bounds.arguments import checked_integer
+from lightning_bounds.arguments import checked_integer, plain_values
 from lightning_bounds.classwise.information import Array
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.targets.labels import MAX_CLASSES
+
+_ROUNDED = 0.005  # Probabilities may be given to a few digits.
 
 
 def checked_indices(
@@ -46,7 +48,34 @@ def checked_supersample(predictions: Any, labels: Any, masks: Any) -> tuple[Arra
     return predictions, labels, masks
 
 
-def checked_count(name: str, given: int | None, members: Array) -> int:
-    """The number of classes or groups: `given` if it covers all `members`, and by default just enough for them."""
+def checked_probabilities(name: str, given: Any, *, is_whole: bool = True) -> Array | None:
+    """The probabilities of the classes or groups. Unless they must be the whole, they may sum to less than 1."""
+    if given is None:
+        return None
+    values = np.asarray(plain_values(given))
+    is_valid = values.ndim == 1 and values.dtype.kind in "iuf" and bool((values >= 0).all())
+    if not is_valid or not (1 - _ROUNDED if is_whole else 0) < values.sum() < 1 + _ROUNDED:
+        raise ConfigurationError(
+            f"`{name}` must list numbers of at least 0 that sum to {'1' if is_whole else 'at most 1'}, in label order; "
+            f"got {given!r:.80}."
+        )
+    return np.asarray(values / (values.sum() if is_whole else 1))
+
+
+def group_sizes(name: str, examples: Array, pairs: int, probabilities: Array | None) -> Array:
+    """The n_y that a group's sum is divided by: half its count of `examples`, or `pairs` times its probability."""
+    if probabilities is None:
+        return examples / 2
+    if len(probabilities) != len(examples):
+        raise ConfigurationError(f"`{name}` must have {len(examples)} entries, got {len(probabilities)}.")
+    if impossible := np.flatnonzero((probabilities == 0) & (examples > 0)).tolist():
+        raise ConfigurationError(f"`{name}` rules out examples that the supersample holds, for {impossible}.")
+    return pairs * probabilities
+
+
+def checked_count(name: str, given: int | None, members: Array, probabilities: Array | None) -> int:
+    """The number of classes or groups: `given`, or by default just enough for all `members` and `probabilities`."""
     least = max(1, int(members.max()) + 1)
-    return least if given is None else checked_integer(name, given, least=least, most=MAX_CLASSES)
+    if given is None:
+        return least if probabilities is None else max(least, len(probabilities))
+    return checked_integer(name, given, least=least, most=MAX_CLASSES)

@@ -27,8 +27,25 @@ def mutual_information(tables: Array) -> Array:
     return information
 
 
-def renumbered(values: Array) -> Array:
-    """Each row's values as 0, 1, ..., so that a table needs no more states than there are runs."""
+def information_without_one(tables: Array) -> Array:
+    """For each cell of the counts (bit, state, row), its row's information after one run is taken out of that cell.
+
+    With h(n) = n ln n, the runs times the information is the sum of h over the cells, less its sums over both margins,
+    plus h(runs). Taking out a run changes one term of each.
+    """
+
+    def h(counts: Array) -> Array:
+        return np.asarray(counts * np.log(np.maximum(counts, 1)))
+
+    runs = tables.sum((0, 1))
+    cell, bit, state, total = (h(n) - h(n - 1) for n in (tables, tables.sum(1, keepdims=True), tables.sum(0), runs))
+    return np.asarray(np.maximum(runs * mutual_information(tables) - cell + bit + state - total, 0) / (runs - 1))
+
+
+def prediction_states(predictions: Array) -> Array:
+    """Both predictions (side, pair, run) as one number, from 0 up in each pair, so that tables stay small."""
+    first, second = predictions
+    values = first * (second.max() + 1) + second
     order = values.argsort(1)
     ordered = np.take_along_axis(values, order, 1)
     ranks = np.zeros(values.shape, np.int64)

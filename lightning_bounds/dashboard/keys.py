@@ -32,7 +32,8 @@ def _with_interval(name: str, meaning: str) -> list[Key]:
 
 def _of_supersample_bound(name: str) -> list[Key]:
     return [
-        Key(f"supersample_{name}/<class>", "measurement", "estimate of a bound on the class's gap"),
+        *_with_interval(f"supersample_{name}/<class>", "the estimate of a bound on the class's gap"),
+        Key(f"supersample_{name}_p_value/<class>", "measurement", "the chance of that estimate under permuted masks"),
         Key(f"supersample_{name}_spread/<class>", "measurement", "its standard deviation over the supersamples"),
         Key(f"supersample_{name}_permuted/<class>", "diagnostic", "the estimate under permuted masks: its bias"),
     ]
@@ -150,7 +151,8 @@ KEYS = (
     Key("signal_log10_variance_predicted/<layer>", "diagnostic", "a layer's log10 variance at infinite width"),
     Key("signal_correlation_predicted/<layer>", "diagnostic", "a layer's cosine between examples at infinite width"),
     Key("signal_log10_gradient_predicted/<layer>", "diagnostic", "a layer's log10 gradient growth at infinite width"),
-    Key("supersample_gap/<class>", "measurement", "held-out error minus training error, over the runs"),
+    Key("supersample_overall/<name>", "measurement", "a supersample value over all classes together"),
+    *_with_interval("supersample_gap/<class>", "held-out error minus training error, over the runs"),
     Key("supersample_gap_spread/<class>", "measurement", "the gap's standard deviation over the supersamples"),
     *(key for name in ("delta_cmi", "e_cmi", "f_cmi") for key in _of_supersample_bound(name)),
 )

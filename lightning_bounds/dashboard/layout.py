@@ -63,7 +63,7 @@ def lines(tags: Iterable[str]) -> list[object]:
     return ["Multiline", [f"^{re.escape(charted_tag(tag))}$" for tag in tags]]
 
 
-def _band(start: str, finish: str = "") -> list[object]:
+def band(start: str, finish: str = "") -> list[object]:
     return ["Margin", [charted_tag(start + end + finish) for end in ("", "_low", "_high")]]
 
 
@@ -81,13 +81,13 @@ def layout(logged: Iterable[tuple[str, str]]) -> Layout:
                     categories[category][title + marker] = lines(prefix + key for key in members if key in keys)
         if "subtask_gap/error_low" in keys:
             title = f"Sub-task, with its 95% interval{marker}"
-            categories["Generalization gaps"][title] = _band(f"{prefix}subtask_gap/error")
+            categories["Generalization gaps"][title] = band(f"{prefix}subtask_gap/error")
         if "loss_gap/overall_low" in keys:
             title = f"Loss gap, with its 95% interval{marker}"
-            categories["Generalization gaps"][title] = _band(f"{prefix}loss_gap/overall")
+            categories["Generalization gaps"][title] = band(f"{prefix}loss_gap/overall")
         for key in keys:
             group, _, name = key.partition("/")
             if group in _IN_INTERVALS:
-                chart = _band(prefix + group, f"/{name}") if f"{group}_low/{name}" in keys else lines([prefix + key])
+                chart = band(prefix + group, f"/{name}") if f"{group}_low/{name}" in keys else lines([prefix + key])
                 categories[_IN_INTERVALS[group] + marker][name] = chart
     return dict(categories)

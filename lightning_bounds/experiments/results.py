@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from lightning_bounds.arguments import plain_values
 from lightning_bounds.classwise.cmi import Metric, class_cmi_bounds, group_cmi_bounds
-from lightning_bounds.classwise.cmi_inputs import checked_indices
+from lightning_bounds.classwise.cmi_inputs import checked_count, checked_indices, checked_probabilities
 from lightning_bounds.classwise.cmi_results import CmiSummary
 from lightning_bounds.experiments.curves import write_curves
 from lightning_bounds.experiments.records import RecordError, RunRecord, read_folders
@@ -73,22 +74,32 @@ class SupersampleResults:
         position = -1 if epoch is None else self.epochs.index(epoch)
         return [(part.predictions[position], part.labels, part.masks) for part in self.supersamples]
 
-    def class_bounds(self, *, epoch: int | None = None, metric: Metric = "error") -> CmiSummary:
-        """Each class's gap and bounds after `epoch` epochs; by default, at the end."""
-        classes, parts = len(self.class_names), self._runs_after(epoch)
-        return CmiSummary.of([class_cmi_bounds(*runs, metric=metric, num_classes=classes) for runs in parts])
+    def class_bounds(
+        self, *, epoch: int | None = None, metric: Metric = "error", class_probabilities: Any = None
+    ) -> CmiSummary:
+        """Each class's gap and bounds after `epoch` epochs; by default, at the end. See `class_cmi_bounds`."""
+        known = {"num_classes": len(self.class_names), "class_probabilities": plain_values(class_probabilities)}
+        return CmiSummary.of([class_cmi_bounds(*runs, metric=metric, **known) for runs in self._runs_after(epoch)])
 
-    def group_bounds(self, groups: Any, *, epoch: int | None = None) -> CmiSummary:
+    def overall_bounds(self, *, epoch: int | None = None) -> CmiSummary:
+        """The gap over all examples, and the bounds on it that follow from the classes' ones."""
+        return CmiSummary.of([bounds.overall() for bounds in self.class_bounds(epoch=epoch).each])
+
+    def group_bounds(self, groups: Any, *, epoch: int | None = None, group_probabilities: Any = None) -> CmiSummary:
         """Each group's gap and bounds. `groups` has a number for each example of the data set, or -1 for none."""
         groups = checked_indices("groups", groups, (self.dataset_size,), low=-1)
-        count = max(1, int(groups.max()) + 1)
+        probabilities = checked_probabilities("group_probabilities", group_probabilities, is_whole=False)
+        count = checked_count("num_groups", None, groups, probabilities)
+        bounds_of = partial(group_cmi_bounds, num_groups=count, group_probabilities=probabilities)
         parts = zip(self._runs_after(epoch), self.supersamples, strict=True)
-        return CmiSummary.of(
-            [group_cmi_bounds(*runs, groups[part.indices.numpy()], num_groups=count) for runs, part in parts]
-        )
+        return CmiSummary.of([bounds_of(*runs, groups[part.indices.numpy()]) for runs, part in parts])
 
     def subtask_bounds(
-        self, subtask_weights: Sequence[float] | Tensor | Mapping[Any, float], *, epoch: int | None = None
+        self,
+        subtask_weights: Sequence[float] | Tensor | Mapping[Any, float],
+        *,
+        epoch: int | None = None,
+        class_probabilities: Any = None,
     ) -> CmiSummary:
         """The gap and bounds of a reweighted task, from one weight per class or a dict by class name or label."""
         subtask_weights = plain_values(subtask_weights)
@@ -98,11 +109,12 @@ class SupersampleResults:
             subtask_weights = [by_label.pop(label, 0.0) for label in classes]
             if by_label:
                 raise ValueError(f"`subtask_weights` names {list(by_label)}, but the classes are 0 to {classes[-1]}.")
-        return CmiSummary.of([bounds.subtask(subtask_weights) for bounds in self.class_bounds(epoch=epoch).each])
+        by_class = self.class_bounds(epoch=epoch, class_probabilities=class_probabilities)
+        return CmiSummary.of([bounds.subtask(subtask_weights) for bounds in by_class.each])
 
     def write_tensorboard(self, folder: str | Path) -> None:
-        """Write each class's gap and bounds by epoch, replacing what this method wrote into the folder before."""
-        by_epoch = {epoch: self.class_bounds(epoch=epoch) for epoch in self.epochs}
+        """Write the gaps, bounds and error bars by epoch, replacing what this wrote into the folder before."""
+        by_epoch = {epoch: (self.class_bounds(epoch=epoch), self.overall_bounds(epoch=epoch)) for epoch in self.epochs}
         write_curves(Path(folder), by_epoch, ClassTags(self.class_names))
 
 

@@ -10,14 +10,9 @@ from lightning_bounds import class_cmi_bounds, class_kl_bound, class_weight_cmi_
 from lightning_bounds.classwise import cmi
 from lightning_bounds.classwise.cmi_results import CmiSummary
 from tests.oracles import cmi as oracle
+from tests.oracles.cmi import made_up
 
 ONE_BIT = math.sqrt(2 * math.log(2))
-
-
-def made_up(runs=9, pairs=14, classes=3, errors=(0.2, 0.6)):
-    labels, masks = torch.randint(classes, (pairs, 2)), torch.randint(2, (runs, pairs))
-    guesses = torch.rand(runs, pairs, 2) < torch.where(masks[..., None] == torch.arange(2), *errors)
-    return torch.where(guesses, torch.randint(classes + 1, guesses.shape), labels), labels, masks
 
 
 def three(bounds):
@@ -105,6 +100,46 @@ def test_sub_tasks():
             bounds.subtask(weights)
     with pytest.raises(ValueError, match=r"classes \[3\] have no examples"):
         bounds.subtask([1, 1, 1, 1])
+
+
+def test_the_overall_bounds_follow_from_the_classes_and_lie_above_those_of_one_group():
+    predictions, labels, masks = runs = made_up(runs=10, pairs=30)
+    masks[1::2] = 1 - masks[::2]
+    overall, shares = class_cmi_bounds(*runs, num_classes=4).overall(), labels.flatten().bincount().numpy() / 60
+    assert_close(table(overall), oracle.by_group(*runs, labels, 3) @ shares)
+    as_one = oracle.one_group(predictions, predictions != labels, torch.ones_like(labels).bool(), masks)
+    assert_close([overall.gap, overall.size], [as_one[0], 30])
+    assert overall.gap.abs() <= overall.delta_cmi_bound
+    assert (three(overall)[1:].numpy() >= as_one[2:4]).all()
+    assert_close(table(class_cmi_bounds(*runs, class_probabilities=[0.1, 0.2, 0.6, 0.1]).overall()), table(overall))
+
+
+@pytest.mark.parametrize("metric", ["error", "specificity"])
+def test_known_probabilities_replace_the_counts(metric):
+    runs, known = made_up(), np.array([0.2, 0.3, 0.5])
+    counted, found = (class_cmi_bounds(*runs, metric=metric, class_probabilities=p) for p in (None, known))
+    sizes = 14 * (known if metric == "error" else 1 - known)
+    assert_close(found.size, sizes)
+    assert_close(table(found) * sizes, table(counted) * counted.size.numpy())
+    assert_close(three(found.permuted).numpy() * sizes, three(counted.permuted) * counted.size)
+    by_group = group_cmi_bounds(*runs, runs[1] - 1, group_probabilities=known[1:])
+    assert_close(table(by_group), table(class_cmi_bounds(*runs, class_probabilities=known))[:, 1:])
+    assert_close(class_weight_cmi_bound(0.5, [[0, 0], [0, 1]], class_probabilities=[0.8, 0.1, 0.1]), [1.25, 5, 0])
+
+
+def test_known_probabilities_make_the_mean_over_all_supersamples_the_expected_gap():
+    """The learner knows only the example that it saw, so each class's gap is 1. Some supersamples lack a class."""
+    masks, known, mean = torch.tensor([[0], [1]]), torch.tensor([0.9, 0.1], dtype=torch.float64), 0
+    for labels in torch.tensor(list(itertools.product((0, 1), repeat=2)))[:, None]:
+        predictions = torch.where(masks[..., None] == torch.arange(2), labels, 1 - labels)
+        mean += known[labels].prod() * class_cmi_bounds(predictions, labels, masks, class_probabilities=known).gap
+    assert_close(mean, [1, 1])
+
+
+@pytest.mark.parametrize("known", [[0.5, 0.5], [0.5, 0.5, 0], [1, 2, 3], [0.6, 0.6, -0.2], [math.nan] * 3, "abc", 1])
+def test_bad_probabilities(known):
+    with pytest.raises(ValueError, match="`class_probabilities`"):
+        class_cmi_bounds(*made_up(pairs=40), class_probabilities=known)
 
 
 def test_mean_and_spread_skip_the_supersamples_that_lack_a_class():

@@ -203,7 +203,8 @@ def information(device):
     nats = torch.rand(6).to(device)
     by_group = lb.group_cmi_bounds(predictions, labels, masks, 1 - labels)
     formulas = lb.class_kl_bound(nats), lb.class_weight_cmi_bound(nats / 2, labels)
-    return lb.class_cmi_bounds(predictions, labels, masks), by_group, formulas
+    by_class = lb.class_cmi_bounds(predictions, labels, masks, class_probabilities=nats.new_tensor([0.5, 0.5]))
+    return by_class, by_class.error_bars(permutations=9), by_class.overall().error_bars(), by_group, formulas
 
 
 @case("nngp_kernel", "convolutional_nngp_kernel", "gp_posterior")
@@ -212,7 +213,8 @@ def kernels(device):
     kernel, images = partial(lb.nngp_kernel, **VARIANCES), x.view(6, 2, 3)
     matrices = kernel(x, x[:2]), lb.convolutional_nngp_kernel(images, images, **VARIANCES)
     assert [matrix.device for matrix in matrices] == [device] * 2
-    return matrices, lb.gp_posterior(kernel, x[:4], functional.one_hot(labels[:4], 3).float(), x[4:], noise=0.1)
+    targets = functional.one_hot(labels[:4], 3).float()
+    return matrices, lb.gp_posterior(kernel, x[:4], targets, x[4:], noise=0.1, full_covariance=True)
 
 
 @case("init")

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 from sklearn.metrics import mutual_info_score
 
 
@@ -42,3 +43,10 @@ def by_rate(predictions, members_of, success_of, masks, count):
         )
         rows.append([train - held_out, *one_group(predictions, ~success_of(c), members_of(c), masks)[1:4], 1 - train])
     return np.array(rows).T
+
+
+def made_up(runs=9, pairs=14, classes=3, errors=(0.2, 0.6)):
+    """Predictions, labels and masks of a learner that guesses at these rates on its own and on other examples."""
+    labels, masks = torch.randint(classes, (pairs, 2)), torch.randint(2, (runs, pairs))
+    guesses = torch.rand(runs, pairs, 2) < torch.where(masks[..., None] == torch.arange(2), *errors)
+    return torch.where(guesses, torch.randint(classes + 1, guesses.shape), labels), labels, masks

@@ -15,6 +15,9 @@ def test_class_bounds(run, tmp_path):
     assert (bounds.diff() >= 0).all()
     assert (bounds.mean(0).diff() > 0.1).all()
     assert len(list((tmp_path / "out").glob("*.png"))) == 2
+    assert all(float(row["delta-CMI low"]) <= float(row["delta-CMI"]) < float(row["delta-CMI high"]) for row in rows)
+    assert all(0 < float(row["f-CMI p-value"]) <= 1 for row in rows)
+    assert (tmp_path / "out" / "overall.csv").read_text().count("delta-CMI") == 2
     assert "Spearman permuted" in (tmp_path / "out" / "correlations.csv").read_text()
     with pytest.raises(SystemExit, match="seed is 0 against 1"):
         run(class_bounds, "class_bounds", "--quick", "true", "--label_noise", "[0.1]", "--seed", 1)
