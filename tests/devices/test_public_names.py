@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import lightning_bounds as lb
 from tests.helpers.devices import HOST, assert_same, placed_on, trained
 from tests.helpers.harness import Classifier, blobs
+from tests.helpers.reports import Page, image_classifier, leaking_loaders
 
 TAKE_NO_TENSORS = {
     *("CannotMeasureError", "ConfigurationError", "MonitorWarning", "RecordError", "UnsupportedModelError"),
@@ -160,6 +161,16 @@ def around_examples(device):
     loss = with_gradients(partial(lb.certified_loss, targets=labels, radius=0.1, input_range=(-9, 9)), device)
     flags = [(found.is_certified, found.is_broken) for found in verdicts]
     return flags, loss, 10 ** lb.log10_local_lipschitz_bound(model, x, radii)
+
+
+@case("history_table")
+def report(device):
+    loaders = [
+        DataLoader(TensorDataset(*(part.to(device) for part in own.dataset[:])), 20) for own in leaking_loaders()
+    ]
+    trained(device, lambda: image_classifier().net, monitor := lb.ClassGapMonitor(), data=loaders, max_epochs=1)
+    pictures = Page(monitor.save_report("page.html")).pictures()
+    return lb.history_table(monitor.history)["value"].tolist(), torch.tensor(np.array(pictures[:3]))
 
 
 @case("projected_gradient_attack")
