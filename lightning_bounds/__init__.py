@@ -17,6 +17,7 @@ from lightning_bounds.classwise.gaps import class_gaps
 from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.correlation.layers import layer_correlations
 from lightning_bounds.correlation.penalty import cross_layer_penalty, within_layer_penalty
+from lightning_bounds.correlation.posterior import correlated_layers_kl
 from lightning_bounds.dashboard.tables import summary_table
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, MonitorWarning, UnsupportedModelError
@@ -77,6 +78,7 @@ __all__ = [
     "class_kl_bound",
     "class_weight_cmi_bound",
     "convolutional_nngp_kernel",
+    "correlated_layers_kl",
     "cross_layer_penalty",
     "edge_of_chaos",
     "figures",

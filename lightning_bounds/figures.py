@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from lightning_bounds.dashboard import drawing
+from lightning_bounds.dashboard.chance_panels import beside_chance
 from lightning_bounds.dashboard.drawing import MAX_LABELS, SMALL
 from lightning_bounds.dashboard.keys import PAIR_JOIN
+from lightning_bounds.dashboard.layer_findings import aligned_pairs
 from lightning_bounds.dashboard.records import (
     Record,
     Records,
@@ -32,9 +34,11 @@ __all__ = [
     "class_gap_bars",
     "class_gap_by_epoch",
     "confused_pairs",
+    "cross_layer_and_chance",
     "lipschitz_growth",
     "lipschitz_l2_growth",
     "signal_by_layer",
+    "within_layer_and_chance",
 ]
 
 _MAX_COLUMNS = 300
@@ -240,6 +244,31 @@ def alignment_by_epoch(history: Records) -> "Figure":
     axes.set_ylabel("from the input down")
     figure.colorbar(image, ax=axes, label="0 is chance, 1 is aligned")
     return figure
+
+
+def cross_layer_and_chance(history: Records) -> "Figure":
+    """Plot each pair's latest alignment, Pearson correlation and KL term beside their values by chance.
+
+    Args:
+        history: The `history` of a CrossLayerCorrelationMonitor or a BoundsMonitor.
+    Returns: A row for each pair. Grey bars show two standard deviations under shuffles, or the KL's mean.
+    """
+    last = _records(history, "cross_layer_pearson", "CrossLayerCorrelationMonitor")[-1]
+    panels = {"cross_layer_alignment": "alignment", "cross_layer_pearson": "Pearson", "cross_layer_kl": "KL"}
+    aligned = aligned_pairs(with_group(history, "cross_layer_pearson"))
+    return beside_chance(last, "Adjacent layers (diagnostic)", panels, aligned)
+
+
+def within_layer_and_chance(history: Records) -> "Figure":
+    """Plot each layer's latest mean cosine between units and its KL term beside their values by chance.
+
+    Args:
+        history: The `history` of a CrossLayerCorrelationMonitor or a BoundsMonitor.
+    Returns: A row for each layer. Grey bars end at the values under shuffled signs.
+    """
+    last = _records(history, "within_layer_correlation", "CrossLayerCorrelationMonitor")[-1]
+    panels = {"within_layer_correlation": "mean |cosine|", "within_layer_kl": "KL"}
+    return beside_chance(last, "Units of one layer (diagnostic)", panels)
 
 
 def lipschitz_growth(history: Records) -> "Figure":

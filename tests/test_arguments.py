@@ -170,6 +170,11 @@ CALLS = {
         SHARED | LABELS | ATTACK | UNITS | {"probe_size": 20},
         BY_STEPS | {"epsilon": 0.125, "steps": 1, "mean": [0.0] * 4, "std": [1.0] * 4, "input_range": "auto"},
     ),
+    "correlated_layers_kl": (
+        partial(lb.correlated_layers_kl, [torch.ones(2), torch.ones(3)]),
+        {"noise": 0.5, "correlations": [0.125]},
+        {"noise": [0.5, 2.0], "correlations": [0.125]},
+    ),
     "PacBayesMonitor": (certified, SHARED | LABELS | GRID, BY_STEPS | {"scales": 2**-5, "fractions": 1.0}),
     "PathMagnitudePruning": (
         partial(trained, lb.PathMagnitudePruning),

@@ -14,8 +14,9 @@ class CrossLayerCorrelationMonitor(MeasuringCallback):
     """Logs the alignment and Pearson correlation of adjacent layers' weights, and the correlation within each layer.
 
     It also logs what these correlations would add to the KL of a PAC-Bayes bound, summed over the layers or pairs.
-    All are diagnostics: they guarantee nothing, and are weak predictors of the generalization gap. Layers are
-    paired by the data flow.
+    Each comes with its value by chance, and `findings` names the pairs that are aligned beyond chance and the layers
+    that could be narrower. All are diagnostics: they guarantee nothing, and are weak predictors of the generalization
+    gap. Layers are paired by the data flow.
 
     Args:
         submodule, batch_fn, output_fn, prefix, on_unsupported, summary, report: As for `ClassGapMonitor`.

@@ -23,8 +23,9 @@ def within_layer_kl(correlation: float, units: int, inputs: int) -> float | None
 def cross_layer_kl(correlation: float, units: int) -> float | None:
     """-(h / 2) ln(1 - r^2), where each of h shared units has one direction on either side, with correlation r.
 
-    Independent weights give about 1/2. For two layers this is all that the correlation adds, and for a chain the sum
-    over its pairs is a lower limit. At r = 1 or -1 there is no value.
+    Independent weights give about 1/2. The sum over the pairs is all that the correlation adds if each layer's noise
+    depends on the others' only through the layer that feeds it. Any other Gaussian with these correlations adds more.
+    At r = 1 or -1 there is no value.
 
     >>> round(cross_layer_kl(0.5, 10), 4)
     1.4384

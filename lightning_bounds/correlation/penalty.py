@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_bounds.correlation.estimators import compared_vectors, rounding_noise, sample_units
-from lightning_bounds.correlation.layers import named_layers_and_pairs, shared_rows
+from lightning_bounds.correlation.layers import named_layers_and_pairs
+from lightning_bounds.correlation.reading import shared_rows
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments
@@ -87,7 +88,7 @@ def _cross_layer(model: nn.Module, example_input: Any, squared: bool) -> Tensor:
     with full_precision():
         weights = _weights(list(dict.fromkeys(layer for pair in pairs for layer in (pair.first, pair.second))))
         shared = (shared_rows(pair, weights[pair.first], weights[pair.second]) for pair in pairs)
-        found = [_alignment(a.whole(), b.whole()) for a, b in filter(None, shared) if len(a.index) >= 4]
+        found = [_alignment(a.whole(), b.whole()) for a, b in filter(None, shared) if a.rows >= 4]
     if not found:
         raise CannotMeasureError(
             "No layer of this model feeds another through 4 or more units without groups, so there is no cross-layer "

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from lightning_bounds.dashboard.layer_findings import layer_findings
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.dashboard.records import (
     Record,
@@ -171,4 +172,4 @@ def findings(history: Records, notes: Iterable[Note] = (), diagnosed: Iterable[F
     found = [finding for record in history[-1:] for read in readers for finding in read(record)]
     repeated = (note for note in notes if note.kind.is_finding)
     noted = (Finding(note.kind.name.lower(), note.text, note.advice) for note in repeated)
-    return list(dict.fromkeys([*diagnosed, *noted, *found]))
+    return list(dict.fromkeys([*diagnosed, *noted, *found, *layer_findings(history)]))

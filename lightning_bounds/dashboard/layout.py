@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from lightning_bounds.dashboard.keys import HEADLINES
 
@@ -38,6 +38,27 @@ _GAPS = {
     "Worst class's gap above the overall gap": ("class_gap/worst", "class_gap/overall"),
     "Training and validation loss": ("loss_gap/validation", "loss_gap/train"),
     "Gap with and without attack": ("robust/gap", "robust/natural_gap"),
+    "Validation error under attack above its parts: natural and turned": (
+        "robust/turned_validation_risk",
+        "robust/natural_validation_risk",
+        "robust/validation_risk",
+    ),
+}
+_CORRELATION = {
+    "Alignment, and its spread around 0 by chance": ("cross_layer/alignment", "cross_layer/alignment_spread"),
+    "Pearson correlation, and its spread around 0 by chance": ("cross_layer/pearson", "cross_layer/pearson_spread"),
+    "KL of adjacent layers, and by chance": ("cross_layer/kl", "cross_layer/kl_chance"),
+    "Cosine within layers, and by chance": ("within_layer/correlation", "within_layer/correlation_chance"),
+    "KL within layers, and by chance": ("within_layer/kl", "within_layer/kl_chance"),
+    "Margin bound with correlation above the one without": (
+        "pac_bayes/margin_bound_correlated",
+        "pac_bayes/margin_bound",
+    ),
+}
+_CATEGORIES: dict[str, Mapping[str, tuple[str, ...]]] = {
+    "Bounds and measured values": _TOGETHER,
+    "Generalization gaps": _GAPS,
+    "Correlation": _CORRELATION,
 }
 _IN_INTERVALS = {
     "class_gap_error": "Error gap by class, with its 95% interval",
@@ -75,7 +96,7 @@ def layout(logged: Iterable[tuple[str, str]]) -> Layout:
     categories: Layout = defaultdict(dict)
     for prefix, keys in by_prefix.items():
         marker = f" [{prefix}]" if prefix else ""
-        for category, charts in (("Bounds and measured values", _TOGETHER), ("Generalization gaps", _GAPS)):
+        for category, charts in _CATEGORIES.items():
             for title, members in charts.items():
                 if not keys.keys().isdisjoint(members[:-1]):
                     categories[category][title + marker] = lines(prefix + key for key in members if key in keys)

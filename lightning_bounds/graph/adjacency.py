@@ -4,7 +4,7 @@ Every entry of every activation is labelled with the layer and the unit that it 
 sort by depth and then by time, so where branches meet, the largest label is the deepest layer that ran last.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -87,6 +87,30 @@ def find_pairs(graph: Graph) -> list[Pair]:
     return pairs
 
 
+def skipped_pairs(graph: Graph, layers: list[Layer], pairs: Sequence[Pair]) -> list[tuple[Layer, Layer, str]]:
+    """Two layers and a reason, for each layer whose input or output meets another layer but is in none of `pairs`."""
+    by_node = {layer.node: layer for layer in layers}
+    order = {layer: position for position, layer in enumerate(layers)}
+    unread = set(layers) - {pair.first for pair in pairs}
+    fed = {pair.second for pair in pairs}
+    skipped = []
+    reaching: dict[Node, set[Layer]] = {}  # The layers that a node reads with no other layer between.
+    for node in graph.nodes:
+        if node.kind is Kind.CONSTANT:
+            continue
+        feeding = set[Layer]().union(*(reaching[operand] for operand in node.operands if operand in reaching))
+        if (layer := by_node.get(node)) is None:
+            reaching[node] = feeding
+            continue
+        reaching[node], listed = {layer}, feeding & unread
+        if feeding and layer not in fed:
+            listed.add(max(feeding, key=order.__getitem__))
+        unread -= listed
+        reason = "the second is paired with another layer" if layer in fed else "their units are mixed on the way"
+        skipped += [(first, layer, reason) for first in sorted(listed, key=order.__getitem__)]
+    return skipped
+
+
 def _depending_on_parameters(graph: Graph) -> set[Node]:
     found: set[Node] = set()
     for node in graph.nodes:
@@ -141,9 +165,18 @@ def _pass_labels(node: Node, labels: dict[Node, Tensor], learned: set[Node]) -> 
     if source.name in _PRODUCTS:
         # A matrix without parameters, such as a graph's adjacency, mixes along one dimension and keeps the other.
         left, right = [operand for operand in source.args if isinstance(operand, Node)][-2:]
-        if left in learned and right in learned:
+        if left not in learned or right not in learned:
+            return _across_rows(node, [right], -2, label) if right in learned else _across_rows(node, [left], -1, label)
+        if Kind.CONSTANT in (left.kind, right.kind):
             return None
-        return _across_rows(node, [right], -2, label) if right in learned else _across_rows(node, [left], -1, label)
+        # So do attention's weights, on either side of the values. The units of queries and keys are summed over.
+        sides = _across_rows(node, [left], -1, label), _across_rows(node, [right], -2, label)
+        return _deepest([side for side in sides if side is not None], node)
+    if source.name == "aten.scaled_dot_product_attention":
+        attended = _common(label(arguments["value"]), [-2])
+        if arguments["enable_gqa"]:
+            attended = attended.repeat_interleave(node.shape[-3] // attended.shape[-3], -3)
+        return attended.expand(node.shape)
     if source.name in ALONG_A_DIMENSION and not (is_move(node) and arguments["index"].kind is Kind.CONSTANT):
         return _across_rows(node, [n for n in source.operands if n.is_float], arguments["dim"], label)
     if source.name == "aten.index_put" and arguments["accumulate"] and len(arguments["indices"]) == 1:
@@ -164,8 +197,12 @@ def _pass_labels(node: Node, labels: dict[Node, Tensor], learned: set[Node]) -> 
         dims = [dims] if isinstance(dims, int) else dims or range(first.ndim)
         return _common(first, list(dims)).reshape(node.shape)
     if is_pointwise(source) or source.name in _ENTRYWISE:
-        return reduce(torch.maximum, (_compact(label(operand)) for operand in source.operands)).expand(node.shape)
+        return _deepest(list(map(label, source.operands)), node)
     return None
+
+
+def _deepest(labels: list[Tensor], node: Node) -> Tensor | None:
+    return reduce(torch.maximum, map(_compact, labels)).expand(node.shape) if labels else None
 
 
 def _across_rows(node: Node, operands: list[Node], dim: int, label: Callable[[Node], Tensor]) -> Tensor | None:
@@ -176,4 +213,4 @@ def _across_rows(node: Node, operands: list[Node], dim: int, label: Callable[[No
         if len(operand.shape) == len(node.shape) and operand.shape.numel()
     ]
     fits = all(size in (1, wanted) for row in rows for size, wanted in zip(row.shape, node.shape, strict=True))
-    return reduce(torch.maximum, rows).expand(node.shape) if rows and fits and node.shape else None
+    return _deepest(rows, node) if fits and node.shape else None

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -27,14 +28,20 @@ def margin_bound(margin_error: float, kl: float, examples: int, delta: float) ->
     return margin_error + 4 * math.sqrt((kl + math.log(6 * examples / delta)) / (examples - 1))
 
 
-def sampled_margin_bound(
+@dataclass(frozen=True)
+class MarginTerms:
+    """What enters `margin_bound`, for a posterior with independent weights."""
+
+    margin_error: float
+    kl: float
+
+
+def sampled_margin_terms(
     prior: Prior,
     trained: Mapping[str, Tensor],
     classify: Callable[[Weights], tuple[Tensor, Tensor]],
-    examples: int,
-    delta: float,
-) -> float | None:
-    """`margin_bound` with the noise and the margin error measured on the few examples behind `classify`.
+) -> MarginTerms | None:
+    """The margin error and the KL, with the noise and the margins measured on the few examples behind `classify`.
 
     The noise is sized so that gamma is near the median positive margin. Gamma is then four times the median, over a
     few draws, of the largest change of a logit. There is no value if no example is classified rightly.
@@ -49,8 +56,8 @@ def sampled_margin_bound(
         draws.redraw(generator)
         return largest
 
-    if examples < 2 or not bool((margins > 0).any()) or (pilot := change(_PILOT_SCALE)) == 0:
+    if not bool((margins > 0).any()) or (pilot := change(_PILOT_SCALE)) == 0:
         return None
     scale = _PILOT_SCALE * float(margins[margins > 0].median()) / (4 * pilot)
     gamma = 4 * statistics.median(change(scale) for _ in range(_NOISE_DRAWS))
-    return margin_bound(float((margins <= gamma).double().mean()), draws.kl(1.0, scale), examples, delta)
+    return MarginTerms(float((margins <= gamma).double().mean()), draws.kl(1.0, scale))

@@ -69,6 +69,9 @@ def test_a_linear_classifier_gets_its_exact_risks(norm):
     record = monitor.history[-1]
     assert_has(record, exact(*module.parameters(), epsilon=0.3, norm=norm))
     assert record["robust/natural_validation_risk"] < record["robust/validation_risk"] < 1
+    for split, (x, labels) in (("train", TRAIN.tensors), ("validation", VAL.tensors)):
+        natural = (module.net(x).argmax(1) != labels).double().mean().item()
+        assert record[f"robust/turned_{split}_risk"] == pytest.approx(record[f"robust/{split}_risk"] - natural)
     for key in ("robust/gap{}", "robust/natural_gap{}", "robust_gap{}/2", "robust_natural_gap{}/0"):
         assert record[key.format("_low")] < record[key.format("")] < record[key.format("_high")]
     assert monitor.robust_gaps.adversarial_by_class.gap.value[1] == record["robust_gap/1"]

@@ -9,19 +9,26 @@ from torch.nn.utils import parametrizations, prune
 
 from lightning_bounds import CannotMeasureError, layer_correlations
 from lightning_bounds.correlation import batches, estimators
-from tests.helpers.correlation import all_rows, defined
+from tests.helpers.correlation import all_rows, assert_pair, defined
 from tests.helpers.models import Function
 from tests.oracles import correlation as oracle
 
+_COSINE_ROUNDING = 1e-7  # All that an orthogonal layer's cosines consist of.
+
 
 def alignment(incoming, outgoing):
-    return defined(estimators.alignment([all_rows(incoming)], [all_rows(outgoing)]))
+    return defined(estimators.alignment(all_rows(incoming), all_rows(outgoing)).value)
 
 
-def assert_pair(result, name, incoming, outgoing):
-    incoming, outgoing = (side.detach().flatten(1) for side in (incoming, outgoing))
-    assert result.alignment[name] == pytest.approx(oracle.alignment(incoming, outgoing), abs=1e-9)
-    assert result.pearson[name] == pytest.approx(oracle.pearson(incoming, outgoing), abs=1e-9)
+def comparable(result, field):
+    values = getattr(result, field)
+    return values if field in ("skipped", "redundant") else pytest.approx(values, rel=1e-5, abs=_COSINE_ROUNDING)
+
+
+def within_layer(weight):
+    layer = nn.Linear(*weight.T.shape, bias=False)
+    layer.weight.data = weight
+    return layer_correlations(layer, weight[:1]).within_layer.get("(Linear)")
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -72,7 +79,9 @@ def test_after_concatenation_the_deepest_layer_is_paired_on_its_own_columns():
 
 def test_of_two_equally_deep_layers_the_later_is_paired():
     model = Function(lambda x, a, b, c: c(b(x) + a(x)), nn.Linear(3, 4), nn.Linear(3, 4), nn.Linear(4, 2))
-    assert list(layer_correlations(model, torch.zeros(1, 3)).pearson) == ["parts.0-parts.2"]
+    result = layer_correlations(model, torch.zeros(1, 3))
+    assert list(result.pearson) == ["parts.0-parts.2"]
+    assert result.skipped == {"parts.1-parts.2": "the second is paired with another layer"}
 
 
 @pytest.mark.parametrize(
@@ -86,7 +95,8 @@ def test_of_two_equally_deep_layers_the_later_is_paired():
 )
 def test_layers_are_not_paired_across_an_operation_that_mixes_units(mixing):
     model = nn.Sequential(nn.Linear(3, 6), Function(mixing), nn.Linear(6, 2))
-    assert layer_correlations(model, torch.zeros(1, 3)).pearson == {}
+    result = layer_correlations(model, torch.zeros(1, 3))
+    assert (result.pearson, result.skipped) == ({}, {"0-2": "their units are mixed on the way"})
 
 
 def test_resnet18_has_twenty_pairs():
@@ -144,17 +154,17 @@ def test_undefined_statistics_have_no_value(dtype):
     assert alignment(generic, generic) == pytest.approx(1)
     assert alignment(generic[:3], generic[:3]) is None
     assert all(
-        map(torch.isnan, estimators.pearson_and_cosine([all_rows(torch.full_like(generic, 0.1))], [all_rows(generic)]))
+        map(torch.isnan, estimators.pearson_and_cosine(all_rows(torch.full_like(generic, 0.1)), all_rows(generic)))
     )
-    assert estimators.within_layer_correlation([generic[:, :1, None]]).isnan()
-    assert estimators.within_layer_correlation([torch.zeros_like(generic)[..., None]]).isnan()
+    assert within_layer(generic[:, :1]) is None
+    assert within_layer(torch.zeros_like(generic)) is None
 
 
 def test_independent_weights_read_as_chance():
     values = [alignment(*torch.randn(2, 50, 30)) for _ in range(200)]
     assert abs(statistics.fmean(values)) < 0.01
     assert statistics.stdev(values) == pytest.approx(1.5 / 50, rel=0.25)
-    within = estimators.within_layer_correlation([torch.randn(3000, 200, 1)]).item()
+    within = within_layer(torch.randn(3000, 200))
     assert within == pytest.approx(math.sqrt(2 / (math.pi * 200)), rel=0.01)
 
 
@@ -167,6 +177,17 @@ def test_no_layers_and_nan_weights_are_refused():
         layer_correlations(model, torch.zeros(1, 3))
 
 
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize(("inputs", "units"), [(1, 3), (3, 1), (3, 20)])
+def test_a_weight_that_is_not_finite_is_refused_wherever_it_is(inputs, units, bad, monkeypatch):
+    monkeypatch.setattr(estimators, "MAX_UNITS", 6)
+    for unit in range(0, units, 4):
+        layer = nn.Linear(inputs, units)
+        layer.weight.data[unit, 0] = bad
+        with pytest.raises(CannotMeasureError, match="`0` contains NaN"):
+            layer_correlations(nn.Sequential(layer), torch.zeros(1, inputs))
+
+
 def test_the_size_of_the_blocks_changes_nothing(monkeypatch):
     model = nn.Sequential(nn.Conv1d(3, 6, 3), nn.Flatten(), nn.Linear(12, 7), nn.Linear(7, 9))
     model[2].weight.data[1] = 0
@@ -174,12 +195,12 @@ def test_the_size_of_the_blocks_changes_nothing(monkeypatch):
     monkeypatch.setattr(estimators, "_BLOCK_ENTRIES", 16)
     monkeypatch.setattr(estimators, "_STRIP_ROWS", 4)
     for name, values in vars(layer_correlations(model, torch.zeros(1, 3, 4))).items():
-        assert values == pytest.approx(getattr(whole, name), rel=1e-5)
+        assert values == comparable(whole, name)
 
 
 def test_small_layers_read_the_same_together_as_alone(monkeypatch):
     convolutions = [nn.Conv1d(6, 6, size, groups=groups) for size, groups in ((3, 2), (3, 2), (1, 1), (2, 1), (2, 1))]
-    linears = [nn.Linear(6, 6) for _ in range(20)]
+    linears = [nn.Linear(6 + index % 4, 6 + (index + 1) % 4) for index in range(36)]
     model = nn.Sequential(*convolutions, nn.Flatten(), nn.Linear(12, 6), *linears, nn.Linear(6, 2))
     linears[1].weight.data[1:4] = 0
     linears[3].weight.data.fill_(0.5)
@@ -188,7 +209,7 @@ def test_small_layers_read_the_same_together_as_alone(monkeypatch):
     assert len(together.alignment) > batches._BATCH_SIZE
     monkeypatch.setattr(batches, "_BATCH_SIZE", 1)
     for name, values in vars(layer_correlations(model, torch.zeros(1, 6, 8))).items():
-        assert values == (together.skipped if name == "skipped" else pytest.approx(getattr(together, name), rel=1e-5))
+        assert values == comparable(together, name)
         assert list(values) == list(getattr(together, name))
 
 

@@ -29,6 +29,10 @@ def history(classes, layers, epochs):
             record[f"lipschitz_log10_growth/block{layer}"] = 3.0 if layer == layers // 2 else generator.random()
             record[f"lipschitz_l2_log10_growth/block{layer}"] = layer % 3 - 0.5
             record[f"cross_layer_alignment/block{layer}-block{layer + 1}"] = generator.random()
+            for group in ("alignment_spread", "pearson", "pearson_spread", "kl", "kl_chance"):
+                record[f"cross_layer_{group}/block{layer}-block{layer + 1}"] = 0.01 * (1 + layer % 7)
+            for group in ("correlation", "correlation_chance", "kl", "kl_chance"):
+                record[f"within_layer_{group}/block{layer}"] = 0.1 * (1 + layer % 7)
             for group in ("log10_variance", "correlation", "log10_gradient", "correlation_predicted"):
                 record[f"signal_{group}/block{layer}"] = generator.random()
         records.append(record)

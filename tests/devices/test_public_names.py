@@ -94,6 +94,12 @@ for name in ("cross_layer_penalty", "path_norm_penalty", "within_layer_penalty")
     case(name)(partial(with_gradients, getattr(lb, name)))
 
 
+@case("correlated_layers_kl")
+def posterior_kl(device):
+    moves = [torch.ones(size, device=device) for size in (2, 3)]
+    return lb.correlated_layers_kl(moves, torch.tensor([1.0, 2.0]).to(device), [torch.full((2, 3), 0.1).to(device)])
+
+
 @case("Finding")
 def findings(device):
     records(device, monitor := lb.ClassGapMonitor(summary=False))

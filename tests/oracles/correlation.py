@@ -61,3 +61,39 @@ def cross_layer_kl(correlation, incoming, outgoing):
     joint = torch.eye(sum(cross.shape)).double()
     joint[: len(cross), len(cross) :], joint[len(cross) :, : len(cross)] = cross, cross.T
     return kl_from_independence(joint)
+
+
+def centred_cosines(rows):
+    """The U-centred cosines at norm 1. The alignment is the inner product of two such matrices."""
+    directions = torch.nn.functional.normalize(rows.double(), dim=1).numpy()
+    cosines, count = directions @ directions.T, len(rows)
+    np.fill_diagonal(cosines, 0)
+    sums = cosines.sum(0)
+    centred = cosines - (sums[:, None] + sums) / (count - 2) + sums.sum() / ((count - 1) * (count - 2))
+    np.fill_diagonal(centred, 0)
+    return centred / np.linalg.norm(centred)
+
+
+def cosine_under_random_signs(weight, draws=20):
+    """The mean absolute cosine of (units, inputs, kernel positions), with a fair coin for each weight's sign."""
+    sets = weight.permute(2, 0, 1) if weight.shape[2] == 1 else weight.transpose(0, 1)
+    directions = torch.nn.functional.normalize(sets * torch.randn(draws, *sets.shape).sign(), dim=-1)
+    first, second = torch.triu_indices(len(weight), len(weight), 1)
+    return (directions @ directions.mT)[..., first, second].abs().mean().item()
+
+
+def dense_kl(moves, scales, correlations):
+    """Between Gaussians over all weights, the posterior with this correlation matrix and the prior with none."""
+    mean = torch.cat([move.flatten() for move in moves]).double()
+    spread = torch.cat(
+        [torch.full((move.numel(),), s, dtype=torch.float64) for move, s in zip(moves, scales, strict=True)]
+    )
+    posterior = MultivariateNormal(mean, spread[:, None] * correlations * spread)
+    return float(kl_divergence(posterior, MultivariateNormal(torch.zeros_like(mean), spread.square().diag())))
+
+
+def block_tridiagonal(blocks):
+    """Identities on the diagonal, and the blocks beside it."""
+    above = torch.block_diag(*blocks).double()
+    above = torch.nn.functional.pad(above, (len(blocks[0]), 0, 0, blocks[-1].shape[1]))
+    return torch.eye(len(above)).double() + above + above.T

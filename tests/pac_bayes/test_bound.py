@@ -14,7 +14,7 @@ from lightning_bounds.pac_bayes.bound import ErrorCounts, error_upper
 from lightning_bounds.pac_bayes.certificate import certify
 from lightning_bounds.pac_bayes.confidence import MAX_RESUMES, DeltaBudget
 from lightning_bounds.pac_bayes.draws import Draws, Grid
-from lightning_bounds.pac_bayes.margin import sampled_margin_bound
+from lightning_bounds.pac_bayes.margin import margin_bound, sampled_margin_terms
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.search import MAX_TRIALS, search
 from tests.oracles import pac_bayes as oracle
@@ -195,7 +195,8 @@ def test_the_margin_bound_where_the_noises_effect_is_known(monkeypatch):
     def classify(weights):
         return nn.functional.pad((weights["w"] * inputs)[:, None], (0, 1)), torch.zeros(5, dtype=torch.long)
 
-    found = sampled_margin_bound(linear_prior(torch.zeros(1)), {"w": torch.ones(1).double()}, classify, 10**6, 0.05)
+    terms = sampled_margin_terms(linear_prior(torch.zeros(1)), {"w": torch.ones(1).double()}, classify)
+    found = margin_bound(terms.margin_error, terms.kl, 10**6, 0.05)
     # Gamma is the median margin, 2. Noise of 1/16 moves the largest logit by gamma / 4, and has a KL of 128.
     spread = 4 * math.sqrt((128 + math.log(6e6 / 0.05)) / (10**6 - 1))
     assert found in (pytest.approx(2 / 5 + spread), pytest.approx(3 / 5 + spread))  # One margin equals gamma.

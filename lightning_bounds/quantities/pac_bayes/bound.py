@@ -3,7 +3,6 @@
 import math
 import os
 import weakref
-from contextlib import suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -22,12 +21,12 @@ from lightning_bounds.pac_bayes.bound import ErrorCounts
 from lightning_bounds.pac_bayes.certificate import certify
 from lightning_bounds.pac_bayes.confidence import MAX_RESUMES, DeltaBudget
 from lightning_bounds.pac_bayes.draws import Grid
-from lightning_bounds.pac_bayes.margin import sampled_margin_bound
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import Weights, require_same_layout, weights_of
 from lightning_bounds.quantities.classes import ClassTags
 from lightning_bounds.quantities.pac_bayes.checks import checksum_of_unchanged, require_function_of_weights
 from lightning_bounds.quantities.pac_bayes.examples import CertifyingExamples
+from lightning_bounds.quantities.pac_bayes.margin import margin_reading
 from lightning_bounds.quantities.pac_bayes.state import CertificateState
 
 _NAME_THE_PRIOR = (
@@ -158,7 +157,6 @@ class PacBayesBound(Quantity):
             state.labels = checksum_of_unchanged(labels, state.labels)
             return counts
 
-        reading = Reading()
         if account.resumes > MAX_RESUMES:
             raise CannotMeasureError(f"The confidence level covers {MAX_RESUMES:,} resumes, and this is one more.")
         with torch.inference_mode(False), torch.no_grad():
@@ -174,9 +172,7 @@ class PacBayesBound(Quantity):
                 start=self._start,
             )
             classify = partial(examples.classify_few, measurement)
-            with suppress(CannotMeasureError):  # Its noise can overflow half precision, and it is only a diagnostic.
-                margin = sampled_margin_bound(prior, trained, classify, drawn.examples, self._delta)
-                reading.values["pac_bayes/margin_bound"] = math.nan if margin is None else margin
+            reading = margin_reading(measurement, prior, trained, classify, drawn.examples, self._delta)
         # A poor point may lie on a plateau, which no descent leaves.
         self._start = (drawn.fraction, drawn.scale) if drawn.error_upper < own.error_upper else None
         best = min(filter(None, (state.certificate, own, drawn)), key=lambda certificate: certificate.error_upper)

@@ -157,6 +157,9 @@ class RobustGap(Quantity):
         tags = [(index, self._tags[index]) for index in logged]
         values = _values("", gaps.adversarial, gaps.adversarial_by_class, tags)
         values |= _values("natural_", gaps.natural, gaps.natural_by_class, tags)
+        for split in ("validation", "train"):
+            turned = values[f"robust/{split}_risk"] - values[f"robust/natural_{split}_risk"]
+            values[f"robust/turned_{split}_risk"] = turned
         is_augmented = any(part.is_augmented for part in parts)
         values["robust_probe/train_examples"] = float(train[0].sum())
         values["robust_probe/validation_examples"] = float(held_out[0].sum())
