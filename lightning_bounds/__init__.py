@@ -5,6 +5,7 @@ from lightning_bounds.callbacks.bounds import BoundsMonitor
 from lightning_bounds.callbacks.class_gap import ClassGapMonitor
 from lightning_bounds.callbacks.class_noise import ClassGradientNoise
 from lightning_bounds.callbacks.correlation import CrossLayerCorrelationMonitor
+from lightning_bounds.callbacks.error_bound import ErrorBoundMonitor
 from lightning_bounds.callbacks.pac_bayes import PacBayesMonitor
 from lightning_bounds.callbacks.path_norm import PathNormMonitor
 from lightning_bounds.callbacks.pruning import PathMagnitudePruning
@@ -57,6 +58,7 @@ __all__ = [
     "ClassGradientNoise",
     "ConfigurationError",
     "CrossLayerCorrelationMonitor",
+    "ErrorBoundMonitor",
     "Finding",
     "MonitorWarning",
     "OutcomeCounts",

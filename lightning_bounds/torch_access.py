@@ -53,6 +53,15 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def saved_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The parameters and the buffers that a checkpoint holds, without running the hooks of `state_dict`."""
+    yield from model.named_parameters()
+    for path, module in model.named_modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            if name not in module._non_persistent_buffers_set:
+                yield f"{path}.{name}".lstrip("."), buffer
+
+
 def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

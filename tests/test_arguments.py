@@ -175,6 +175,11 @@ CALLS = {
         {"noise": 0.5, "correlations": [0.125]},
         {"noise": [0.5, 2.0], "correlations": [0.125]},
     ),
+    "ErrorBoundMonitor": (
+        partial(trained, lb.ErrorBoundMonitor),
+        SHARED | LABELS | {"delta": 0.125, "probe_size": 30},
+        BY_STEPS | {name: value for name, value in PATHS.items() if name != "track_weights"},
+    ),
     "PacBayesMonitor": (certified, SHARED | LABELS | GRID, BY_STEPS | {"scales": 2**-5, "fractions": 1.0}),
     "PathMagnitudePruning": (
         partial(trained, lb.PathMagnitudePruning),

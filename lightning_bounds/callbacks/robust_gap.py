@@ -21,7 +21,7 @@ class RobustGapMonitor(MeasuringCallback):
 
     These are measurements, and a stronger attack may find more errors. The attack is `projected_gradient_attack`.
     By default a measurement takes up to 20 forward and backward passes over 2,000 examples, whatever the size of the
-    data.
+    data. In `validate` and `test` without training data, only the held-out side is measured.
 
     Args:
         epsilon: The radius, in the units of the network's input: after any normalisation by the data set, a transfer

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from lightning_bounds.dashboard.guarantee import guarantee_of
 from lightning_bounds.dashboard.layer_findings import layer_findings
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.dashboard.records import (
@@ -14,7 +15,7 @@ from lightning_bounds.dashboard.records import (
     shown_name,
     worst_first,
 )
-from lightning_bounds.dashboard.wording import AUGMENTED, listed, power_of_ten
+from lightning_bounds.dashboard.wording import AUGMENTED, listed, percent_up, power_of_ten
 from lightning_bounds.diagnosis.finding import Finding
 
 # A Lipschitz bound this many powers of ten above the measured slope rarely certifies a useful radius.
@@ -25,6 +26,7 @@ _HEADINGS = {
     "class_gap": "Class gaps",
     "group_gap": "Groups",
     "lipschitz_bound": "Lipschitz bound",
+    "error_bound": "Guarantee",
     "pac_bayes": "PAC-Bayes certificate",
 }
 
@@ -37,10 +39,6 @@ def heading(finding: Finding) -> str:
 def where_examples(finding: Finding) -> str:
     """A sentence with the first positions of the finding's examples."""
     return f"Positions in the {finding.split} set: {listed(list(map(str, finding.examples)))}."
-
-
-def _rounded_up(share: float) -> str:
-    return f"{math.ceil(1000 * share) / 1000:.1%}"
 
 
 def _with_interval(record: Record, group: str, name: str) -> str:
@@ -141,15 +139,22 @@ def _lipschitz(record: Record) -> Iterator[Finding]:
         yield Finding("certified_accuracy", text + " The certificate is vacuous." * is_vacuous, advice)
 
 
+def _guarantee(record: Record) -> Iterator[Finding]:
+    if (guarantee := guarantee_of(record)) is not None:
+        worst = max(guarantee.class_upper, key=guarantee.class_upper.__getitem__)
+        highest = f"{shown_name(record, worst)} ({percent_up(guarantee.class_upper[worst])})"
+        yield Finding("error_bound", f"{guarantee.statement} The highest bound of a class is that of {highest}.")
+
+
 def _certificate(record: Record) -> Iterator[Finding]:
     if (bound := record.get("pac_bayes/error_upper")) is None:
         return
     text, prior = (
-        f"The certified network's true error is at most {_rounded_up(bound)}.",
+        f"The certified network's true error is at most {percent_up(bound)}.",
         record.get("pac_bayes/prior_error_upper"),
     )
     if prior is not None:
-        text += f" The prior alone gives {_rounded_up(prior)}."
+        text += f" The prior alone gives {percent_up(prior)}."
     if bound < 0.5:
         yield Finding("pac_bayes", text)
     else:
@@ -158,17 +163,17 @@ def _certificate(record: Record) -> Iterator[Finding]:
 
 
 def _robustness(record: Record) -> Iterator[Finding]:
-    if (gap := record.get("robust/gap")) is not None:
-        yield Finding(
-            "robustness",
-            f"Under attack the held-out error is at least {record['robust/validation_risk']:.1%}. The gap to the "
-            f"training error is {gap:+.1%} under attack and {record['robust/natural_gap']:+.1%} without.",
-        )
+    if (risk := record.get("robust/validation_risk")) is not None:
+        text = f"Under attack the held-out error is at least {risk:.1%}."
+        if (gap := record.get("robust/gap")) is not None:
+            natural = record["robust/natural_gap"]
+            text += f" The gap to the training error is {gap:+.1%} under attack and {natural:+.1%} without."
+        yield Finding("robustness", text)
 
 
 def findings(history: Records, notes: Iterable[Note] = (), diagnosed: Iterable[Finding] = ()) -> list[Finding]:
     """Those `diagnosed` in the data, then the `notes` that bear on what to trust, then what the last record shows."""
-    readers = (_class_gaps, _loss_gap, _lipschitz, _certificate, _robustness)
+    readers = (_class_gaps, _loss_gap, _lipschitz, _guarantee, _certificate, _robustness)
     found = [finding for record in history[-1:] for read in readers for finding in read(record)]
     repeated = (note for note in notes if note.kind.is_finding)
     noted = (Finding(note.kind.name.lower(), note.text, note.advice) for note in repeated)

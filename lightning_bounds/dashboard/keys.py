@@ -98,6 +98,9 @@ KEYS = (
     Key("cross_layer/kl_chance", "diagnostic", "what adjacent layers add to a KL by chance, under shuffled units"),
     Key("within_layer/kl", "diagnostic", "what the correlation within layers adds to a KL, summed over the layers"),
     Key("within_layer/kl_chance", "diagnostic", "what the layers' own units add to a KL by chance: shuffled signs"),
+    Key("error_bound/upper", "bound", "true error of the weights as they are"),
+    Key("error_bound/robust_upper", "bound", "true error under any attack within the radius, in float32"),
+    Key("error_bound/measured", "measurement", "error on the held-out examples that count for the bound"),
     Key("pac_bayes/error_upper", "bound", "true error of the certified network"),
     Key("pac_bayes/prior_error_upper", "bound", "true error of the prior itself"),
     Key("pac_bayes/error_measured", "measurement", "the certified network's error on the certifying examples"),
@@ -152,6 +155,10 @@ KEYS = (
     Key("units_dead/<layer>", "diagnostic", "how many of them have a nearly constant effect"),
     Key("units_duplicate/<layer>", "diagnostic", "how many of them nearly repeat another"),
     Key("pac_bayes_margin_kl/<property>", "diagnostic", "the margin bound's KL, with and without the correlation"),
+    Key("error_bound_upper/<class>", "bound", "true error of the weights as they are, on one class"),
+    Key("error_bound_measured/<class>", "measurement", "one class's error on the examples that count for its bound"),
+    Key("error_bound_examples/<class>", "measurement", "the number of those examples"),
+    Key("error_bound_basis/<property>", "measurement", "what the error bound counted and compared"),
     Key("pac_bayes_error_upper/<class>", "bound", "true error of the certified network on one class"),
     Key("pac_bayes_draw_upper/<property>", "bound", "true error of the latest draw, which may be worse than the best"),
     Key("pac_bayes_draw/<property>", "measurement", "how the latest network was drawn, and its measured error"),
@@ -183,6 +190,8 @@ NEVER_BELOW = (
     ("path_norm/log10_l1", "lipschitz/log10_measured"),
     ("output_change/log10_upper", "output_change/log10_measured"),
     ("pruning/log10_output_change_upper", "pruning/log10_output_change_measured"),
+    ("error_bound/upper", "error_bound/measured"),
+    ("error_bound/robust_upper", "error_bound/measured"),
     ("pac_bayes/error_upper", "pac_bayes/error_measured"),
     ("certified/clean_accuracy", "certified/accuracy"),
     ("certified/attacked_accuracy", "certified/accuracy"),
@@ -215,7 +224,8 @@ def is_headline(key: str) -> bool:
 
 def is_upper_bound(key: str) -> bool:
     """Whether rounding the value down could make it false."""
-    return key == "path_norm/log10_l1" or "_upper" in (key if is_headline(key) else key.partition("/")[0])
+    name = key if is_headline(key) else key.partition("/")[0]
+    return key in ("path_norm/log10_l1", "error_bound/upper") or "_upper" in name
 
 
 def is_lower_bound(key: str) -> bool:

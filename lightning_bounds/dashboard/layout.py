@@ -31,6 +31,11 @@ _TOGETHER = {
         "certified/attacked_accuracy",
         "certified/clean_accuracy",
     ),
+    "Error bound under attack above error bound above measured error": (
+        "error_bound/robust_upper",
+        "error_bound/upper",
+        "error_bound/measured",
+    ),
     "PAC-Bayes bound above measured error": ("pac_bayes/error_upper", "pac_bayes/error_measured"),
     "PAC-Bayes bound, and the prior's own": ("pac_bayes/error_upper", "pac_bayes/prior_error_upper"),
 }

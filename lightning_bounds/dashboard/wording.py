@@ -18,6 +18,15 @@ def listed(names: Sequence[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
+def percent_up(share: float) -> str:
+    """A share in percent, rounded up so that a bound stays one.
+
+    >>> percent_up(0.09501)
+    '9.6%'
+    """
+    return f"{math.ceil(1000 * share) / 1000:.1%}"
+
+
 def power_of_ten(exponent: float) -> str:
     """
     >>> power_of_ten(1.5), power_of_ten(3.5), power_of_ten(400)

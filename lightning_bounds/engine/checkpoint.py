@@ -1,6 +1,6 @@
 """Which checkpoint `validate` or `test` has loaded."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +14,7 @@ class EvaluatedCheckpoint:
 
     def __init__(self, trainer: Trainer) -> None:
         self.labels: dict[str, int] = {}
+        self.on_load: Callable[[Mapping[str, Any]], None] | None = None  # For a monitor that needs more of it.
         self._patch = ExitStack()
         load = trainer.strategy.load_model_state_dict
 
@@ -21,6 +22,8 @@ class EvaluatedCheckpoint:
             self.close()
             if {"epoch", "global_step"} <= checkpoint.keys():
                 self.labels = {"epoch": checkpoint["epoch"], "step": checkpoint["global_step"]}
+            if self.on_load is not None:
+                self.on_load(checkpoint)
             load(checkpoint, *args, **kwargs)
 
         self._patch.enter_context(replaced(trainer.strategy, "load_model_state_dict", noting))

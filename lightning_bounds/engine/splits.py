@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -95,6 +95,10 @@ class Splits:
         """A second pass over a short stream would repeat its examples."""
         for sample in [self._seen_in_training] if is_training else self._seen_in_validation.values():
             sample.close()
+
+    @property
+    def has_training_data(self) -> bool:
+        return bool(self._data.given() or self._data.own())
 
     @property
     def copies_training_batches(self) -> bool:
@@ -249,10 +253,14 @@ class Splits:
 
         def build() -> Probe:
             keys, is_shared = loaders.examples_of(found[0])
-            share = self._share if is_shared else slice(None)
-            sample = LoaderSample(found[0], samples.shuffled(keys, self._options.probe_limit), share=share)
-            return self._transferring(
-                [sample], "the validation data", loader=loader, is_distinct_on_ranks=is_shared, population=len(keys)
-            )
+            chosen = samples.shuffled(keys, self._options.probe_limit)
+            return replace(self.of_loader(found[0], chosen, is_shared, index=loader), population=len(keys))
 
         return self._cached(f"held out {loader}", build)
+
+    def of_loader(
+        self, loader: DataLoader[Any], keys: Sequence[Any], is_shared: bool, *, index: int = 0, keep: bool = True
+    ) -> Probe:
+        """The examples with these keys in the held-out loader of this index. If `is_shared`, this rank's share."""
+        sample = LoaderSample(loader, keys, share=self._share if is_shared else slice(None), keep=keep)
+        return self._transferring([sample], "the validation data", loader=index, is_distinct_on_ranks=is_shared)

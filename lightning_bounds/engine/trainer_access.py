@@ -41,6 +41,11 @@ def is_dry_run(trainer: Trainer) -> bool:
     return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
 
+def is_stopping(trainer: Trainer) -> bool:
+    """Whether a request to stop is being followed. `min_epochs` and `min_steps` can put that off."""
+    return trainer.should_stop and trainer.fit_loop._can_stop_early
+
+
 def is_compiled(trainer: Trainer) -> bool:
     return trainer.lightning_module._compiler_ctx is not None
 
@@ -109,10 +114,15 @@ def training_loaders(trainer: Trainer) -> list[Any]:
     """The loaders that training uses or, before any training, those that the module or DataModule would give."""
     if (combined := trainer.fit_loop._combined_loader) is not None:
         return list(combined.flattened)
+    return declared_loaders(trainer, "train_dataloader")
+
+
+def declared_loaders(trainer: Trainer, method: str) -> list[Any]:
+    """The loaders that the DataModule's or module's method of this name gives, if either has one."""
     for owner in (datamodule(trainer), trainer.lightning_module):
-        if owner is not None and type(owner).train_dataloader.__qualname__ != "DataHooks.train_dataloader":
-            with users_code("`train_dataloader`"):
-                given = owner.train_dataloader()
+        if owner is not None and getattr(type(owner), method).__qualname__ != f"DataHooks.{method}":
+            with users_code(f"`{method}`"):
+                given = getattr(owner, method)()
             return loaders_in(given)
     return []
 

@@ -25,6 +25,16 @@ def resolved(trainer: Trainer, given: Any, argument: str) -> Any:
         return method()
 
 
+def declared_validation_loaders(trainer: Trainer) -> list[Any]:
+    """Those that `val_dataloader` gives. Many DataModules have none in `test`."""
+    owners = [trainer.lightning_module, trainer_access.datamodule(trainer)]
+    try:
+        with unchanged(owners, locks_large_arrays=False):
+            return trainer_access.declared_loaders(trainer, "val_dataloader")
+    except CannotMeasureError:
+        return []
+
+
 class TrainingData:
     """`trained_on` are the loaders of an earlier `fit`, for a Trainer that no longer knows any."""
 

@@ -1,5 +1,6 @@
-"""The PAC-Bayes inequality: from a drawn network's counted errors to an upper bound on its true error."""
+"""From a network's counted errors to an upper bound on its true error: the PAC-Bayes inequality, and the exact tail."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 _ROUNDING = 1e-12
+_LEAST_LOG_DELTA = -400.0
 
 
 def inverse_kl(error: ArrayLike, limit: ArrayLike) -> NDArray[np.float64]:
@@ -47,6 +49,28 @@ def error_upper(
     return np.where(np.asarray(examples) > 0, inverse_kl(np.asarray(errors) / count, nats / count), 1.0)
 
 
+def binomial_upper(errors: ArrayLike, examples: ArrayLike, log_delta: float) -> NDArray[np.float64]:
+    """The Clopper-Pearson bound on the true error of a fixed network, rounded up. It fails with probability delta.
+
+    It is the error rate at which so few errors in n independent examples have the probability delta, and 1 if all are
+    errors. It also holds if rightly classified examples were left out, or wrong ones added. `log_delta` is ln(delta).
+
+    >>> round(float(binomial_upper(410, 5000, math.log(0.05))), 4)
+    0.0887
+    """
+    from scipy.special import betainc, betaincinv
+
+    wrong, count = np.broadcast_arrays(np.asarray(errors, np.float64), np.asarray(examples, np.float64))
+    right, delta = np.maximum(count - wrong, 1), math.exp(log_delta)
+    upper = np.minimum(1 - betaincinv(right, wrong + 1, delta * (1 - 1e-9)) + _ROUNDING, 1)
+    # Far out in the tail the inverse is not reliable, or delta underflows. Chernoff's bound is then barely larger.
+    is_confirmed = (betainc(right, wrong + 1, 1 - upper) <= delta) & (log_delta > _LEAST_LOG_DELTA)
+    if not is_confirmed.all():
+        size = np.maximum(count, 1)
+        upper = np.where(is_confirmed, upper, inverse_kl(wrong / size, -log_delta / size))
+    return np.where(count > wrong, upper, 1.0)
+
+
 @dataclass(frozen=True)
 class ErrorCounts:
     """Per class: the errors, the examples that count, and the repeated examples that were left out."""
@@ -72,3 +96,12 @@ class ErrorCounts:
         """All classes' bounds hold together with probability 1 - delta."""
         errors, examples, dropped = self.errors.numpy(), self.examples.numpy(), self.dropped.numpy()
         return torch.from_numpy(error_upper(errors, examples, log_ratio, delta / len(errors), dropped=dropped))
+
+    def exact_overall_upper(self, log_delta: float) -> float:
+        """For a network that was fixed before the examples were drawn."""
+        return float(binomial_upper(int(self.errors.sum()), self.total, log_delta))
+
+    def exact_class_upper(self, log_delta: float) -> Tensor:
+        """Likewise. All classes' bounds hold together, except with probability exp(`log_delta`)."""
+        each = log_delta - math.log(len(self.errors))
+        return torch.from_numpy(binomial_upper(self.errors.numpy(), self.examples.numpy(), each))

@@ -1,5 +1,6 @@
 """A network together with limits on its true error."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -109,7 +110,10 @@ def certify(
 
     def certificate(weights: Weights, counts: ErrorCounts, point: tuple[float, float], share: float) -> Certificate:
         ratio = draws.log_ratio(*point) if point[1] else 0.0
-        bounds = counts.overall_upper(ratio, share / 2), counts.class_upper(ratio, share / 2)
+        if point[1]:
+            bounds = counts.overall_upper(ratio, share / 2), counts.class_upper(ratio, share / 2)
+        else:  # The prior does not depend on the examples, so the exact binomial tail holds for it.
+            bounds = counts.exact_overall_upper(math.log(share / 2)), counts.exact_class_upper(math.log(share / 2))
         measured = int(counts.errors.sum()) / max(1, counts.total)
         return Certificate(*bounds, measured, counts.total, *point, ratio, delta, weights, prior.attributes)
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 MAX_RESUMES = 10_000
-_FOR_RESUMES = 0.1
+FOR_RESUMES = 0.1
 
 
 @dataclass(frozen=True)
@@ -30,5 +30,5 @@ class DeltaBudget:
     @property
     def share(self) -> float:
         """The part of `delta` that belongs to the last measurement."""
-        part = _FOR_RESUMES / MAX_RESUMES if self.resumes else 1 - _FOR_RESUMES
+        part = FOR_RESUMES / MAX_RESUMES if self.resumes else 1 - FOR_RESUMES
         return part / (self.measurements * (self.measurements + 1))

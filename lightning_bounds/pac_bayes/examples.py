@@ -142,6 +142,11 @@ def find_repeats(examples: Fingerprints, seen: Sequence[Fingerprints]) -> Tensor
             "training or validation. Split the data with `split_for_prior`, train the prior on the first part, and "
             "pass the second as `certify_on=`."
         )
-    is_repeat = torch.ones_like(is_seen)
-    is_repeat[np.unique(examples.contents.numpy(), return_index=True)[1]] = False
-    return is_repeat | is_seen
+    return later_copies(examples.contents) | is_seen
+
+
+def later_copies(fingerprints: Tensor) -> Tensor:
+    """Which examples equal an earlier one."""
+    is_copy = torch.ones_like(fingerprints, dtype=torch.bool)
+    is_copy[np.unique(fingerprints.numpy(), return_index=True)[1]] = False
+    return is_copy

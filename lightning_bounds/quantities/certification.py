@@ -30,7 +30,7 @@ _BY_CLASS = ("certified_accuracy", "certified_clean_accuracy", "certified_attack
 
 
 @dataclass
-class _Part:
+class CertificationPart:
     """`tally` counts by class the examples, and those that are certified, correct, and not broken."""
 
     budget: Budget
@@ -39,7 +39,7 @@ class _Part:
     tools: tuple[Threat, Certifier, PerShape[Proofs]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Part, (self.budget, self.description, self.tally)
+        return CertificationPart, (self.budget, self.description, self.tally)
 
 
 class Certification(Quantity):
@@ -69,25 +69,39 @@ class Certification(Quantity):
         self._allowed.of_batch(self._allowed.of_run(measurement), call.example)
         return self.keys
 
-    def measure(self, measurement: Measurement) -> _Part:
+    def measure(self, measurement: Measurement) -> CertificationPart:
         self.check(measurement)
         call, paths, budget = measurement.call, measurement.paths, Budget(self._allowed.effort)
         input_bound = measurement.input_bound + self._largest_reach(call.example) if paths.needs_box else None
         proofs = PerShape(call.network, paths, partial(Proofs, call.network, budget=budget))
         tools = self._allowed.of_run(measurement), Certifier(call.network, paths, input_bound), proofs
-        return _Part(budget, self._allowed.description(tools[0], call.description), tools=tools)
+        return CertificationPart(budget, self._allowed.description(tools[0], call.description), tools=tools)
 
     def _largest_reach(self, inputs: Arguments) -> float:
         return self._allowed.radius if (reach := self._allowed.reach(inputs)) is None else float(reach.max())
 
-    def add(self, part: _Part, held_out: HeldOutBatch, measurement: Measurement) -> None:
+    def add(self, part: CertificationPart, held_out: HeldOutBatch, measurement: Measurement) -> None:
+        part.tally.is_distinct = held_out.is_distinct_on_ranks
+        if (judged := self._judged(part, held_out, measurement)) is not None:
+            flags, labels, classes = judged
+            counts = torch.zeros(len(flags), classes, dtype=torch.float64, device="cpu")
+            part.tally.add(counts.index_add_(1, labels, flags.double()))
+
+    def certified(self, part: CertificationPart, held_out: HeldOutBatch, measurement: Measurement) -> Tensor:
+        """On the host: which of the batch's scored examples are certified."""
+        judged = self._judged(part, held_out, measurement)
+        return torch.zeros(0, dtype=torch.bool, device="cpu") if judged is None else judged[0][1]
+
+    def _judged(
+        self, part: CertificationPart, held_out: HeldOutBatch, measurement: Measurement
+    ) -> tuple[Tensor, Tensor, int] | None:
+        """The scored examples' flags, in the rows of `tally`; their labels; and the number of classes."""
         assert part.tools is not None
         call, (step_logits, step_labels) = measurement.call, held_out.classify()
-        part.tally.is_distinct = held_out.is_distinct_on_ranks
         with measurement.evaluating():
             inputs, labels = call.scored_examples(held_out.batch, held_out.examples)
             if not (chunks := list(part.tools[1].evaluate(inputs, labels))):
-                return
+                return None
             logits = torch.cat([chunk.logits for chunk in chunks])
             if not call.has_fixed_inputs and not _are_the_steps(logits, step_logits, measurement):
                 raise CannotMeasureError(_ONLY_A_PART)
@@ -97,11 +111,10 @@ class Certification(Quantity):
                 )
             labels = labels.cpu()
             flags = self._flags(part, inputs, labels, chunks, logits.argmax(1).cpu() == labels)
-        counts = torch.zeros(len(flags), logits.shape[1], dtype=torch.float64, device="cpu")
-        part.tally.add(counts.index_add_(1, labels, flags.double()))
+        return flags, labels, logits.shape[1]
 
     def _flags(
-        self, part: _Part, inputs: Arguments, labels: Tensor, chunks: list[Certified], is_correct: Tensor
+        self, part: CertificationPart, inputs: Arguments, labels: Tensor, chunks: list[Certified], is_correct: Tensor
     ) -> Tensor:
         assert part.tools is not None
         radius, threat = self._allowed.radius, self._allowed.of_batch(part.tools[0], inputs)
@@ -115,7 +128,7 @@ class Certification(Quantity):
             is_certified[rows], is_unbroken[rows] = proved, ~broken
         return torch.stack([torch.ones_like(is_correct), is_certified, is_correct, is_unbroken])
 
-    def finish(self, parts: list[_Part], loader: int) -> Reading:
+    def finish(self, parts: list[CertificationPart], loader: int) -> Reading:
         counts = pooled([part.tally for part in parts], "held-out")
         shortened = next((part.budget.shortened for part in parts if part.budget.shortened), None)
         # Without an attack on every example, the share that is not broken would pass for robust.

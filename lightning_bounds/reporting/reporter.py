@@ -23,7 +23,16 @@ from lightning_bounds.reporting.loggers import LoggerAdapter, Update, is_a
 from lightning_bounds.reporting.space import is_out_of_space, require_room, survive_full_folder
 from lightning_bounds.reporting.tensorboard import TensorBoardAdapter
 
-_ON_HELD_OUT = ("class_gap", "class_error", "loss_gap", "group_gap", "subtask_gap", "certified", "robust")
+_ON_HELD_OUT = (
+    "class_gap",
+    "class_error",
+    "loss_gap",
+    "group_gap",
+    "subtask_gap",
+    "certified",
+    "robust",
+    "error_bound",
+)
 _RESERVE = 16 << 20
 
 

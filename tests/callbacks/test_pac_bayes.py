@@ -285,7 +285,7 @@ def test_other_mistakes_are_named():
 def test_format_1_opens_and_a_newer_one_is_refused(tmp_path):
     state, monitor = torch.load(FIXTURES / "pac_bayes_state_v1.pt", weights_only=True), small_monitor()
     monitor.load_state_dict(state)
-    assert_is_certified(Classifier(mlp(noisy=False)), monitor, split_for_prior(TRAIN)[1])
+    assert_is_certified(Classifier(mlp(noisy=False)), monitor, split_for_prior(TRAIN)[1], has_exact_tail=False)
     torch.save(state["memory"]["prior"][0], tmp_path / "prior.pt")
     assert [len(part.contents) for part in Prior.load(tmp_path / "prior.pt").seen] == [45, 50]
     monitor.certificate.save(tmp_path / "certificate.pt")

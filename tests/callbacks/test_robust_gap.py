@@ -336,3 +336,15 @@ def test_two_processes(tmp_path):
 
 if __name__ == "__main__":
     main(sys.argv[1])
+
+
+@pytest.mark.parametrize("kind", [lambda data: data, Stream], ids=["indexed", "stream"])
+def test_without_training_data_the_held_out_error_is_still_measured(kind):
+    module, loader = Classifier(), DataLoader(kind(VAL), 16)
+    both, alone = (RobustGapMonitor(0.1, summary=False, train_loader=given) for given in (loaders()[0], None))
+    for monitor in (both, alone):
+        make_trainer(monitor).test(module, loader, verbose=False)
+    held_out = {key: value for key, value in both.history[-1].items() if "validation_risk" in key}
+    assert {key: value for key, value in alone.history[-1].items() if "risk" in key or "gap" in key} == held_out
+    assert "only the held-out error is measured" in said(alone)
+    assert "Under attack the held-out error is at least" in alone.findings[-1].text

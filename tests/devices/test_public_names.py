@@ -79,6 +79,7 @@ MONITORS = {
     "BoundsMonitor": {"certified_radius": 0.01, "probe_size": 20, "group_by": lambda batch: batch[1] % 2},
     "ClassGapMonitor": {"every_n_train_steps": 1},
     "CrossLayerCorrelationMonitor": {},
+    "ErrorBoundMonitor": {"certified_radius": 0.01},
     "PathNormMonitor": {"every_n_train_steps": 1},
     "RobustGapMonitor": {"epsilon": 0.1, "steps": 2, "input_range": None},
     "SignalPropagationMonitor": {},

@@ -26,3 +26,26 @@ def log_ratio(drawn, prior, trained, fraction, scale):
         posterior = Normal(start + fraction * (end - start), scale)
         total += float((posterior.log_prob(weight) - Normal(start, scale).log_prob(weight)).sum())
     return total
+
+
+def binomial_upper(errors, examples, delta):
+    """The error rate at which at most this many errors have the probability `delta`, from the binomial sum itself."""
+
+    def log_tail(p):
+        terms = [
+            math.log(math.comb(examples, k)) + k * math.log(p) + (examples - k) * math.log1p(-p)
+            for k in range(errors + 1)
+        ]
+        return max(terms) + math.log(math.fsum(math.exp(term - max(terms)) for term in terms))
+
+    top = 1 - 1e-15
+    if errors == examples or log_tail(top) >= math.log(delta):
+        return 1.0
+    return brentq(lambda p: log_tail(p) - math.log(delta), 1e-300, top, xtol=1e-14)
+
+
+def certified_upper(errors, examples, certificate, delta):
+    """The prior's own certificate has no noise, and gets the exact tail."""
+    if certificate.scale == 0:
+        return binomial_upper(errors, examples, delta)
+    return error_upper(errors, examples, certificate.log_ratio, delta)

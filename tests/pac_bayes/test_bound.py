@@ -139,28 +139,30 @@ class Gaussians:
 
 
 def failure_rate(trials, shape, *, prior_saw_examples=False):
-    """How often any bound of a measurement at delta = 0.5 is false, and the mean bound."""
-    failures, bounds = 0, []
+    """How often a bound of the prior, and one of the draw, is false at delta = 0.5; and the draw's mean bound."""
+    failures, bounds = np.zeros(2), []
     for _ in range(trials):
         task = Gaussians(*shape)
         prior = linear_prior(task.fitted()["w"] if prior_saw_examples else 0.01 * torch.randn(shape[1]).double())
         found = task.certify(prior, 0.5, Grid((0.1, 0.3), (0.5, 1.0)))
-        failures += any(min(c.error_upper, *c.class_error_upper) < task.true_error(c.weights) for c in found)
+        failures += [float(min(c.error_upper, *c.class_error_upper)) < task.true_error(c.weights) for c in found]
         bounds.append(found[1].error_upper)
-    return failures / trials, np.mean(bounds)
+    return *(failures / trials), np.mean(bounds)
 
 
 @pytest.mark.parametrize("trials", [30, pytest.param(500, marks=pytest.mark.slow)])
 def test_coverage_by_simulation(trials, monkeypatch):
     easy, memorised = (400, 5, 1.0), (60, 600, 0.3)
-    rate, bound = failure_rate(trials, easy)
-    assert rate <= 0.05
+    for shape in (memorised, easy):
+        of_prior, of_draw, bound = failure_rate(trials, shape)
+        # The exact tail has no slack: it uses up the prior's half of delta.
+        assert of_prior <= stats.binom.isf(0.001, trials, 0.25) / trials
+        assert of_draw <= 0.05
     assert bound < 0.35
-    assert failure_rate(trials, memorised)[0] <= 0.05
     # The simulation can tell: these two mistakes give false certificates.
     assert failure_rate(10, memorised, prior_saw_examples=True)[0] == 1
     monkeypatch.setattr(Draws, "log_ratio", lambda *_: 0.0)
-    assert failure_rate(10, memorised)[0] == 1
+    assert failure_rate(10, memorised)[1] == 1
 
 
 def test_delta_is_divided_over_the_prior_the_whole_grid_and_the_classes():
@@ -170,9 +172,12 @@ def test_delta_is_divided_over_the_prior_the_whole_grid_and_the_classes():
         counts, ratio = task.counts(found.weights), 0.0
         if found.scale:
             ratio = oracle.log_ratio(found.weights, prior.weights, task.fitted(), found.fraction, found.scale)
-        assert found.error_upper == pytest.approx(oracle.error_upper(int(counts.errors.sum()), 300, ratio, share / 2))
+        assert found.log_ratio == pytest.approx(ratio, abs=1e-4)
+        assert found.error_upper == pytest.approx(
+            oracle.certified_upper(int(counts.errors.sum()), 300, found, share / 2)
+        )
         by_class = zip(counts.errors.tolist(), counts.examples.tolist(), strict=True)
-        expected = [oracle.error_upper(*pair, ratio, share / 4) for pair in by_class]
+        expected = [oracle.certified_upper(*pair, found, share / 4) for pair in by_class]
         assert found.class_error_upper.tolist() == pytest.approx(expected)
 
 

@@ -4,32 +4,16 @@ import zlib
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.pac_bayes.draws import Draws
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import attributes_of
+from lightning_bounds.quantities.independence import differ
 from lightning_bounds.quantities.pac_bayes.examples import CertifyingExamples
 from lightning_bounds.quantities.pac_bayes.state import CertificateState
-
-
-def _differ(first: Tensor, second: Tensor, *, up_to_scale: bool = False) -> bool:
-    """Beyond what another device or kernel would change. No shift of an example's scores changes its class."""
-    if first.shape != second.shape:
-        return True
-    tolerance = 0.05 if min(first.itemsize, second.itemsize) < 4 else 3e-3
-    sides = [side.cpu().double().reshape(len(side), -1) for side in (first, second)]
-    if up_to_scale:
-        sides = [side - side.mean(1, keepdim=True) if side.shape[1] > 1 else side for side in sides]
-        sides = [nn.functional.normalize(side.flatten(), dim=0) for side in sides]
-    return not bool((sides[0] - sides[1]).norm() <= tolerance * sides[0].norm())
-
-
-def _any_differ(pairs: list[tuple[Tensor, Tensor]]) -> bool:
-    return bool(pairs) and _differ(*map(torch.cat, zip(*pairs, strict=True)))
 
 
 def _plain(value: Any) -> Any:
@@ -46,20 +30,10 @@ def require_function_of_weights(
     """
     weights = Draws(prior, prior.weights, np.random.default_rng(0)).weights(0.0, 0.01)
     if state.reference is None:
-        if _any_differ(examples.scores_in_other_company(measurement, weights)):
-            raise CannotMeasureError(
-                "In eval mode an example's scores depend on the rest of its batch or on chance, so the errors are not "
-                "independent. BatchNorm needs running statistics, and dropout must be off."
-            )
-        has_margin = measurement.call.require_task().has_label_margin
-        if has_margin or _any_differ(examples.scores_under_other_labels(measurement, weights)):
-            raise CannotMeasureError(
-                "An example's scores depend on its label, as under a margin loss, and no prediction can. Score "
-                "without the labels in `validation_step`, or say how with `batch_fn=`."
-            )
+        examples.require_independent_scores(measurement, weights)
         state.reference = examples.scores_of_few(measurement, weights)
     scores = examples.scores_of_few(measurement, weights, with_own_attributes=True)
-    if _differ(state.reference, scores, up_to_scale=True):
+    if differ(state.reference, scores, up_to_scale=True):
         now = attributes_of(measurement.trainer.lightning_module)
         changed = [
             name.lstrip(".")

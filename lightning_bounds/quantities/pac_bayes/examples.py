@@ -13,20 +13,12 @@ from lightning_bounds.engine.augmentation import is_augmented
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.training_data import resolved
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.graph.inputs import (
-    Place,
-    cloned,
-    example_count,
-    map_leaves,
-    placed_tensors,
-    take_examples,
-    tensor_at,
-)
 from lightning_bounds.isolation.journal import unchanged
 from lightning_bounds.pac_bayes.bound import ErrorCounts
 from lightning_bounds.pac_bayes.examples import Fingerprints, find_repeats
 from lightning_bounds.pac_bayes.prior import Prior
 from lightning_bounds.pac_bayes.weights import Weights, substituted
+from lightning_bounds.quantities.independence import require_independent_scores
 from lightning_bounds.sampling import loaders
 from lightning_bounds.sampling.samples import LoaderSample, shuffled
 from lightning_bounds.targets.labels import class_labels
@@ -159,36 +151,10 @@ class CertifyingExamples:
 
         return torch.cat(self._run(measurement, weights, [self._few], scores, with_own_attributes=with_own_attributes))
 
-    def scores_under_other_labels(self, measurement: Measurement, weights: Weights) -> list[tuple[Tensor, Tensor]]:
-        """For each batch, its scores, and those when its examples have swapped their labels."""
-
-        def places_of_labels(batch: Any, *_: Any) -> set[Place]:
-            targets = measurement.call.scores_of(batch)[1].flatten().tolist()
-            candidates = ((place, t) for place, t in placed_tensors(batch) if t.ndim and t.numel() == len(targets))
-            return {place for place, tensor in candidates if tensor.flatten().tolist() == targets}
-
-        def both(batch: Any, *_: Any) -> tuple[Tensor, Tensor]:
-            labels = {id(tensor_at(batch, *place)) for place in places}
-            swapped = cloned(map_leaves(lambda tensor: tensor.roll(1, 0) if id(tensor) in labels else tensor, batch))
-            first, second = (measurement.call.scores_of(side)[0].reshape(-1, 1).cpu() for side in (batch, swapped))
-            return first, second
-
-        # In one small batch, another input can equal the labels by chance.
-        places = set.intersection(*self._run(measurement, weights, [self._few], places_of_labels))
-        is_swappable = places and not measurement.call.require_task().row_selectors
-        return self._run(measurement, weights, [self._few], both) if is_swappable else []
-
-    def scores_in_other_company(self, measurement: Measurement, weights: Weights) -> list[tuple[Tensor, Tensor]]:
-        """For each batch, its first example's scores, and those when it takes the place of all the others too."""
-
-        def both(batch: Any, size: int, _: _Sample) -> tuple[Tensor, Tensor] | None:
-            if example_count(batch) != size or size < 2:
-                return None
-            alone = measurement.call.scores_of(take_examples(batch, [0] * size))[0]
-            among = measurement.call.scores_of(batch)[0]
-            return (among[:1].cpu(), alone[:1].cpu()) if len(among) == len(alone) == size else None
-
-        return list(filter(None, self._run(measurement, weights, [self._few], both)))
+    def require_independent_scores(self, measurement: Measurement, weights: Weights) -> None:
+        batches = self._run(measurement, weights, [self._few], lambda batch, size, _: (batch, size))
+        with measurement.evaluating(), substituted(measurement.trainer.lightning_module, weights, self._attributes):
+            require_independent_scores(measurement.call, batches)
 
 
 def _classify(measurement: Measurement, batch: Any, size: int) -> tuple[Tensor, Tensor]:

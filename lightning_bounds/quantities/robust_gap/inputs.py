@@ -41,8 +41,10 @@ def require_the_steps_classifier(measurement: Measurement) -> None:
         )
 
 
-def units_note(measurement: Measurement, threat: Threat, radius: float, lowest: float, highest: float) -> str:
-    """What the radius means on inputs that run from `lowest` to `highest`."""
+def units_note(
+    measurement: Measurement, threat: Threat, radius: float, split: str, lowest: float, highest: float
+) -> str:
+    """What the radius means on a split's inputs, which run from `lowest` to `highest`."""
     call = measurement.call
     norm = "l-infinity" if threat.norm == "linf" else "l2"
     units = f"the first floating-point input of {call.description}"
@@ -53,7 +55,7 @@ def units_note(measurement: Measurement, threat: Threat, radius: float, lowest: 
     is_limited = threat.lowest > -torch.inf or threat.highest < torch.inf
     limit = f"keeps them in [{threat.lowest:g}, {threat.highest:g}]" if is_limited else "gives them no limit"
     note = (
-        f"The {norm} radius {radius:.4g} is in the units of {units}. The training sample's values "
+        f"The {norm} radius {radius:.4g} is in the units of {units}. The {split} sample's values "
         f"there run from {lowest:.3g} to {highest:.3g}, and the attack {limit}."
     )
     if not threat.is_normalised:

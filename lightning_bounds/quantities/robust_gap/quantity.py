@@ -1,6 +1,6 @@
 """The error with and without attack on both splits, and the gaps between the splits."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from lightning_bounds.engine.held_out import HeldOutBatch
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.engine.ranks import RankCounts, pooled
+from lightning_bounds.engine.splits import Probe
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.quantities.class_gap.values import interval_values
@@ -29,6 +30,10 @@ _AUGMENTED = (
     "The attacked training examples are augmented, so the natural and the robust gap read low. Pass clean ones as "
     "`train_loader=`."
 )
+_NO_TRAINING_DATA = (
+    "There is no training data, so only the held-out error is measured under attack. For the gaps, pass it to the "
+    "monitor as `train_loader=`."
+)
 _STALLED = (
     "The gradient is exactly 0 at most of the examples that withstood the attack, so the adversarial risk may read "
     "far too low. Look for rounding, thresholds or dead units in the model."
@@ -42,7 +47,7 @@ class _Part:
     train: RankCounts[Tensor] = field(default_factory=RankCounts)
     held_out: RankCounts[Tensor] = field(default_factory=RankCounts)
     class_sizes: dict[int, float] | None = None
-    origin: str = ""
+    origin: str | None = None  # Of the training sample, if there is one.
     is_augmented: bool = False
     wanted_from_stream: int = 0
 
@@ -83,7 +88,7 @@ class RobustGap(Quantity):
         self._tags.check(measurement)
         with measurement.evaluating():
             require_the_steps_classifier(measurement)
-            if not measurement.splits.copies_training_batches:
+            if measurement.splits.has_training_data and not measurement.splits.copies_training_batches:
                 measurement.splits.training(measurement.call)
             victim, labels = victim_of(measurement, measurement.call.first_batch)
             if len(labels):
@@ -98,13 +103,17 @@ class RobustGap(Quantity):
         self._tags.check(measurement)
         with measurement.evaluating():
             require_the_steps_classifier(measurement)
-            probe = measurement.splits.training(measurement.call)
-            part = self._new_part(measurement, probe.visit)
-            part.class_sizes, part.origin, part.is_augmented = probe.class_sizes, probe.origin, probe.is_augmented
-            samples = [(probe, part.train)]
-            if any(map(is_indexable, trainer_access.held_out_loaders(measurement.trainer)[:1])):
-                # The start of the user's own pass would not do: validation data are often sorted by class.
-                samples.append((measurement.splits.held_out(), part.held_out))
+            splits, samples = measurement.splits, []
+            probe = splits.training(measurement.call) if splits.has_training_data else None
+            # The start of the user's own pass would not do: validation data are often sorted by class.
+            is_sampled = any(map(is_indexable, trainer_access.held_out_loaders(measurement.trainer)[:1]))
+            held_out = splits.held_out() if is_sampled else None
+            part = self._new_part(measurement, probe or held_out, "training" if probe else "held-out")
+            if probe is not None:
+                part.class_sizes, part.origin, part.is_augmented = probe.class_sizes, probe.origin, probe.is_augmented
+                samples.append((probe, part.train))
+            if held_out is not None:
+                samples.append((held_out, part.held_out))
             else:
                 part.wanted_from_stream = self._size
             for sample, side in samples:
@@ -119,7 +128,7 @@ class RobustGap(Quantity):
                 self._attack(measurement, part.threat, part.held_out, held_out.batch, count)
             part.wanted_from_stream -= count
 
-    def _new_part(self, measurement: Measurement, visit: Callable[[Callable[[Any], None]], None]) -> _Part:
+    def _new_part(self, measurement: Measurement, sample: Probe | None, split: str) -> _Part:
         """Settle the input range, and say what `epsilon` means on these inputs."""
         threats, ends = list(self._threats), list[float]()
 
@@ -129,11 +138,12 @@ class RobustGap(Quantity):
                 threats[:-1] = [threat for threat in threats[:-1] if threat.admits(source)]
                 ends.extend(threats[-1].extent(source)[:2])
 
-        visit(include)
+        if sample is not None:
+            sample.visit(include)
         if not ends:  # This rank's share of a small sample may be empty.
             include(measurement.call.first_batch)
         extent = min(ends, default=0.0), max(ends, default=0.0)
-        return _Part(threats[0], units_note(measurement, threats[0], float(self._radius), *extent))
+        return _Part(threats[0], units_note(measurement, threats[0], float(self._radius), split, *extent))
 
     def _attack(
         self, measurement: Measurement, threat: Threat, side: RankCounts[Tensor], batch: Any, limit: int | None = None
@@ -149,11 +159,12 @@ class RobustGap(Quantity):
         first = parts[0]
         if len({(part.threat.lowest, part.threat.highest) for part in parts}) > 1:
             raise CannotMeasureError("Only some ranks' inputs lie in [0, 1]. Pass `input_range=`, or None for none.")
-        train = pooled([part.train for part in parts], "training")
         held_out = pooled([part.held_out for part in parts], "held-out")
+        train = pooled([part.train for part in parts], "training") if first.origin else torch.zeros_like(held_out)
         known = ((part.class_sizes, None if part.train.counts is None else part.train.counts[0]) for part in parts)
         gaps = self.latest = robust_gaps(train, held_out, train_class_sizes=real_class_sizes(known, train.shape[1]))
-        logged = self.state.updated(gaps.adversarial_by_class.gap.value)
+        by_class = gaps.adversarial_by_class
+        logged = self.state.updated(by_class.gap.value if first.origin else by_class.validation)
         tags = [(index, self._tags[index]) for index in logged]
         values = _values("", gaps.adversarial, gaps.adversarial_by_class, tags)
         values |= _values("natural_", gaps.natural, gaps.natural_by_class, tags)
@@ -164,14 +175,17 @@ class RobustGap(Quantity):
         values["robust_probe/train_examples"] = float(train[0].sum())
         values["robust_probe/validation_examples"] = float(held_out[0].sum())
         values["robust_probe/augmented"] = float(is_augmented)
+        others = f" and {first.origin} ({train[0].sum():,.0f})" if first.origin else ""
         cost = (
-            f"Attacking {held_out[0].sum():,.0f} held-out examples and {first.origin} ({train[0].sum():,.0f}), each "
+            f"Attacking {held_out[0].sum():,.0f} held-out examples{others}, each "
             f"with up to {self._search.restarts} x {self._search.steps} steps. A stronger attack may find more."
         )
         examples, _, broken, stalled = (train + held_out).sum(1).tolist()
         reading = Reading(values)
         reading.note("units of the radius", first.note)
         reading.note("attacked examples", cost)
+        if not first.origin:
+            reading.note("training side of the attack", _NO_TRAINING_DATA, NoteKind.OMISSION)
         if is_augmented:
             reading.note("augmentation", _AUGMENTED, NoteKind.RESERVATION)
         if stalled > (examples - broken) / 2:

@@ -1,0 +1,1 @@
+"""What `ErrorBoundMonitor` measures, and what it has to know about the run for that."""
