@@ -72,6 +72,23 @@ def test_branches_are_found_without_an_example(name):
         initialise_in_silence(model)
 
 
+def test_the_run_on_a_made_up_input_leaves_no_trace():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.calls = nn.Sequential(layer(), nn.BatchNorm1d(WIDTH)), 0
+
+        def forward(self, x):
+            self.calls += 1
+            warnings.warn("A warning of the model's own.", stacklevel=1)
+            return self.net(x + torch.randn_like(x))
+
+    model, state = Counting(), torch.get_rng_state()
+    initialise_in_silence(model, generator=torch.Generator())
+    assert (model.calls, int(model.net[1].num_batches_tracked), model.training) == (0, 0, True)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_other_sums_are_no_branches():
     class Towers(nn.Module):
         def __init__(self):
