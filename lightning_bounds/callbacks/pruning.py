@@ -13,7 +13,7 @@ from lightning_bounds.engine.failures import Phase
 from lightning_bounds.engine.options import Options
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.inputs import host_copy
-from lightning_bounds.paths.scores import checked_order
+from lightning_bounds.paths.scores import checked_calibration, checked_order
 from lightning_bounds.quantities.pruning.masks import Masks
 from lightning_bounds.quantities.pruning.quantity import Pruning, PruningPlan
 from lightning_bounds.quantities.pruning.statistics import load_statistics
@@ -39,6 +39,7 @@ class PathMagnitudePruning(MeasuringCallback):
             and clear the optimizers' state. That copy is kept in checkpoints until the last step.
         q: The order of the path-norm whose scores rank the weights. 2 usually keeps more accuracy. The logged bound
             holds for either.
+        calibrated: With `q=2`, match the scores to BatchNorm's running variances, which keeps more accuracy still.
         refresh_batch_norm: After each step, estimate BatchNorm's running statistics anew on 512 training examples. The
             logged bound and the measured change include that. It cannot be combined with `rewind_to_epoch`.
         submodule, batch_fn, output_fn, prefix, report: As for `ClassGapMonitor`.
@@ -51,6 +52,7 @@ class PathMagnitudePruning(MeasuringCallback):
         after_epochs: int | Sequence[int] = 1,
         rewind_to_epoch: int | None = None,
         q: float = 1.0,
+        calibrated: bool = False,
         refresh_batch_norm: bool = False,
         submodule: str | None = None,
         batch_fn: Callable[[Any], tuple[Any, Any]] | None = None,
@@ -67,6 +69,7 @@ class PathMagnitudePruning(MeasuringCallback):
                 f"`rewind_to_epoch` must be from 0 to before {epochs[0]}, got {rewind_to_epoch!r}."
             )
         q, refresh_batch_norm = checked_order(q), plain(refresh_batch_norm)
+        calibrated = checked_calibration(calibrated, q)
         if not isinstance(refresh_batch_norm, bool):
             raise ConfigurationError(f"`refresh_batch_norm` must be True or False, got {refresh_batch_norm!r}.")
         if refresh_batch_norm and rewind_to_epoch is not None:
@@ -75,13 +78,14 @@ class PathMagnitudePruning(MeasuringCallback):
                 "replaces. Use one or the other; the training after a rewind renews the statistics."
             )
         # Supersample records describe this callback by these attributes. They leave out None, so that records from
-        # before `q` and `refresh_batch_norm` existed still match.
-        self._q, self._refresh_batch_norm = None if q == 1 else q, refresh_batch_norm or None
+        # before `q`, `calibrated` and `refresh_batch_norm` existed still match.
+        self._q, self._calibrated = None if q == 1 else q, calibrated or None
+        self._refresh_batch_norm = refresh_batch_norm or None
         self._amount, self._after_epochs, self._rewind_to_epoch = amount, epochs, rewind_to_epoch
         self._masks, self._plan = Masks(), PruningPlan(amount, epochs)
         self._rewind: dict[str, Tensor] = {}
         self._was_loaded = False
-        pruning = Pruning(self._masks, self._plan, q, refresh_batch_norm)
+        pruning = Pruning(self._masks, self._plan, q, calibrated, refresh_batch_norm)
         super().__init__(Options.among(locals(), schedule=self._plan), [pruning])
 
     def state_dict(self) -> dict[str, Any]:

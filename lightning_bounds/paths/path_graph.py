@@ -75,14 +75,14 @@ class PathGraph:
         """
         return self.current().log10_lipschitz_bound(input_bound)
 
-    def magnitude_scores(self, *, q: float = 1.0) -> dict[str, Tensor]:
+    def magnitude_scores(self, *, q: float = 1.0, calibrated: bool = False) -> dict[str, Tensor]:
         """The pruning scores of the current weights.
 
         Args:
-            q: The order of the path-norm, at least 1.
+            q, calibrated: As for `path_magnitude_scores`.
         Returns: Scores by weight, as `path_magnitude_scores` gives them.
         """
-        return magnitude_scores(self.current(), q=q)
+        return magnitude_scores(self.current(), q=q, calibrated=calibrated)
 
 
 def log10_path_norm(model: nn.Module, example_input: Any, *, q: float = 1.0, r: float | None = None) -> float:
@@ -138,7 +138,9 @@ def log10_lipschitz_bound(model: nn.Module, example_input: Any, *, input_bound: 
     return PathGraph(model, example_input).log10_lipschitz_bound(input_bound=input_bound)
 
 
-def path_magnitude_scores(model: nn.Module, example_input: Any, *, q: float = 1.0) -> dict[str, Tensor]:
+def path_magnitude_scores(
+    model: nn.Module, example_input: Any, *, q: float = 1.0, calibrated: bool = False
+) -> dict[str, Tensor]:
     """For each weight of a linear layer or convolution, the share of the l1 path-norm that runs through it.
 
     Scores are `abs(w) * d||Phi||_1 / d abs(w)`, all divided by `||Phi||_1` to stay in range. Rescaling neurons leaves
@@ -147,12 +149,15 @@ def path_magnitude_scores(model: nn.Module, example_input: Any, *, q: float = 1.
     weight standardisation, has none, and neither has a weight that is also used outside its layer.
 
     With `q=2` a score is the weight's share of the squared l2 path-norm. Rescaling leaves that unchanged too, and it
-    prunes better, but it is a diagnostic and bounds nothing.
+    prunes better, but it is a diagnostic and bounds nothing. `calibrated=True` prunes better still on networks with
+    BatchNorm. It counts only the paths from the input, and scales those into each BatchNorm channel so that their
+    squares add up to its running variance, on average over its positions.
 
     Args:
         model: A module that has a path-norm.
         example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
         q: The order of the path-norm, at least 1.
+        calibrated: Match the squared path sums to BatchNorm's running variances. It needs `q=2`.
 
     Returns:
         Scores in the shape of each weight, keyed `<module>.weight`, also after pruning.
@@ -163,4 +168,4 @@ def path_magnitude_scores(model: nn.Module, example_input: Any, *, q: float = 1.
     >>> path_magnitude_scores(model, torch.zeros(1, 2))["0.weight"].round(decimals=6).tolist()
     [[0.25, 0.75]]
     """
-    return PathGraph(model, example_input).magnitude_scores(q=q)
+    return PathGraph(model, example_input).magnitude_scores(q=q, calibrated=calibrated)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.arguments import checked_number
+from lightning_bounds.arguments import checked_number, plain
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.adjacency import find_layers, read_outside_layers
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.nodes import ModuleTensor, Node, ancestors, evaluate
 from lightning_bounds.isolation.devices import moved
+from lightning_bounds.paths.calibration import calibrated_output_sums
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.program.steps import Linear, Step
@@ -61,9 +62,22 @@ def checked_order(q: float) -> float:
     return float(q)
 
 
-def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None, q: float = 1.0) -> dict[str, Tensor]:
+def checked_calibration(calibrated: bool, q: float) -> bool:
+    if not isinstance(calibrated := plain(calibrated), bool):
+        raise ConfigurationError(f"`calibrated` must be True or False, got {calibrated!r}.")
+    if calibrated and q != 2:
+        raise ConfigurationError(
+            f"`calibrated` matches squared path sums to variances, so it needs `q=2`; got q={q:g}."
+        )
+    return calibrated
+
+
+def magnitude_scores(
+    paths: CapturedPaths, dtype: torch.dtype | None = None, q: float = 1.0, calibrated: bool = False
+) -> dict[str, Tensor]:
     """The scores of `path_magnitude_scores`, computed in `dtype` or wider."""
     q = checked_order(q)
+    calibrated = checked_calibration(calibrated, q)
     paths.require(PathSums)
     weights = scored_weights(paths.graph, paths.modules)
     if not weights:
@@ -88,7 +102,8 @@ def magnitude_scores(paths: CapturedPaths, dtype: torch.dtype | None = None, q: 
                 constants = [None if value is None else value.detach() for value in step.read_constants({})]
             return [constants[0].abs()] if isinstance(step, Linear) and constants[0] is not None else constants
 
-        log_norm = paths.per_example(paths.log_output_sums(q, read, dtype)) / q
+        sums = calibrated_output_sums(paths, read) if calibrated else paths.log_output_sums(q, read, dtype)
+        log_norm = paths.per_example(sums) / q
         gradients = torch.autograd.grad(log_norm, [*whole, anchor], materialize_grads=True)
     for leaf, gradient in zip(whole, gradients, strict=False):
         leaf.detach().mul_(gradient)

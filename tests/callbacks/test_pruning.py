@@ -86,13 +86,15 @@ def test_iterative_pruning_with_rewinding():
     assert pruning.state_dict()["pruning"]["rewind"] == {}
 
 
-def test_l2_scores_choose_the_masks_and_the_bound_includes_the_refreshed_statistics():
+@pytest.mark.parametrize("scoring", [{"q": 2}, {"q": 2, "calibrated": True}], ids=str)
+def test_l2_scores_choose_the_masks_and_the_bound_includes_the_refreshed_statistics(scoring):
     module, states = Classifier(), []
     dense = copy.deepcopy(module.net).eval()
     keep = LambdaCallback(on_train_epoch_start=lambda _, m: states.append(copy.deepcopy(m.net.state_dict())))
-    fit(module, pruning := PathMagnitudePruning(0.5, after_epochs=0, q=2, refresh_batch_norm=True), keep, max_epochs=1)
+    pruning = PathMagnitudePruning(0.5, after_epochs=0, refresh_batch_norm=True, **scoring)
+    fit(module, pruning, keep, max_epochs=1)
     (pruned := mlp().eval()).load_state_dict(states[0])
-    scores = torch.cat([score.flatten() for score in path_magnitude_scores(dense, X, q=2).values()])
+    scores = torch.cat([score.flatten() for score in path_magnitude_scores(dense, X, **scoring).values()])
     assert torch.equal(zeros(pruned), scores <= scores.sort().values[35])
     torch.testing.assert_close((pruned[1].running_var, pruned[1].running_mean), torch.var_mean(pruned[0](X), 0))
     (record,) = pruning.history
@@ -123,6 +125,7 @@ def test_supersample_records_name_the_new_arguments_only_where_they_are_used():
 
     assert described(q=1, refresh_batch_norm=False) == "PathMagnitudePruning(after_epochs=[1], amount=0.5)"
     assert described(q=2, refresh_batch_norm=True).endswith("amount=0.5, q=2.0, refresh_batch_norm=True)")
+    assert described(q=2, calibrated=True).endswith("amount=0.5, calibrated=True, q=2.0)")
 
 
 def run(folder, ckpt_path=None, *, at_epoch_end=True, **arguments):

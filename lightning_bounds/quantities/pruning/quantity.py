@@ -85,8 +85,8 @@ class Pruning(Quantity):
     covers_shapes = True
     in_training_only = True
 
-    def __init__(self, masks: Masks, plan: PruningPlan, q: float, refreshes: bool) -> None:
-        self._masks, self._plan, self._q, self._refreshes = masks, plan, q, refreshes
+    def __init__(self, masks: Masks, plan: PruningPlan, q: float, calibrated: bool, refreshes: bool) -> None:
+        self._masks, self._plan, self._q, self._calibrated, self._refreshes = masks, plan, q, calibrated, refreshes
 
     def _prunable(self, measurement: Measurement) -> tuple[set[str], list[str]]:
         measurement.paths.require(PathSums)
@@ -109,9 +109,8 @@ class Pruning(Quantity):
         names, left_out = self._prunable(measurement)
         paths, points = measurement.paths, measurement.points_in_chunks(with_gradients=False)
         # In float32, rounding alone could swap two weights at the threshold.
-        scores = {
-            name: score for name, score in magnitude_scores(paths, torch.float64, self._q).items() if name in names
-        }
+        scores = magnitude_scores(paths, torch.float64, self._q, self._calibrated)
+        scores = {name: score for name, score in scores.items() if name in names}
         steps = self._plan.steps_due(measurement.trainer.current_epoch + measurement.ends_epoch)
         amount = 1 - (1 - self._plan.amount) ** (steps / len(self._plan.after_epochs))
         masks = masks_for(scores, amount, self._masks.current())
