@@ -37,6 +37,7 @@ from lightning_bounds.paths.certified import certified_accuracy, certified_radii
 from lightning_bounds.paths.generalization import generalization_bounds
 from lightning_bounds.paths.path_graph import PathGraph, log10_lipschitz_bound, log10_path_norm, path_magnitude_scores
 from lightning_bounds.paths.penalty import path_norm_penalty
+from lightning_bounds.paths.rescaling import rescale_neurons_
 from lightning_bounds.paths.weight_bounds import (
     log10_path_metric_bound,
     log10_quantization_bound,
@@ -47,6 +48,7 @@ from lightning_bounds.quantities.pac_bayes.prior import snapshot_prior
 from lightning_bounds.reporting.tidy import history_table
 from lightning_bounds.robustness.attack import projected_gradient_attack
 from lightning_bounds.robustness.slope import log10_measured_slope
+from lightning_bounds.robustness.weight_changes import measure_quantization, measure_sharpness
 from lightning_bounds.spectral.bound import log10_l2_lipschitz_bound
 
 __all__ = [
@@ -100,11 +102,14 @@ __all__ = [
     "log10_quantization_bound",
     "log10_sharpness_bound",
     "mean_field",
+    "measure_quantization",
+    "measure_sharpness",
     "nngp_kernel",
     "path_magnitude_scores",
     "path_norm_penalty",
     "projected_gradient_attack",
     "register_rule",
+    "rescale_neurons_",
     "snapshot_prior",
     "split_for_prior",
     "summary_table",

@@ -184,7 +184,7 @@ CALLS = {
     "PathMagnitudePruning": (
         partial(trained, lb.PathMagnitudePruning),
         PRUNING | {"after_epochs": 1},
-        {"after_epochs": [0, 1], "q": 2.0, "refresh_batch_norm": True},
+        {"after_epochs": [0, 1], "q": 2.0, "calibrated": True, "refresh_batch_norm": True},
     ),
     "ClassGradientNoise": (
         partial(trained, lb.ClassGradientNoise),
@@ -222,15 +222,21 @@ CALLS = {
         on_graph(lb.PathGraph.log10_lipschitz_bound, normalised_mlp),
         {"input_bound": 1.5},
     ),
-    "PathGraph.magnitude_scores": (on_graph(lb.PathGraph.magnitude_scores), {"q": 2.0}),
-    "path_magnitude_scores": (on_model(lb.path_magnitude_scores, X[:1]), {"q": 2.0}),
+    "PathGraph.magnitude_scores": (on_graph(lb.PathGraph.magnitude_scores), {"q": 2.0, "calibrated": True}),
+    "path_magnitude_scores": (on_model(lb.path_magnitude_scores, X[:1]), {"q": 2.0, "calibrated": True}),
     "log10_path_norm": (on_model(lb.log10_path_norm, X[:1]), {"q": 2.0, "r": 1.5}, {"q": 3}),
     "log10_lipschitz_bound": (on_box(lb.log10_lipschitz_bound, X[:1]), {"input_bound": 1.5}),
     "log10_quantization_bound": (on_model(lb.log10_quantization_bound, X[:1]), {"quantize": 4, "input_bound": 1.5}),
     "log10_sharpness_bound": (
         on_model(lb.log10_sharpness_bound, X[:1]),
-        {"rho": 0.125, "input_bound": 1.5, "loss_lipschitz": 3.0},
+        {"rho": 0.125, "radius": 0.25, "input_bound": 1.5, "loss_lipschitz": 3.0},
     ),
+    "measure_quantization": (on_model(lb.measure_quantization, X), {"quantize": 4, "input_bound": 1.5}),
+    "measure_sharpness": (
+        on_model(lb.measure_sharpness, X, Y),
+        {"rho": 0.125, "radius": 0.25, "steps": 2, "input_bound": 1.5, "loss_lipschitz": 3.0},
+    ),
+    "rescale_neurons_": (on_model(lb.rescale_neurons_, X), {"decades": 1.5, "layers": ["0"], "seed": 3}),
     "certified_radii": (on_box(lb.certified_radii, X, Y), {"input_bound": 1.5}),
     "certified_accuracy": (on_box(lb.certified_accuracy, LOADER), {"radius": 2**-20, "input_bound": 1.5}),
     "generalization_bounds": (on_model(lb.generalization_bounds, LOADER), {"margin": 0.375, "input_bound": 1.5}),

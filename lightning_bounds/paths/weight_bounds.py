@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,6 +54,11 @@ def log10_input_factor(graph: Graph, input_bound: float) -> float:
     """log10 of max(1, ||x||_inf), which turns U into a bound on the outputs' change. x includes any embeddings."""
     input_bound = checked_number("input_bound", input_bound)
     return math.log10(max(1.0, input_bound, *(table.abs().max().item() for table in _embedding_tables(graph))))
+
+
+def log10_change_bound(paths: CapturedPaths, other: Reader, input_bound: float) -> float:
+    """log10 of the most that the constants of `other` move the outputs, in l1, for `||x||_inf <= input_bound`."""
+    return log10_distance(paths, other) + log10_input_factor(paths.graph, input_bound)
 
 
 def _architecture(graph: Graph) -> list[tuple[Node, Any]]:
@@ -112,31 +119,11 @@ def round_to_grid(weight: Tensor, bits: int) -> Tensor:
     return (weight / step).round() * step if step > 0 else weight
 
 
-def log10_quantization_bound(
-    model: nn.Module, example_input: Any, *, quantize: int | Callable[[Tensor], Tensor] = 8, input_bound: float = 1.0
-) -> float:
-    """log10 of the most that quantizing the weights moves the outputs, in l1, for `||x||_inf <= input_bound`. A bound.
-
-    Only the weights of linear layers and convolutions are quantized, not biases, norms or activations.
-
-    Args:
-        model: A module that has a path-norm.
-        example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
-        quantize: Maps a weight to its rounded values; or a number of bits, for symmetric rounding per tensor.
-        input_bound: The largest absolute entry of any input that the bound covers.
-
-    Returns:
-        log10 of the bound, for one example.
-
-    >>> layer = nn.Linear(2, 1)
-    >>> layer.weight.data = torch.tensor([[1.0, 0.9]])
-    >>> round(log10_quantization_bound(layer, torch.zeros(1, 2), quantize=2), 5)
-    -1.0
-    """
+def quantized_constants(paths: CapturedPaths, quantize: int | Callable[[Tensor], Tensor]) -> Reader:
+    """Reads the model's constants with the weights of its layers quantized."""
     quantize = plain(quantize)
     if not callable(quantize) and (not is_integer(quantize) or not 2 <= quantize <= 32):
         raise ValueError(f"`quantize` must be a number of bits from 2 to 32, or a function; got {quantize!r}.")
-    paths = PathGraph(model, example_input).current()
     weights = {layer.stored_weight() for layer in find_layers(paths.graph)}
     for node in read_outside_layers(paths.graph):
         if node in weights or node.name in ("aten.linear", "aten.convolution"):
@@ -152,21 +139,94 @@ def log10_quantization_bound(
             raise ValueError("`quantize` must return a floating-point tensor of the weight's shape: dequantize them.")
         return step.read_constants({node: rounded})
 
-    return log10_distance(paths, quantized) + log10_input_factor(paths.graph, input_bound)
+    return quantized
 
 
-def log10_sharpness_bound(
-    model: nn.Module, example_input: Any, *, rho: float = 0.01, input_bound: float = 1.0, loss_lipschitz: float = 1.0
+def log10_quantization_bound(
+    model: nn.Module, example_input: Any, *, quantize: int | Callable[[Tensor], Tensor] = 8, input_bound: float = 1.0
 ) -> float:
-    """log10 of the most that the loss changes when each weight moves by up to `rho` times its magnitude. A bound.
+    """log10 of the most that quantizing the weights moves the outputs, in l1, for `||x||_inf <= input_bound`. A bound.
 
-    The weights are the effective ones, with BatchNorm folded. Growing every weight is the worst case, so the bound is
-    that of `log10_path_metric_bound` to the grown weights.
+    Only the weights of linear layers and convolutions are quantized, not biases, norms or activations.
+    `measure_quantization` gives the bound beside a measurement.
 
     Args:
         model: A module that has a path-norm.
         example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
-        rho: The share of its magnitude by which each weight may move, between 0 and 1.
+        quantize: Maps a weight to its rounded values; or a number of bits, for symmetric rounding per tensor.
+        input_bound: The largest absolute entry of any input that the bound covers.
+
+    Returns:
+        log10 of the bound, for one example.
+
+    >>> layer = nn.Linear(2, 1)
+    >>> layer.weight.data = torch.tensor([[1.0, 0.9]])
+    >>> round(log10_quantization_bound(layer, torch.zeros(1, 2), quantize=2), 5)
+    -1.0
+    """
+    paths = PathGraph(model, example_input).current()
+    return log10_change_bound(paths, quantized_constants(paths, quantize), input_bound)
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    """The weights in which each effective one has moved by at most `rho` times its magnitude plus `radius`."""
+
+    rho: float
+    radius: float
+
+    @classmethod
+    def checked(cls, rho: float, radius: float) -> "Neighbourhood":
+        radius = checked_number("radius", radius)
+        return cls(checked_number("rho", rho, above=None if radius else 0, below=1), radius)
+
+    def reach(self, weight: Tensor) -> Tensor:
+        return self.rho * weight.abs() + self.radius
+
+    def constants(self, step: Step, move: Callable[[Node, Tensor], Tensor]) -> list[Any]:
+        """The step's constants, after `move` has acted on those that come from the model's parameters and buffers."""
+
+        def is_weight(node: Node, value: Tensor) -> bool:
+            is_stored = any(isinstance(found.function, ModuleTensor) for found in ancestors([node]))
+            return is_stored and value.is_floating_point()
+
+        constants = zip(step.constants, step.read_constants({}), strict=True)
+        return [move(node, value) if node and is_weight(node, value) else value for node, value in constants]
+
+    def grown_constants(self, paths: CapturedPaths) -> Reader:
+        """Reads the weights that are farthest from 0. No others give a larger bound, also where a sign flips."""
+        if _embedding_tables(paths.graph):
+            raise CannotMeasureError(
+                "Paths start after the embedding and cannot move it. Pass the part that follows it."
+            )
+
+        def grown(node: Node, weight: Tensor) -> Tensor:
+            weight = as_float64(weight)
+            return weight + self.reach(weight).copysign(weight)
+
+        return partial(self.constants, move=grown)
+
+
+def log10_sharpness_bound(
+    model: nn.Module,
+    example_input: Any,
+    *,
+    rho: float = 0.01,
+    radius: float = 0.0,
+    input_bound: float = 1.0,
+    loss_lipschitz: float = 1.0,
+) -> float:
+    """log10 of the most that the loss changes when each weight w moves by up to `rho * abs(w) + radius`. A bound.
+
+    The weights are the effective ones, biases included, with each BatchNorm folded into a scale and a shift. Growing
+    every weight is the worst case, so the bound is that of `log10_path_metric_bound` to the grown weights.
+    `measure_sharpness` gives it beside a measurement.
+
+    Args:
+        model: A module that has a path-norm.
+        example_input: A batch. The result holds for examples of its shape and type, with its non-tensor arguments.
+        rho: The share of its magnitude by which each weight may move, below 1. It may be 0 if `radius` is not.
+        radius: How far each weight may move besides. Unlike `rho`, it makes the bound depend on the neurons' scales.
         input_bound: The largest absolute entry of any input that the bound covers.
         loss_lipschitz: The loss's Lipschitz constant in the l1 norm of the outputs; 1 for cross-entropy.
 
@@ -178,19 +238,7 @@ def log10_sharpness_bound(
     >>> round(log10_sharpness_bound(layer, torch.zeros(1, 10), rho=0.01), 6)
     -1.0
     """
-    rho = checked_number("rho", rho, above=0, below=1)
+    nearby = Neighbourhood.checked(rho, radius)
     loss_lipschitz = checked_number("loss_lipschitz", loss_lipschitz, above=0)
-
-    def is_weight(node: Node | None, value: Any) -> bool:
-        is_stored = node is not None and any(isinstance(found.function, ModuleTensor) for found in ancestors([node]))
-        return is_stored and bool(value.is_floating_point())
-
-    def grown(step: Step) -> list[Any]:
-        constants = zip(step.constants, step.read_constants({}), strict=True)
-        return [as_float64(value) * (1 + rho) if is_weight(node, value) else value for node, value in constants]
-
     paths = PathGraph(model, example_input).current()
-    if _embedding_tables(paths.graph):
-        raise CannotMeasureError("Paths start after the embedding and cannot move it. Pass the part that follows it.")
-    distance = log10_distance(paths, grown)
-    return distance + log10_input_factor(paths.graph, input_bound) + math.log10(loss_lipschitz)
+    return log10_change_bound(paths, nearby.grown_constants(paths), input_bound) + math.log10(loss_lipschitz)

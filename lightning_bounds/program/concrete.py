@@ -1,6 +1,6 @@
 """The concrete domain: ordinary tensors, on which a program computes what its model does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,17 +18,22 @@ from lightning_bounds.program.lowering import out_of_place
 
 
 class Concrete(Domain[Tensor]):
-    """Computes in `dtype`, from the values in `given` of the graph's inputs, shaped as they were captured."""
+    """Computes in `dtype`, from the values in `given` of the graph's inputs, shaped as they were captured.
 
-    def __init__(self, given: dict[Node, Tensor], dtype: torch.dtype) -> None:
-        self._given, self._dtype = given, dtype
+    `reader` gives each step's constants in place of the model.
+    """
+
+    def __init__(
+        self, given: dict[Node, Tensor], dtype: torch.dtype, reader: Callable[[steps.Step], list[Any]] | None = None
+    ) -> None:
+        self._given, self._dtype, self._reader = given, dtype, reader
         self._device = next(iter(given.values())).device
 
     def read(self, step: steps.Step) -> list[Any]:
         def placed(constant: Tensor) -> Tensor:
             return moved(constant, self._device, self._dtype if constant.is_floating_point() else constant.dtype)
 
-        return list(map_leaves(placed, super().read(step)))
+        return list(map_leaves(placed, super().read(step) if self._reader is None else self._reader(step)))
 
     def pull_back(self, step: steps.Step, coefficients: Tensor, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         """The transposed Jacobian at `operands`, times `coefficients`.
@@ -99,7 +104,13 @@ class Concrete(Domain[Tensor]):
         return x.div(torch.linalg.vector_norm(x, 2, step.dims, keepdim=True).clamp(min=step.eps))
 
 
-def run_batch(graph: Graph, program: Program, inputs: Arguments, dtype: torch.dtype) -> list[Tensor]:
+def run_batch(
+    graph: Graph,
+    program: Program,
+    inputs: Arguments,
+    dtype: torch.dtype,
+    reader: Callable[[steps.Step], list[Any]] | None = None,
+) -> list[Tensor]:
     """The outputs of the graph's program in `dtype`, differentiable in `inputs` and the weights, also past a `detach`.
 
     Each has one row per example, and a row has the shape of the captured output, with its batch dimension.
@@ -117,6 +128,6 @@ def run_batch(graph: Graph, program: Program, inputs: Arguments, dtype: torch.dt
 
     def run_example(*example: Tensor) -> list[Tensor]:
         given = {node: x.expand(node.shape) for node, x in zip(graph.inputs, example, strict=True)}
-        return program.run(Concrete(given, dtype))
+        return program.run(Concrete(given, dtype, reader))
 
     return list(torch.vmap(run_example, tuple(0 if own else None for own in is_batched))(*tensors))

@@ -23,16 +23,19 @@ def log10_output_change(
     return math.log10(largest) if largest else -math.inf
 
 
+def beyond_rounding(before: Tensor, after: Tensor) -> Tensor:
+    """The size of each entry's change, less an allowance, so that rounding cannot lift it above a tight bound."""
+    return ((before - after).abs() - 64 * torch.finfo(before.dtype).eps * before.abs()).clamp(min=0)
+
+
 def _largest_change(points: Graph, single: Graph, replaced: Mapping[Node, Tensor]) -> Tensor:
     count = example_count(points.example)
     dtype = widest_float(points.device)  # In float32, rounding would pass for movement between nearby weights.
     with torch.no_grad():
         after = points.run_as(dtype, points.given())
         before = points.run_as(dtype, points.given(), replaced=replaced)
-    # Taken off, so that rounding cannot lift the result above a tight bound.
-    rounding = 64 * torch.finfo(dtype).eps
     changes = [
-        by_example(((a - b).abs() - rounding * a.abs()).clamp(min=0), node.shape, count).sum(1)
+        by_example(beyond_rounding(a, b), node.shape, count).sum(1)
         for a, b, node in zip(before, after, single.outputs, strict=True)
     ]
     return torch.stack(changes).sum(0).max()

@@ -109,7 +109,7 @@ def findings(device):
 
 @case("PathMagnitudePruning")
 def pruning(device):
-    options = {"rewind_to_epoch": 0}, {"q": 2, "refresh_batch_norm": True}
+    options = {"rewind_to_epoch": 0}, {"q": 2, "calibrated": True, "refresh_batch_norm": True}
     return [records(device, lb.PathMagnitudePruning(0.5, **own), max_epochs=2) for own in options]
 
 
@@ -150,6 +150,18 @@ def path_graph(device):
 def path_metric(device):
     model, x, _ = problem(device)
     return lb.log10_path_metric_bound(model, Net().to(device), x)
+
+
+@case("measure_quantization", "measure_sharpness")
+def weight_changes(device):
+    model, x, labels = problem(device)
+    return lb.measure_quantization(model, x, quantize=3), lb.measure_sharpness(model, x, labels, radius=0.01, steps=2)
+
+
+@case("rescale_neurons_")
+def rescaling(device):
+    model, x, _ = problem(device)
+    return lb.rescale_neurons_(model, x), model.state_dict()
 
 
 @case("certified_radii", "certified_accuracy", "generalization_bounds")

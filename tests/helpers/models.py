@@ -1,6 +1,5 @@
 """Plain modules that several test files use."""
 
-import torch
 from torch import nn
 
 
@@ -34,13 +33,3 @@ class ResidualNet(nn.Module):
         x = nn.functional.max_pool2d(self.stem(x).relu(), 2)
         x = x + self.second(self.norm(self.first(x)).relu_())
         return self.head(self.hidden(x.mean((2, 3))).relu())
-
-
-@torch.no_grad()
-def rescale_hidden_units(model, decades):
-    """Multiply each unit's incoming weights by a random factor and divide its outgoing ones: the same function."""
-    for before, after in ((model.norm, model.second), (model.hidden, model.head)):
-        factors = 10 ** (decades * (2 * torch.rand_like(before.bias) - 1))
-        before.weight.mul_(factors.view(-1, *[1] * (before.weight.ndim - 1)))
-        before.bias.mul_(factors)
-        after.weight.div_(factors.view(-1, *[1] * (after.weight.ndim - 2)))

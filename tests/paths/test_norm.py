@@ -7,12 +7,12 @@ import torchvision
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from lightning_bounds import PathGraph, log10_lipschitz_bound, log10_measured_slope, log10_path_norm
+from lightning_bounds import PathGraph, log10_lipschitz_bound, log10_measured_slope, log10_path_norm, rescale_neurons_
 from lightning_bounds.paths.domains import base
 from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.numbers.logarithms import LogNumbers
 from lightning_bounds.paths.shortening import shortened
-from tests.helpers.models import Function, ResidualNet, rescale_hidden_units, with_ones
+from tests.helpers.models import Function, ResidualNet, with_ones
 from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised
 
@@ -178,7 +178,7 @@ def test_rescaling_neurons_changes_nothing(seed, width, device):
         return [*(graph.log10_norm(q) for q in (1, 2, 4, 16)), graph.log10_lipschitz_bound()]
 
     before = values()
-    rescale_hidden_units(model, decades=12)
+    rescale_neurons_(model, x, decades=12, seed=seed)
     assert values() == pytest.approx(before, abs=1e-5)
 
 
@@ -299,3 +299,11 @@ def test_reference_values_of_pretrained_resnet18():
 
     graph = PathGraph(timm.create_model("resnet18.a1_in1k", pretrained=True), torch.zeros(1, 3, 224, 224))
     assert [graph.log10_norm(q) for q in (1, 2, 4)] == pytest.approx([32.856597, 6.489209, 1.301811], abs=2e-6)
+
+
+def test_a_bias_and_batch_norms_shift_start_separate_paths():
+    model, x = with_ones(nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1, eps=0.75))).eval(), torch.zeros(1, 1)
+    model[1].running_var.fill_(0.25), model[1].running_mean.fill_(2)
+    fused = nn.utils.fuse_linear_bn_eval(*model)
+    assert [10 ** log10_path_norm(net, x) for net in (model, fused)] == pytest.approx([3, 1])
+    assert PathGraph(model, x).log10_lipschitz_bound() == pytest.approx(PathGraph(fused, x).log10_lipschitz_bound())

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from lightning_bounds import log10_path_norm, path_magnitude_scores, path_norm_penalty
+from lightning_bounds import log10_path_norm, path_magnitude_scores, path_norm_penalty, rescale_neurons_
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.paths.scores import masks_for
-from tests.helpers.models import Function, ResidualNet, rescale_hidden_units
+from tests.helpers.models import Function, ResidualNet
 from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised
 
@@ -41,12 +41,12 @@ def test_removing_weights_moves_the_output_by_at_most_their_scores(seed):
 
 
 @pytest.mark.parametrize(("dtype", "decades"), [(torch.float32, 12), (torch.float64, 12), (torch.float64, 200)])
-@pytest.mark.parametrize("q", [1, 2])
-def test_rescaling_changes_no_score_and_no_mask(dtype, decades, q, device):
+@pytest.mark.parametrize("options", [{"q": 1}, {"q": 2}, {"q": 2, "calibrated": True}], ids=str)
+def test_rescaling_changes_no_score_and_no_mask(dtype, decades, options, device):
     model, x = randomised(ResidualNet(64)).eval().to(device, dtype), torch.zeros(1, 1, 8, 8).to(device, dtype)
-    before = path_magnitude_scores(model, x, q=q)
-    rescale_hidden_units(model, decades)
-    after = path_magnitude_scores(model, x, q=q)
+    before = path_magnitude_scores(model, x, **options)
+    rescale_neurons_(model, x, decades=decades, layers=["norm", "hidden"])
+    after = path_magnitude_scores(model, x, **options)
     torch.testing.assert_close(after, before, rtol=1e-4, atol=0, check_dtype=False)
     if dtype == torch.float64:
         torch.testing.assert_close(masks_for(after, 0.6), masks_for(before, 0.6))
@@ -80,7 +80,8 @@ def test_reused_transposed_and_computed_weights():
 def test_the_penalty_has_the_gradient_of_the_path_norm(decades):
     model, x = randomised(ResidualNet(3)).double(), torch.zeros(5, 1, 8, 8).double()
     model.first.weight.data[0] = 0
-    rescale_hidden_units(model, decades)
+    if decades:
+        rescale_neurons_(model, x, decades=decades, layers=["norm", "hidden"])
     penalty = path_norm_penalty(model, x)
     assert penalty.expm1().log10().item() == pytest.approx(log10_path_norm(model, x))
     penalty.backward()

@@ -14,8 +14,9 @@ from lightning_bounds import (
     log10_quantization_bound,
     log10_sharpness_bound,
     path_magnitude_scores,
+    rescale_neurons_,
 )
-from tests.helpers.models import Function, ResidualNet, rescale_hidden_units, with_ones
+from tests.helpers.models import Function, ResidualNet, with_ones
 from tests.oracles import paths as oracle
 from tests.oracles.random_graphs import random_network, randomised
 
@@ -96,8 +97,7 @@ def test_equal_weights_rescaling_and_torchs_pruning(device):
     other = changed(model, lambda weight: weight + torch.randn_like(weight))
     before = log10_path_metric_bound(model, other, x)
     for network in (model, other):
-        torch.manual_seed(1)
-        rescale_hidden_units(network, decades=12)
+        rescale_neurons_(network, x, decades=12)
     assert log10_path_metric_bound(model, other, x) == pytest.approx(before, abs=1e-9)
 
 

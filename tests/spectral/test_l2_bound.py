@@ -14,6 +14,7 @@ from lightning_bounds import (
     UnsupportedModelError,
     log10_l2_lipschitz_bound,
     register_rule,
+    rescale_neurons_,
 )
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.paths.captured import CapturedPaths
@@ -21,7 +22,7 @@ from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.growth import Growth
 from lightning_bounds.spectral import gram, layers
 from lightning_bounds.spectral.bound import l2_bound
-from tests.helpers.models import Function, ResidualNet, rescale_hidden_units
+from tests.helpers.models import Function, ResidualNet
 from tests.helpers.operators import OPERATIONS, as_model
 from tests.oracles.random_graphs import random_network, randomised
 from tests.oracles.spectral import FreeGate, jacobians, steepest_jacobian, steepest_over_gates
@@ -184,7 +185,7 @@ def test_rescaling_neurons_changes_nothing(dtype, decades, max_channels, monkeyp
     monkeypatch.setattr(gram, "MAX_CHANNELS", max_channels)
     model, x = randomised(ResidualNet(6)).to(dtype).eval(), example(1, 6, 6).to(dtype)
     before = log10_l2_lipschitz_bound(model, x)
-    rescale_hidden_units(model, decades)
+    rescale_neurons_(model, x, decades=decades)
     assert log10_l2_lipschitz_bound(model, x) == pytest.approx(before, abs=1e-5)
 
 
