@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from scipy.stats import spearmanr
 from torch import Tensor
 
-from common import data
+from common import data, models
 from common.options import Count, RecipeError, Run, main
-from common.small_runs import Sliced, SmallMlp, as_it_is
+from common.small_runs import Sliced, loader_options, new_module
 from lightning_bounds import ConfigurationError, RecordError, SupersampleExperiment
 from lightning_bounds.classwise.cmi_results import CmiSummary, with_error_bars
 
@@ -137,6 +137,11 @@ def class_bounds(
     dataset: data.DatasetName = "fashion-mnist",
     data_dir: Path = Path("data"),
     quick: bool = False,
+    model: models.ModelName = "small-mlp",
+    image_size: Count = 32,
+    batch_size: Count = 128,
+    optimizer: models.OptimizerName = "adam",
+    learning_rate: float = 3e-3,
 ) -> None:
     """What to train. A recipe that was stopped goes on from its records in the output folder.
 
@@ -146,33 +151,38 @@ def class_bounds(
         runs: Runs per supersample.
         supersamples: Draws of the pairs.
         epochs: Passes over the training data.
-        dataset: The data set.
-        data_dir: Where data sets are kept.
+        dataset: "folder" reads one folder of images per class from --data_dir, into memory.
+        data_dir: Where data sets are kept, or the image folder.
         quick: A few short runs on the digits instead.
+        model: The network.
+        image_size: The side to which a folder's images, and a pretrained network's inputs, are scaled.
+        batch_size: Examples per step.
+        optimizer: SGD has a momentum of 0.9.
+        learning_rate: The optimizer's, for the whole run.
     """
     if quick:
         sizes, runs, supersamples, epochs, dataset = (40, 80), 3, 1, 4, "digits"
     if not sizes or not label_noise or not all(0 <= share <= 1 for share in label_noise):
         raise RecipeError("Give at least one of --sizes and of --label_noise, which are shares from 0 to 1.")
-    splits = data.load(dataset, data_dir)
+    splits = data.load(dataset, data_dir, image_size)
     images, labels = data.as_tensors(splits.train)
-    names, shape = splits.class_names, splits.shape
+    names = splits.class_names
     try:
         experiments = {
             (noise, size): SupersampleExperiment(
                 Sliced(images, with_label_noise(labels, noise, len(names), run.seed)),
-                lambda: SmallMlp(shape, len(names)),
+                lambda: new_module(model, splits, image_size, optimizer, learning_rate),
                 run.output / f"noise-{noise}-size-{size}",
                 max_epochs=epochs,
                 pairs=size,
                 runs=runs,
                 supersamples=supersamples,
-                batch_size=128,
+                batch_size=batch_size,
                 seed=run.seed,
                 class_names=names,
                 every_n_epochs=5,
-                prediction_batch_size=1024,
-                loader_options={"collate_fn": as_it_is},
+                prediction_batch_size=8 * batch_size,
+                loader_options=loader_options(model, size, batch_size),
                 progress=run.progress,
             )
             for noise, size in product(label_noise, sorted(sizes))

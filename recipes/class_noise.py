@@ -12,23 +12,15 @@ from scipy.stats import t as student
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from common import data
+from common import data, models
 from common.options import Count, RecipeError, Run, main
-from common.small_runs import Sliced, SmallMlp, as_it_is
+from common.small_runs import Sliced, loader_options, new_module
 from lightning_bounds import ClassCounts, ClassGradientNoise, class_gaps
 from lightning_bounds.classwise.gaps import ClassGaps
 
 NONE, WORST, ALL = "none", "worst class", "all classes"
 MEASURES = ("class gap", "class test error", "overall gap", "overall test error")
 Rows = list[dict[str, Any]]
-
-
-@torch.no_grad()
-def gaps_of(net: nn.Module, train: tuple[Tensor, ...], held_out: tuple[Tensor, ...], classes: int) -> ClassGaps:
-    counts = ClassCounts(classes), ClassCounts(classes)
-    for count, (images, labels) in zip(counts, (train, held_out), strict=True):
-        count.update(net.eval()(images), labels)
-    return class_gaps(*counts)
 
 
 def measures(gaps: ClassGaps, worst: int) -> dict[str, float]:
@@ -92,6 +84,11 @@ def class_noise(
     dataset: data.DatasetName = "fashion-mnist",
     data_dir: Path = Path("data"),
     quick: bool = False,
+    model: models.ModelName = "small-mlp",
+    image_size: Count = 32,
+    batch_size: Count = 128,
+    optimizer: models.OptimizerName = "adam",
+    learning_rate: float = 3e-3,
 ) -> None:
     """What to train. A pilot run chooses the class by its validation gap, and the other runs are scored on test data.
 
@@ -100,28 +97,40 @@ def class_noise(
         seeds: Runs per setting.
         size: Training examples.
         epochs: Passes over the training data.
-        dataset: The data set.
-        data_dir: Where data sets are kept.
+        dataset: "folder" reads one folder of images per class from --data_dir, into memory.
+        data_dir: Where data sets are kept, or the image folder.
         quick: A few short runs on the digits instead.
+        model: The network.
+        image_size: The side to which a folder's images, and a pretrained network's inputs, are scaled.
+        batch_size: Examples per step.
+        optimizer: SGD has a momentum of 0.9.
+        learning_rate: The optimizer's, for the whole run.
     """
     if quick:
         stds, seeds, size, epochs, dataset = (0.1,), 2, 200, 4, "digits"
     if seeds < 2 or not stds or not all(0 < std < math.inf for std in stds):
         raise RecipeError("Intervals need at least 2 --seeds, and --stds must be positive numbers.")
-    splits = data.load(dataset, data_dir)
+    splits = data.load(dataset, data_dir, image_size)
     if size > len(splits.train):
         raise RecipeError(f"--size is {size:,}, and {dataset} has {len(splits.train):,} training examples.")
     train = data.as_tensors(torch.utils.data.Subset(splits.train, range(size)))
     classes, test, levels = len(splits.class_names), data.as_tensors(splits.test), sorted(set(stds))
+    device = run.trainer().strategy.root_device
 
     def trained(seed: int, *noise: ClassGradientNoise) -> nn.Module:
         torch.manual_seed(seed)
-        module = SmallMlp(splits.shape, classes)
-        loader = DataLoader(Sliced(*train), 128, shuffle=True, collate_fn=as_it_is)
+        module = new_module(model, splits, image_size, optimizer, learning_rate)
+        loader = DataLoader(Sliced(*train), batch_size, shuffle=True, **loader_options(model, size, batch_size))
         Run(run.seed, run.output, False).trainer(max_epochs=epochs, callbacks=list(noise)).fit(module, loader)
         return module.net
 
-    pilot = gaps_of(trained(run.seed + seeds), train, data.as_tensors(splits.validation), classes)
+    def gaps_of(net: nn.Module, held_out: tuple[Tensor, Tensor]) -> ClassGaps:
+        counts = ClassCounts(classes), ClassCounts(classes)
+        for count, (images, labels) in zip(counts, (train, held_out), strict=True):
+            count.update(models.logits_of(net, images.split(8 * batch_size), device), labels)
+        return class_gaps(*counts)
+
+    pilot = gaps_of(trained(run.seed + seeds), data.as_tensors(splits.validation))
     worst = int(pilot.error.value.nan_to_num(-1).argmax())
     share = float((train[1] == worst).double().mean())
     settings = [(NONE, 0.0), *product((WORST, ALL), levels)]
@@ -130,7 +139,7 @@ def class_noise(
         applied = std * math.sqrt(share) if target == ALL else std
         noise = [ClassGradientNoise(range(classes) if target == ALL else worst, applied)] if std else []
         labels = {"class": splits.class_names[worst], "seed": seed, "noise on": target, "std": std, "applied": applied}
-        rows.append({**labels, **measures(gaps_of(trained(seed, *noise), train, test, classes), worst)})
+        rows.append({**labels, **measures(gaps_of(trained(seed, *noise), test), worst)})
         run.save_csv("runs", rows)
     noise_figure(rows, levels, splits.class_names[worst]).savefig(run.output / "class_noise.png")
     print(f"The worst class is {splits.class_names[worst]}, with {share:.1%} of the training examples.")

@@ -6,7 +6,8 @@ statistics, on the same training examples.
 """
 
 import copy
-from dataclasses import replace
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -16,44 +17,33 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn.utils import prune
 from torch.optim.swa_utils import update_bn
+from torch.utils.data import DataLoader
 
 from common import data, models
 from common.options import Count, RecipeError, Run, main
-from lightning_bounds import path_magnitude_scores
+from lightning_bounds import path_magnitude_scores, rescale_neurons_
 
 REFRESH_EXAMPLES = 512
+PATH_METHODS: dict[str, dict[str, Any]] = {
+    "path magnitude": {"q": 1},
+    "l2 path magnitude": {"q": 2},
+    "calibrated l2 path magnitude": {"q": 2, "calibrated": True},
+}
 PANELS = {"accuracy (%)": "At once", "refreshed (%)": "With BatchNorm refreshed", "fine-tuned (%)": "After fine-tuning"}
 
 
-class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.first, self.first_norm = nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.second, self.second_norm = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, 2, bias=False), nn.BatchNorm2d(outputs))
+@dataclass(frozen=True)
+class Training:
+    """How each network is built, trained and fine-tuned."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = self.first_norm(self.first(x)).relu()
-        return torch.relu(self.second_norm(self.second(hidden)) + self.shortcut(x))
-
-
-def residual_network(channels: int, classes: int) -> nn.Module:
-    stem = nn.Conv2d(channels, 16, 3, 2, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU()
-    return nn.Sequential(
-        *stem, Block(16, 32), Block(32, 64), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes)
-    )
-
-
-@torch.no_grad()
-def rescaled(net: nn.Module) -> nn.Module:
-    """A float64 copy in which each block's hidden channels are scaled by random factors from 1/100 to 100."""
-    twin = copy.deepcopy(net).double()
-    for block in (module for module in twin.modules() if isinstance(module, Block)):
-        factors = 100 ** (2 * torch.rand_like(block.first_norm.bias) - 1)
-        block.first_norm.weight.mul_(factors)
-        block.first_norm.bias.mul_(factors)
-        block.second.weight.div_(factors[:, None, None])
-    return twin
+    model: models.ModelName
+    image_size: int
+    epochs: int
+    fine_tune_epochs: int
+    batch_size: int
+    optimizer: models.OptimizerName
+    learning_rate: float
+    workers: int
 
 
 def pruned(net: nn.Module, scores: dict[str, Tensor], amount: float) -> nn.Module:
@@ -70,29 +60,42 @@ def mask_of(net: nn.Module) -> Tensor:
 def compare(
     run: Run,
     amounts: tuple[float, ...] = (0.4, 0.6, 0.8),
-    epochs: Count = 6,
+    epochs: int = 6,
     fine_tune_epochs: int = 1,
     dataset: data.DatasetName = "fashion-mnist",
     data_dir: Path = Path("data"),
     seeds: Count = 1,
+    model: models.ModelName = "small-resnet",
+    image_size: Count = 32,
+    batch_size: Count = 128,
+    optimizer: models.OptimizerName = "adam",
+    learning_rate: float = 3e-3,
+    workers: int = 0,
 ) -> None:
     """What to prune.
 
     Args:
         amounts: Shares of the weights to remove, over all layers.
-        epochs: Epochs before pruning.
+        epochs: Epochs before pruning. 0 prunes a pretrained network as it is.
         fine_tune_epochs: Epochs after it, at a tenth of the learning rate. 0 leaves that out.
-        dataset: The data set.
-        data_dir: Where data sets are kept.
+        dataset: "folder" reads one folder of images per class from --data_dir.
+        data_dir: Where data sets are kept, or the image folder.
         seeds: How many networks to average over, with consecutive seeds from --seed.
+        model: The network.
+        image_size: The side to which a folder's images, and a pretrained network's inputs, are scaled.
+        batch_size: Examples per step.
+        optimizer: SGD has a momentum of 0.9.
+        learning_rate: Before pruning.
+        workers: Processes that load data.
     """
     if not all(0 < amount < 1 for amount in amounts):
         raise RecipeError(f"--amounts must lie between 0 and 1, got {amounts}.")
-    if fine_tune_epochs < 0:
-        raise RecipeError(f"--fine_tune_epochs must be at least 0, got {fine_tune_epochs}.")
-    splits = data.load(dataset, data_dir)
+    if min(epochs, fine_tune_epochs) < 0:
+        raise RecipeError(f"--epochs and --fine_tune_epochs must be at least 0, got {epochs} and {fine_tune_epochs}.")
+    splits = data.load(dataset, data_dir, image_size)
+    plan = Training(model, image_size, epochs, fine_tune_epochs, batch_size, optimizer, learning_rate, workers)
     own_runs = [replace(run, seed=run.seed + offset) for offset in range(seeds)]
-    tables = [one_network(own, splits, amounts, epochs, fine_tune_epochs) for own in own_runs]
+    tables = [one_network(own, splits, amounts, plan) for own in own_runs]
     labelled = zip(own_runs, tables, strict=True)
     run.save_csv("pruning_by_seed", [{"seed": own.seed, **row} for own, table in labelled for row in table])
     rows = [
@@ -103,37 +106,43 @@ def compare(
     run.report("pruning", rows)
 
 
-def one_network(
-    run: Run, splits: data.Splits, amounts: tuple[float, ...], epochs: int, fine_tune_epochs: int
-) -> list[dict[str, Any]]:
+def one_network(run: Run, splits: data.Splits, amounts: tuple[float, ...], plan: Training) -> list[dict[str, Any]]:
+    device = run.trainer().strategy.root_device
     torch.manual_seed(run.seed)
-    images, labels = data.as_tensors(splits.test)
-    sample = torch.stack([splits.train[index][0] for index in range(min(REFRESH_EXAMPLES, len(splits.train)))])
+    sample, _ = next(iter(DataLoader(splits.train, REFRESH_EXAMPLES)))
+    dense = models.build(plan.model, splits.shape, len(splits.class_names), plan.image_size)
 
-    def trained(net: nn.Module, count: int, learning_rate: float) -> nn.Module:
+    def trained(net: nn.Module, epochs: int, learning_rate: float) -> nn.Module:
         torch.manual_seed(run.seed)
-        run.trainer(max_epochs=count).fit(models.Classifier(net.train(), learning_rate), splits.loaders(128)[0])
+        module = models.Classifier(net.train(), learning_rate, plan.optimizer)
+        run.trainer(max_epochs=epochs).fit(module, splits.loaders(plan.batch_size, plan.workers)[0])
         return net
 
-    @torch.no_grad()
     def accuracy(net: nn.Module) -> float:
-        predictions = torch.cat([net.eval()(batch).argmax(1) for batch in images.split(500)])
-        return 100 * float((predictions == labels).double().mean())
+        batches = DataLoader(splits.test, 4 * plan.batch_size, num_workers=plan.workers)
+        hits = [models.logits_of(net, [images], device).argmax(1) == labels for images, labels in batches]
+        return 100 * float(torch.cat(hits).double().mean())
 
     def row(method: str, amount: float, net: nn.Module, changed: float) -> dict[str, Any]:
         results = {"accuracy (%)": accuracy(net)}
-        update_bn(sample.split(128), net)
+        update_bn(sample.tensor_split(math.ceil(len(sample) / 128)), net, device)
         results["refreshed (%)"] = accuracy(net)
-        if fine_tune_epochs:
-            results["fine-tuned (%)"] = accuracy(trained(net, fine_tune_epochs, 3e-4))
+        if plan.fine_tune_epochs:
+            results["fine-tuned (%)"] = accuracy(trained(net, plan.fine_tune_epochs, plan.learning_rate / 10))
         return {"method": method, "pruned (%)": 100 * amount, **results, "mask changed by rescaling (%)": changed}
 
-    dense = trained(residual_network(splits.shape[0], len(splits.class_names)), epochs, 3e-3).eval()
-    networks = copy.deepcopy(dense).double(), rescaled(dense)
-    l1_paths, l2_paths = ([path_magnitude_scores(net, images[:1].double(), q=q) for net in networks] for q in (1, 2))
-    magnitudes = [{name: net.get_parameter(name).detach() for name in l1_paths[0]} for net in networks]
+    dense = (trained(dense, plan.epochs, plan.learning_rate) if plan.epochs else dense).cpu().eval()
+    # In float32, rounding alone could swap two weights at the threshold.
+    networks, example = [copy.deepcopy(dense).double() for _ in range(2)], sample[:1].double()
+    rescale_neurons_(networks[1], example, seed=run.seed)
+    methods = {
+        method: [path_magnitude_scores(net, example, **options) for net in networks]
+        for method, options in PATH_METHODS.items()
+    }
+    names = methods["path magnitude"][0]
+    methods["magnitude"] = [{name: net.get_parameter(name).detach() for name in names} for net in networks]
     rows = [row("dense", 0.0, copy.deepcopy(dense), 0.0)]
-    for method, scores in (("path magnitude", l1_paths), ("l2 path magnitude", l2_paths), ("magnitude", magnitudes)):
+    for method, scores in methods.items():
         for amount in amounts:
             before, after = (pruned(dense, each, amount) for each in scores)
             changed = 100 * float((mask_of(before) != mask_of(after)).double().mean())

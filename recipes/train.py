@@ -32,11 +32,11 @@ def train(
         batch_size: Examples per step.
         learning_rate: For Adam.
         data_dir: Where data sets are kept, or the image folder.
-        image_size: The side to which a folder's images are scaled and cropped.
+        image_size: The side to which a folder's images, and a pretrained network's inputs, are scaled.
         workers: Processes that load data.
     """
     splits = data.load(dataset, data_dir, image_size)
-    module = models.Classifier(models.build(model, splits.shape, len(splits.class_names)), learning_rate)
+    module = models.Classifier(models.build(model, splits.shape, len(splits.class_names), image_size), learning_rate)
     monitor = BoundsMonitor(class_names=splits.class_names)
     logger = TensorBoardLogger(run.output, name=f"{dataset}-{model}", default_hp_metric=False)
     trainer = run.trainer(max_epochs=epochs, callbacks=[monitor], logger=logger)

@@ -99,6 +99,7 @@ def test_prune(run):
     assert (
         changed["path magnitude, rescaled"]
         == changed["l2 path magnitude, rescaled"]
+        == changed["calibrated l2 path magnitude, rescaled"]
         == 0
         < changed["magnitude, rescaled"]
     )
