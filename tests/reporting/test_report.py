@@ -1,6 +1,7 @@
 """The page and the history file that a run leaves in its logger's folder."""
 
 import errno
+import inspect
 import json
 import pickle
 from dataclasses import replace
@@ -15,8 +16,10 @@ from lightning.pytorch.loggers import CSVLogger
 
 import lightning_bounds as lb
 from lightning_bounds.dashboard.gallery import displayable
+from lightning_bounds.dashboard.guarantee import guarantee_of
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.dashboard.report.data import Snapshot
+from lightning_bounds.dashboard.wording import percent_up
 from lightning_bounds.engine import results as engine_results
 from lightning_bounds.engine.callback import MeasuringCallback
 from lightning_bounds.reporting import files, merging
@@ -258,3 +261,25 @@ def test_a_resume_that_measures_nothing_adds_its_reason_to_the_last_measurement(
     later = replace(earlier.monitors[0], snapshots=[Snapshot("fit", 0, 0, notes=[reason], time="later")])
     [snapshot] = merging.merged(earlier, replace(earlier, monitors=[later]), has_trained=True).monitors[0].snapshots
     assert (snapshot.values, snapshot.notes[-1]) == (earlier.monitors[0].snapshots[0].values, reason)
+
+
+def test_the_guarantees_of_training_and_of_the_test_are_shown_with_their_own_conditions():
+    trainer = fit(module := Classifier(), monitor := lb.ErrorBoundMonitor(), logger=logger())
+    trainer.test(module, loaders(val=blobs(80, 3))[1], verbose=False)
+    sections = Page(FOLDER / PAGE).sections
+    of_test, _, of_training = sections["guarantee"].partition("Training, epoch 1")
+    for text, record in ((of_test, monitor.history[-1]), (of_training, monitor.history[-2])):
+        guarantee = guarantee_of(record)
+        assert f"wrong on at most {percent_up(guarantee.upper)}" in text
+        assert guarantee.statement in text
+        unchecked, _, checked = text.partition("What was counted and checked")
+        assert all(
+            c.text in (checked if c.is_checked else unchecked) for c in guarantee.conditions if "`" not in c.text
+        )
+        assert all(percent_up(bound) in sections["classes"] for bound in guarantee.class_upper.values())
+    assert percent_up(monitor.history[0]["error_bound/upper"]) in of_training.partition("an earlier checkpoint")[2]
+
+
+def test_every_monitor_reports_by_default():
+    monitors = [own for own in vars(lb).values() if isinstance(own, type) and issubclass(own, MeasuringCallback)]
+    assert {inspect.signature(monitor).parameters["report"].default for monitor in monitors} == {True}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from lightning_bounds.dashboard.guarantee import guarantee_of
 from lightning_bounds.dashboard.keys import HEADLINES, NEVER_BELOW, is_headline
 from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.dashboard.records import Record
@@ -57,13 +58,18 @@ class Bound:
 
 @dataclass(frozen=True)
 class Guarantee:
-    """A bound on the true error, with the bounds that come with it, its worst class, conditions and earlier values."""
+    """A bound on the true error, with the bounds that come with it, its worst class, and its earlier values.
+
+    The monitor has verified what is `checked`, and the user has to vouch for what is `assumed`.
+    """
 
     bound: Bound
     others: list[Number]
     worst_class: tuple[str, Number] | None
-    conditions: list[str]
     course: list[Record]
+    statement: str
+    checked: list[str]
+    assumed: list[str]
 
 
 def _numbers(view: View, keys: Iterable[str]) -> list[Number]:
@@ -87,16 +93,20 @@ def bounds(view: View) -> list[Bound]:
     return sorted((_bound(view, key) for key in keys if key in view.values), key=lambda bound: not bound.measured)
 
 
+def _guarantee(view: View, key: str) -> Guarantee:
+    own, by_class = View([view.source(key)]), view.by_class(_BY_CLASS[key])
+    name = max(by_class, key=by_class.__getitem__, default=None)
+    worst = None if name is None else (name, Number(f"{_BY_CLASS[key]}/{name}", by_class[name]))
+    statement, checked, assumed = "", [], [note.text for note in own.notes(NoteKind.CONDITION)]
+    if stated := guarantee_of({"stage": own.stage, **own.values}):
+        statement = stated.statement
+        checked, assumed = ([c.text for c in stated.conditions if c.is_checked == side] for side in (True, False))
+    others = _numbers(own, _GUARANTEES[key])
+    return Guarantee(_bound(view, key), others, worst, view.course(key), statement, checked, assumed)
+
+
 def guarantees(view: View) -> list[Guarantee]:
-    found = []
-    for key in filter(view.values.__contains__, _GUARANTEES):
-        own = View([view.source(key)])
-        by_class = view.by_class(_BY_CLASS[key])
-        name = max(by_class, key=by_class.__getitem__, default=None)
-        worst = None if name is None else (name, Number(f"{_BY_CLASS[key]}/{name}", by_class[name]))
-        conditions = [note.text for note in own.notes(NoteKind.CONDITION)]
-        found.append(Guarantee(_bound(view, key), _numbers(own, _GUARANTEES[key]), worst, conditions, view.course(key)))
-    return found
+    return [_guarantee(view, key) for key in _GUARANTEES if key in view.values]
 
 
 def headline_numbers(view: View) -> list[Number]:

@@ -16,6 +16,7 @@ _OF_CLASSES = (
     ("class_error_validation", "{held_out} error", "class_examples_validation"),
     ("class_error_train", "Training error", "class_examples_train"),
     ("class_gap_error", "Gap", ""),
+    ("error_bound_measured", "Error counted for the bound", "error_bound_examples"),
     ("error_bound_upper", "True error", ""),
     ("pac_bayes_error_upper", "True error, PAC-Bayes network", ""),
     ("certified_accuracy", "Certified accuracy", ""),
@@ -86,6 +87,9 @@ def _marks(view: View) -> dict[str, list[str]]:
 def tables(view: View) -> list[Table]:
     """The table of classes and that of groups, where there are any."""
     held_out = view.held_out.capitalize()
-    of_classes = [column_of(view, key, title.format(held_out=held_out), n) for key, title, n in _OF_CLASSES]
+    repeated = "error_bound_measured" if "class_error/worst" in view.values else None  # Nearly the held-out error.
+    of_classes = [
+        column_of(view, key, title.format(held_out=held_out), n) for key, title, n in _OF_CLASSES if key != repeated
+    ]
     of_groups = [column_of(view, *column) for column in _OF_GROUPS]
     return tables_of("Class", of_classes, _marks(view)) + tables_of("Group", of_groups, {})

@@ -13,9 +13,10 @@ SKIPPED = (NoteKind.SKIPPED, NoteKind.OUT_OF_MEMORY, NoteKind.INTERNAL_ERROR, No
 # Findings that put a measurement into words. The others say that something needs attention.
 _SUMMARIES = {
     **dict.fromkeys(("class_gap", "group_gap", "loss_gap", "robustness"), ("measurement",)),
-    **dict.fromkeys(("lipschitz_bound", "certified_accuracy"), ("bound", "measurement")),
-    **dict.fromkeys(("pac_bayes", "error_bound"), ("bound",)),
-    **dict.fromkeys(("signal", "precision"), ("diagnostic",)),
+    **dict.fromkeys(("lipschitz_bound", "certified_accuracy", "error_bound"), ("bound", "measurement")),
+    "pac_bayes": ("bound",),
+    "signal": ("measurement", "diagnostic"),
+    "precision": (),
 }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from lightning_bounds.dashboard.guarantee import NOTE_SUBJECTS
 from lightning_bounds.dashboard.keys import KINDS
 from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.dashboard.report.bounds import bounds, guarantees, headline_numbers
@@ -97,5 +98,5 @@ def render_page(run: RunResults) -> str:
         bounds=_section(views, bounds),
         numbers=_section(views, headline_numbers),
         skipped=_notes(views, *SKIPPED, NoteKind.OMISSION),
-        scope=_notes(views, NoteKind.SCOPE, NoteKind.COST),
+        scope=[each for each in _notes(views, NoteKind.SCOPE, NoteKind.COST) if each[0].subject not in NOTE_SUBJECTS],
     )
