@@ -151,3 +151,13 @@ def test_a_bound_of_older_weights_says_so_wherever_it_stands():
     assert "epoch 2, step 15" in sections["header"]
     assert all("epoch 1, step 10" in sections[name] for name in ("findings", "classes", "bounds", "details"))
     assert "≥ 50.0% epoch 1, step 10" in Page(render_comparison([run, replace(run, name="b")])).sections["numbers"]
+
+
+def test_further_held_out_loaders_get_columns_of_their_own():
+    values = {
+        "class_error_validation/0": 0.1,
+        "loader2_class_error_validation/0": 0.3,
+        "loader2_class_gap_error/0": 0.2,
+    }
+    classes = Page(render_page(run_of(Snapshot("fit", 0, 1, values)))).sections["classes"]
+    assert classes.endswith("Error, loader 2 measurement Gap, loader 2 measurement class 0 10.0% 30.0% +20.0%")

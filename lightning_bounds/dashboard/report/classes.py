@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from lightning_bounds.dashboard.findings import heading
+from lightning_bounds.dashboard.keys import for_loader, loader_of
 from lightning_bounds.dashboard.records import group_of
 from lightning_bounds.dashboard.report.numbers import Number
 from lightning_bounds.dashboard.report.views import View
@@ -91,5 +92,10 @@ def tables(view: View) -> list[Table]:
     of_classes = [
         column_of(view, key, title.format(held_out=held_out), n) for key, title, n in _OF_CLASSES if key != repeated
     ]
+    for loader in sorted(set(map(loader_of, view.values)) - {0}):
+        further = (("class_error_validation", "Error"), ("class_gap_error", "Gap"))
+        of_classes += (
+            column_of(view, for_loader(key, loader), f"{title}, loader {loader}", "") for key, title in further
+        )
     of_groups = [column_of(view, *column) for column in _OF_GROUPS]
     return tables_of("Class", of_classes, _marks(view)) + tables_of("Group", of_groups, {})
