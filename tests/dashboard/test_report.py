@@ -161,3 +161,9 @@ def test_further_held_out_loaders_get_columns_of_their_own():
     }
     classes = Page(render_page(run_of(Snapshot("fit", 0, 1, values)))).sections["classes"]
     assert classes.endswith("Error, loader 2 measurement Gap, loader 2 measurement class 0 10.0% 30.0% +20.0%")
+
+
+def test_findings_about_layers_are_marked_as_diagnostics():
+    found = [Finding("redundant_units", "Dead."), Finding("aligned_layers", "Alike.")]
+    text = Page(render_page(run_of(Snapshot("fit", 0, 1, {"cross_layer/alignment": 0.5}, found)))).sections["findings"]
+    assert text == "Findings Redundant units diagnostic Dead. Aligned layers diagnostic Alike."

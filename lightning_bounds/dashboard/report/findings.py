@@ -16,8 +16,11 @@ _SUMMARIES = {
     **dict.fromkeys(("lipschitz_bound", "certified_accuracy", "error_bound"), ("bound", "measurement")),
     "pac_bayes": ("bound",),
     "signal": ("measurement", "diagnostic"),
-    "precision": (),
+    "aligned_layers": ("diagnostic",),
+    **dict.fromkeys(("precision", "not_looked_at"), ()),
 }
+# The kinds of the numbers in a finding's text, where they are not just measurements.
+_KINDS = {**_SUMMARIES, "redundant_units": ("diagnostic",), "reservation": ()}
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,7 @@ class Card:
 
 def _card(view: View, finding: Finding, pictures: list[Thumbnail], when: str) -> Card:
     classes = listed([view.class_name(label) for label in finding.classes], 3)
-    kinds = _SUMMARIES.get(finding.kind, () if finding.kind == "reservation" else ("measurement",))
-    return Card(finding, heading(finding), classes, kinds, pictures, when)
+    return Card(finding, heading(finding), classes, _KINDS.get(finding.kind, ("measurement",)), pictures, when)
 
 
 def cards(view: View) -> list[Card]:
