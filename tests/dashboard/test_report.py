@@ -8,6 +8,7 @@ import pytest
 
 from lightning_bounds import Finding
 from lightning_bounds.dashboard.keys import KEYS, is_lower_bound
+from lightning_bounds.dashboard.report.charts import chart
 from lightning_bounds.dashboard.report.comparison import render_comparison
 from lightning_bounds.dashboard.report.data import HeldOutLosses, MonitorResults, RunResults, Snapshot
 from lightning_bounds.dashboard.report.numbers import Number
@@ -81,8 +82,8 @@ def test_numbers_are_written_in_their_own_unit(key, value, text):
 @pytest.mark.parametrize("value", [0.5, 0.0, math.inf, -math.inf, math.nan])
 def test_every_headline_key_is_shown_with_its_kind(value):
     values = {key.name: value for key in KEYS if key.is_headline}
-    records = [{"stage": "fit", "epoch": step, "step": step, **values} for step in range(700)]
-    run = RunResults("run", [MonitorResults("BoundsMonitor", "", records, [Snapshot("fit", 699, 699, values)])])
+    records = [{"stage": "fit", "epoch": step, "step": step, **values} for step in (1, 2, 3)]
+    run = RunResults("run", [MonitorResults("BoundsMonitor", "", records, [Snapshot("fit", 3, 3, values)])])
     details = Page(render_page(run)).sections["details"]
     for key in (key for key in KEYS if key.is_headline):
         number = Number(key.name, value)
@@ -167,3 +168,9 @@ def test_findings_about_layers_are_marked_as_diagnostics():
     found = [Finding("redundant_units", "Dead."), Finding("aligned_layers", "Alike.")]
     text = Page(render_page(run_of(Snapshot("fit", 0, 1, {"cross_layer/alignment": 0.5}, found)))).sections["findings"]
     assert text == "Findings Redundant units diagnostic Dead. Aligned layers diagnostic Alike."
+
+
+def test_a_long_course_is_thinned_but_keeps_both_ends():
+    [line] = chart([{"step": step, "signal/chi": float(step)} for step in range(1001)], ["signal/chi"]).lines
+    points = line.points.split()
+    assert (points[0], points[-1], len(points) <= 301) == ("0.0,100.0", "100.0,0.0", True)

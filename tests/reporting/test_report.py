@@ -195,6 +195,7 @@ def test_a_history_that_cannot_be_read_is_moved_aside():
     assert stages(stored().monitors[0]) == ["validate"]
 
 
+@pytest.mark.slow
 def test_the_table_has_every_class_although_the_history_does_not():
     train, val = blobs(600, 1, 120), blobs(900, 2, 120)
     monitors = lb.BoundsMonitor(certified_radius=0.01), lb.PacBayesMonitor(scales=0.01, fractions=1.0)
