@@ -22,6 +22,7 @@ RNN_WEIGHTS = "_flat_weights"
 Convolution = nn.modules.conv._ConvNd
 # BatchNorm, SyncBatchNorm and InstanceNorm, which may keep running statistics.
 Norm = nn.modules.batchnorm._NormBase
+# Even with gradients off, passing through autograd takes a sixth of the time of an operator on a small tensor.
 below_autograd = torch._C._AutoDispatchBelowAutograd
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 

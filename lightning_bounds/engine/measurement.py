@@ -18,6 +18,7 @@ from lightning_bounds.discovery.call import ModelCall
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.failures import attempt, first_error, result_of
 from lightning_bounds.engine.held_out import HeldOutBatch
+from lightning_bounds.engine.kept import KeptCapture
 from lightning_bounds.engine.modes import StepConditions, module_that_differs
 from lightning_bounds.engine.parts import with_boundable_part
 from lightning_bounds.engine.quantity import Quantity, Reading
@@ -29,7 +30,6 @@ from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.chunks import chunk_size, traced_in_chunks
 from lightning_bounds.graph.inputs import Arguments, example_count
-from lightning_bounds.graph.reuse import KeptDerivations
 from lightning_bounds.isolation.precision import has_coarse_kernels
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.sampling.loaders import batch_size_of, is_indexable
@@ -49,7 +49,7 @@ _FOR_FLOAT32 = (
 class Measurement:
     """Drives the quantities, and is what they measure on. An error stays with the quantity and loader that it hit.
 
-    One fresh capture serves all quantities. What is in `kept` is used only if that capture equals the one it came from.
+    One capture serves all quantities. It is the one in `kept` only if the model is shown to compute that still.
     """
 
     quantities: Sequence[Quantity]
@@ -59,12 +59,13 @@ class Measurement:
     ranks: Ranks
     validates: bool
     conditions: StepConditions  # Of the last held-out pass, which may still be running.
-    kept: KeptDerivations
+    kept: KeptCapture
     ends_epoch: bool = False
     ends_training: bool = False  # The Trainer has then already counted the last epoch as done.
     # Stand in for the model's own, by module and name, where the first step ran before they could be measured.
     initial_weights: InitialWeights | None = None
     notes: list[Note] = field(default_factory=list)  # Those that belong to no single quantity.
+    outputs_at_points: Tensor | None = None  # Left here by the search for slopes, which saves others a pass.
     _while_starting: ExitStack | None = None  # Until `start` returns, no step of the user's can change a weight.
     _chunks: dict[int, list[Graph]] = field(default_factory=dict)
     _other_modes: dict[int, str | None] = field(default_factory=dict)  # By the number of modules in training mode.
@@ -87,12 +88,12 @@ class Measurement:
     def graph(self) -> Graph:
         """The graph of one example."""
         with self.trainer.precision_plugin.forward_context():
-            return self.call.network.capture(self.call.example)
+            return self.kept.capture(self.call.network, self.call.example)
 
     @cached_property
     def paths(self) -> CapturedPaths:
         with self.trainer.precision_plugin.forward_context():
-            paths = CapturedPaths(self.call.network, self.graph, to_logits=True)
+            paths = self.kept.paths(self.call.network, self.graph)
         if self._while_starting is not None:
             self._while_starting.enter_context(paths.fixed_weights())
         return paths
@@ -111,8 +112,7 @@ class Measurement:
 
     @cached_property
     def points(self) -> ProbePoints:
-        with self.evaluating():
-            return self.splits.points(self.call)
+        return self.splits.points(self.call)
 
     @property
     def points_graph(self) -> Graph:
@@ -125,9 +125,7 @@ class Measurement:
         batch_size = min([example_count(self.call.example), *map(batch_size_of, filter(is_indexable, loaders))])
         single, count = self.shapes.of_points, example_count(self.points.inputs)
         size = chunk_size(single.graph, count, batch_size, with_gradients=with_gradients)
-        if single.discrepancies:
-            return self._points_in_chunks_of(size, self._trace)
-        return self._points_in_chunks_of(size, partial(self.kept.trace, single.graph, trace=self._trace))
+        return self._points_in_chunks_of(size, partial(self.kept.trace, single, trace=self._trace))
 
     def _trace(self, inputs: Arguments) -> Graph:
         with self.trainer.precision_plugin.forward_context():

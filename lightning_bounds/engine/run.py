@@ -18,6 +18,7 @@ from lightning_bounds.engine.discovery import Discovery
 from lightning_bounds.engine.failures import Phase, attempt, ends_run, explained, is_verdict, kept
 from lightning_bounds.engine.galleries import galleries, images_in
 from lightning_bounds.engine.held_out import HeldOutPass
+from lightning_bounds.engine.kept import KeptCapture
 from lightning_bounds.engine.key_readers import offer, require_fresh_keys, require_promised_keys
 from lightning_bounds.engine.measurement import InitialWeights, Measurement, Subject
 from lightning_bounds.engine.options import Options
@@ -29,7 +30,6 @@ from lightning_bounds.engine.splits import Splits
 from lightning_bounds.engine.steps import without_logging
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError
 from lightning_bounds.graph.inputs import host_copy
-from lightning_bounds.graph.reuse import KeptDerivations
 from lightning_bounds.isolation.data import noting_fallbacks
 from lightning_bounds.reporting.reporter import Reporter
 
@@ -49,7 +49,7 @@ class MonitorRun:
         self._idle = [quantity for quantity in quantities if quantity not in self._quantities]
         self._ranks = Ranks(trainer)
         self._discovery = Discovery(trainer, options, finds_loss=any(q.uses_loss for q in self._quantities))
-        self._kept = KeptDerivations()
+        self._kept = KeptCapture()
         self._held_out = HeldOutPass(trainer, self._discovery)
         self.budget = TimeBudget(options.time_budget)
         self._validates = True

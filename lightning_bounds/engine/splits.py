@@ -211,14 +211,13 @@ class Splits:
 
     def points(self, call: ModelCall) -> ProbePoints:
         """From a uniform sample of the training data or, where that cannot be fed, from the observed step's inputs."""
-        points = ProbePoints()
-        if call.inputs is not None:
-            with suppress(CannotMeasureError):
-                probe = self._uniform(call)
-                if probe.points is None or probe.points[0] is not call or not call.has_fixed_inputs:
-                    probe.visit(lambda batch: points.include(call.inputs_of(batch)))
-                    probe.points = call, points
-                points = probe.points[1]
+        self._forget_if_reloaded()
+        known = self._probes["uniform"].points if "uniform" in self._probes else None
+        points = known[1] if known and known[0] is call and call.has_fixed_inputs else ProbePoints()
+        if points.inputs is None and call.inputs is not None:
+            with evaluating(self._trainer), suppress(CannotMeasureError):
+                (probe := self._uniform(call)).visit(lambda batch: points.include(call.inputs_of(batch)))
+                probe.points = call, points
         if points.inputs is None:
             points.include(call.example)
         return points

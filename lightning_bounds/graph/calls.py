@@ -1,5 +1,6 @@
 """A log of the torch functions that a forward pass calls, which is far cheaper to make than a graph."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,12 @@ class CallLog(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Call] = []
+
+    def enter(self, tensors: Iterable[Any]) -> None:
+        """Called before the pass, with tensors that it may read."""
+
+    def leave(self, outputs: list[Tensor]) -> None:
+        """Called after the pass, with its results."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

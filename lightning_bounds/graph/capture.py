@@ -1,9 +1,11 @@
 """A model's captured graph, and how it is made."""
 
+import copy
+import heapq
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +18,10 @@ from lightning_bounds.graph.closeness import agree
 from lightning_bounds.graph.indices import IndexOutOfRangeError
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, take_examples, tensors_in
 from lightning_bounds.graph.masked_means import MaskedMean, find_masked_means
-from lightning_bounds.graph.nodes import Evaluation, Kind, ModuleTensor, Node, ancestors, evaluate
+from lightning_bounds.graph.nodes import Evaluation, Kind, ModuleTensor, Node, RunNode, ancestors, evaluate
 from lightning_bounds.graph.operators import CASTS, RESHAPES, is_move
 from lightning_bounds.graph.replay import Replay
+from lightning_bounds.graph.rows import keeps_rows_apart
 from lightning_bounds.graph.stand_ins import StandIns
 from lightning_bounds.graph.tracer import Tracer
 from lightning_bounds.isolation.devices import has_float64
@@ -35,7 +38,8 @@ class Graph:
     `branches` and `escapes` list where Python read values that depend on the input, and `assumptions` what it read of
     the weights. `batch` is what the caller gave, of which `example` may hold only the first example.
     `needs_whole_batch` says why it holds them all, if a single one was asked for. `calls` are the torch functions that
-    the model called, or None if some operators ran without one.
+    the model called, or None if some operators ran without one. `stores_values` says that it took values out of torch,
+    and was not seen to look at them.
     """
 
     inputs: tuple[Node, ...]
@@ -49,6 +53,9 @@ class Graph:
     batch: Arguments
     needs_whole_batch: str | None = None
     dropped_activation: str | None = None
+    stores_values: bool = False
+    # By the nodes that are asked for and those that are given.
+    _evaluations: dict[tuple[tuple[Node, ...], ...], Evaluation] = field(default_factory=dict, compare=False)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -90,12 +97,32 @@ class Graph:
     @property
     def device(self) -> torch.device:
         """Where the model computes: the device of its largest weight or input."""
-        tensors = [*(node.function() for node in self.stored.values()), *tensors_in(self.example)]
+        tensors = [*(node.function() for node in self._largest_stored), *tensors_in(self.example)]
         return max(tensors, key=Tensor.numel).device
 
-    @property
+    @cached_property
+    def _largest_stored(self) -> list[Node]:
+        return heapq.nlargest(1, self.stored.values(), key=lambda node: node.shape.numel())
+
+    @cached_property
     def has_recurrence(self) -> bool:
         return any(node.name in _RECURRENT for node in self.nodes)
+
+    @cached_property
+    def depends_on_values(self) -> bool:
+        """Whether other values of the inputs, the weights or a literal tensor might have given another graph."""
+        has_literals = any(node.name in ("literal", "overlay") for node in self.nodes)
+        return bool(has_literals or self.branches or self.escapes or self.assumptions or self.stores_values)
+
+    @cached_property
+    def keeps_rows_apart(self) -> bool:
+        return keeps_rows_apart(self.order)
+
+    def on(self, inputs: Arguments) -> "Graph":
+        """The same graph for other inputs of the same shapes."""
+        other = copy.copy(self)  # Unlike `replace`, this keeps what is cached.
+        vars(other).update(example=inputs, batch=inputs)
+        return other
 
     def given(self, inputs: Arguments | None = None) -> dict[Node, Any]:
         return dict(zip(self.inputs, tensors_in(inputs or self.example), strict=True))
@@ -116,6 +143,12 @@ class Graph:
         name = node.name.removeprefix("aten.").removesuffix("_forward")
         return replace(self, outputs=(node.args[0],), dropped_activation=name)
 
+    def run(self, given: dict[Node, Any], outputs: Sequence[Node] | None = None, run: RunNode = Node.run) -> list[Any]:
+        """`evaluate`, which works out its order only once."""
+        if (ends := (tuple(outputs or self.outputs), tuple(given))) not in self._evaluations:
+            self._evaluations[ends] = Evaluation(*ends)
+        return self._evaluations[ends].run(given, run)
+
     def run_as(
         self,
         dtype: torch.dtype,
@@ -128,15 +161,8 @@ class Graph:
         A device without float64 leaves that type to the host, where the results then are.
         """
         replay = Replay(dtype, dtype == torch.float64 and not has_float64(self.device), replaced or {})
-        if (ends := (tuple(outputs or self.outputs), tuple(given))) not in self._evaluations:
-            self._evaluations[ends] = Evaluation(*ends)
         with full_precision():
-            return [replay.cast(value) for value in self._evaluations[ends].run(given, replay.run)]
-
-    @cached_property
-    def _evaluations(self) -> dict[tuple[tuple[Node, ...], ...], Evaluation]:
-        """By the nodes that are asked for and those that are given."""
-        return {}
+            return [replay.cast(value) for value in self.run(given, outputs, replay.run)]
 
 
 def _takes_all(node: Node) -> bool:
@@ -184,17 +210,18 @@ class Network:
         with untouched(self.root), full_precision():
             yield
 
-    def run(self, inputs: Arguments) -> tuple[list[Tensor], list[Call]]:
-        """The floating-point outputs, and the torch functions that were called. Use it within `isolated()`."""
-        scratch = cloned(inputs)
-        with CallLog() as log:
+    def run(self, inputs: Arguments, log: CallLog) -> list[Tensor]:
+        """The floating-point outputs. `log` sees the torch functions that are called. Use it within `isolated()`."""
+        log.enter(tensors_in(scratch := cloned(inputs)))
+        with log:
             result = self._call(scratch)
-        return [tensor.clone() for tensor in _floats_in(result)], log.calls
+        log.leave(outputs := _floats_in(result))
+        return [tensor.clone() for tensor in outputs]
 
     def outputs(self, inputs: Arguments) -> list[Tensor]:
         """The floating-point outputs of one isolated run."""
         with self.isolated():
-            return self.run(inputs)[0]
+            return self.run(inputs, CallLog())
 
     def _call(self, inputs: Arguments) -> Any:
         with users_code(f"On inputs of shapes {[tuple(tensor.shape) for tensor in tensors_in(inputs)]}, the model"):
@@ -237,7 +264,7 @@ class Network:
             )
         graph = replace(self._smallest_trace(batch), batch=map_leaves(Tensor.detach, batch))
         if (graph.branches or graph.escapes) and self._only_stores_what_it_reads(graph):
-            return replace(graph, branches=(), escapes=())
+            return replace(graph, branches=(), escapes=(), stores_values=True)
         return graph
 
     def _smallest_trace(self, batch: Arguments) -> Graph:

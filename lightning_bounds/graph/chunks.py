@@ -1,7 +1,6 @@
 """Splits a batch so that passes over it in float64 need no more of an accelerator's memory than training does."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.inputs import Arguments, example_count, take_examples
@@ -53,4 +52,4 @@ def traced_in_chunks(trace: Callable[[Arguments], Graph], inputs: Arguments, siz
     first = trace(chunks[0])
     graphs = [first, *(trace(chunk) if first.branches else first for chunk in chunks[1:])]
     # A trace copies its inputs, and these need no copy.
-    return [replace(graph, example=chunk, batch=chunk) for graph, chunk in zip(graphs, chunks, strict=True)]
+    return [graph.on(chunk) for graph, chunk in zip(graphs, chunks, strict=True)]

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.errors import UnsupportedOperation, UserCodeError, users_code
-from lightning_bounds.graph.calls import Call
+from lightning_bounds.graph.calls import Call, CallLog
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.closeness import agree, differs
+from lightning_bounds.graph.flow import Flow, FlowLog
 from lightning_bounds.graph.inputs import (
     Arguments,
     by_example,
@@ -19,8 +20,7 @@ from lightning_bounds.graph.inputs import (
     take_examples,
     tensors_in,
 )
-from lightning_bounds.graph.nodes import evaluate, root_label, unbound
-from lightning_bounds.graph.rows import keeps_rows_apart
+from lightning_bounds.graph.nodes import ModuleTensor, root_label, unbound
 
 _NOT_REPRODUCED = "its recorded operations do not reproduce its output: it is random, or calls code outside torch"
 _NEEDS_WHOLE_BATCH = (
@@ -32,6 +32,11 @@ _DEPENDS_ON_BATCH = "an example's output depends on the rest of its batch"
 
 def discrepancies(network: Network, graph: Graph) -> list[UnsupportedOperation]:
     """Why the model is not one fixed function of each example, made of the graph's operations; empty if it is."""
+    return checked(network, graph)[0]
+
+
+def checked(network: Network, graph: Graph) -> tuple[list[UnsupportedOperation], Flow | None]:
+    """The `discrepancies`, and the result of `flow_if_unchanged`."""
     found = list(graph.escapes)
     for node in graph.nodes:
         if node.is_random:
@@ -39,12 +44,22 @@ def discrepancies(network: Network, graph: Graph) -> list[UnsupportedOperation]:
         elif node.function is unbound and node not in graph.inputs:
             found.append(UnsupportedOperation(node.name, node.module, "it overwrites an argument without returning it"))
     if found:
-        return found
+        return found, None
     if graph.needs_whole_batch:
         reason: str | None = f"{_NEEDS_WHOLE_BATCH}. {graph.needs_whole_batch}"
+    elif (flow := (checks := _Checks(network, graph)).flow_if_quickly_passed()) is not None:
+        return [], flow
     else:
-        reason = _Checks(network, graph).failure()
-    return [UnsupportedOperation("forward", root_label(network.root), reason)] if reason else []
+        reason = checks.failure()
+    return [UnsupportedOperation("forward", root_label(network.root), reason)] if reason else [], None
+
+
+def flow_if_unchanged(network: Network, graph: Graph) -> Flow | None:
+    """What the model asks of torch on a pair of examples, if a quick check shows that it computes the graph.
+
+    While this stays equal to what it was just after the capture, a fresh capture would give the same graph.
+    """
+    return _Checks(network, graph).flow_if_quickly_passed()
 
 
 class _Checks:
@@ -62,36 +77,45 @@ class _Checks:
         are_cut = (holds_examples(tensor, example_count(example)) for tensor in tensors_in(example))
         return map_leaves(lambda x: torch.stack([x[row] for row in rows]) if next(are_cut) else x, self._three)  # type: ignore[no-any-return]
 
+    def flow_if_quickly_passed(self) -> Flow | None:
+        """A quick check can pass a model. Only the slow one can fail it."""
+        graph, log = self._graph, FlowLog()
+        if graph.calls is None or graph.branches:
+            return None
+        passes = self._passes_row_by_row if graph.keeps_rows_apart else self._passes_back_to_back
+        readers = [node.function for node in graph.order if isinstance(node.function, ModuleTensor)]
+        with suppress(UserCodeError), self._network.isolated():
+            with users_code("Reading a weight"):
+                log.enter([getattr(reader.owner, reader.attribute, None) for reader in readers])
+            if passes(graph.calls, log):
+                return log.flow
+        return None
+
     def failure(self) -> str | None:
-        """The reason for refusing the model, or None. A quick check can pass it; only the slow one fails it."""
-        if (calls := self._graph.calls) is not None and not self._graph.branches:
-            passes = self._passes_row_by_row if keeps_rows_apart(self._graph.order) else self._passes_back_to_back
-            with suppress(UserCodeError), self._network.isolated():
-                if passes(calls):
-                    return None
+        """The reason for refusing the model, or None."""
         try:
             return self._failure_in_isolated_runs()
         except UserCodeError as error:
             return f"it could not be checked on other values and batch sizes. {error}"
 
     def _replay(self) -> list[Tensor]:
-        return evaluate(self._graph.outputs, self._graph.given(self._like_example))
+        return self._graph.run(self._graph.given(self._like_example))
 
-    def _passes_row_by_row(self, recorded: list[Call]) -> bool:
+    def _passes_row_by_row(self, recorded: list[Call], log: CallLog) -> bool:
         """One run suffices if the graph cannot mix examples, and the model makes the same calls on a pair of them."""
-        outputs, calls = self._network.run(self._pair)
-        if len(calls) != len(recorded) or not all(map(_is_doubled, recorded, calls)):
+        outputs = self._network.run(self._pair, log)
+        if len(log.calls) != len(recorded) or not all(map(_is_doubled, recorded, log.calls)):
             return False
         with users_code("The replay"):  # The run may have changed the state that it reads.
             return _all_agree([output[:1] for output in outputs], self._replay())
 
-    def _passes_back_to_back(self, recorded: list[Call]) -> bool:
+    def _passes_back_to_back(self, recorded: list[Call], log: CallLog) -> bool:
         """Three runs on pairs, without restoring the model in between. They count if each makes the recorded calls."""
-        functions, are_alike = [call.function for call in recorded], []
+        functions, are_alike = [call.function for call in recorded], list[bool]()
 
         def run(inputs: Arguments) -> list[Tensor]:
-            outputs, calls = self._network.run(inputs)
-            are_alike.append([call.function for call in calls] == functions)
+            outputs = self._network.run(inputs, own := CallLog() if are_alike else log)
+            are_alike.append([call.function for call in own.calls] == functions)
             return outputs
 
         if (on_pair := self._outputs_if_rows_are_apart(run)) is None or not all(are_alike):

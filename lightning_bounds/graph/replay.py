@@ -17,7 +17,7 @@ from lightning_bounds.isolation.model import storage_address
 ValueOf = Callable[[Node], Any]
 
 
-def _as_constant(tensor: Tensor) -> Tensor:
+def as_constant(tensor: Tensor) -> Tensor:
     """The tensor in a form that autograd can save, and does not differentiate."""
     if tensor.is_inference():
         return tensor.clone()
@@ -44,7 +44,7 @@ class Replay:
     def run(self, node: Node, value_of: ValueOf) -> Any:
         if node.kind is Kind.CONSTANT:
             value = self.replaced[node] if node in self.replaced else node.run(value_of)
-            return map_leaves(_as_constant, value)
+            return map_leaves(as_constant, value)
         if node.name == "aten.detach" or (node.name in CASTS and node.is_float and node.args[0].is_float):
             return value_of(node.args[0])
         if self.on_host and "device" in node.kwargs:
@@ -53,13 +53,7 @@ class Replay:
             weight = value_of(layer.weight)
             if weight.dtype != self.dtype and not is_host(weight.device):
                 return self._in_blocks(layer, weight, value_of)
-        return self._cast_and_run(node, value_of, {})
-
-    def _cast_and_run(self, node: Node, value_of: ValueOf, given: Mapping[Node, Tensor]) -> Any:
-        result = node.run(
-            lambda operand: map_leaves(self.cast, given[operand] if operand in given else value_of(operand))
-        )
-        return map_leaves(self.cast, result)
+        return map_leaves(self.cast, node.run(lambda operand: map_leaves(self.cast, value_of(operand))))
 
     def _in_blocks(self, layer: Layer, weight: Tensor, value_of: ValueOf) -> Any:
         """The layer on a few output units at a time, so that no whole copy of its weight is made."""
@@ -88,4 +82,5 @@ class Replay:
             return packed if isinstance(packed, Tensor) else self.cast(weight).as_strided(*packed)
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-            return self._cast_and_run(layer.node, value_of, {**given, layer.weight: widened})
+            values = {**given, layer.weight: widened}
+            return self.cast(layer.node.run(lambda node: self.cast(values[node] if node in values else value_of(node))))

@@ -12,7 +12,7 @@ from torch import Tensor
 from lightning_bounds.arguments import checked_number, plain
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError, UnsupportedOperation
 from lightning_bounds.graph.capture import Graph, Network
-from lightning_bounds.graph.fidelity import discrepancies
+from lightning_bounds.graph.fidelity import checked
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.nodes import module_paths, root_label
 from lightning_bounds.graph.outline import outline_digest
@@ -21,7 +21,7 @@ from lightning_bounds.isolation.model import full_precision
 from lightning_bounds.paths.domains.base import Reader
 from lightning_bounds.paths.domains.norm import PathSums, finite, log_path_sums
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities, Sensitivities
-from lightning_bounds.paths.numbers.logarithms import LogNumbers, in_logarithms, log_sum
+from lightning_bounds.paths.numbers.logarithms import in_logarithms, log_sum
 from lightning_bounds.paths.shortening import shortened
 from lightning_bounds.program.interpreter import Domain, Program, StepCallback
 from lightning_bounds.program.lowering import lower
@@ -40,7 +40,7 @@ class CapturedPaths:
     """A model's program, and the path sums on it. They follow the current weights, but not changes of structure."""
 
     def __init__(self, network: Network, graph: Graph, *, to_logits: bool = False) -> None:
-        self.discrepancies = discrepancies(network, graph)
+        self.discrepancies, self.flow = checked(network, graph)
         self.graph = graph.without_final_activation() if to_logits else graph
         self.modules = {path or root_label(module): module for module, path in module_paths(network.root).items()}
         self.program = lower(self.graph)
@@ -131,13 +131,7 @@ class CapturedPaths:
         """For each output entry, the logarithm of its own path-norm to the power q. Call within `computing()`."""
         q = checked_number("q", q, above=0)
         self.require(PathSums)
-
-        def in_one_pass(numbers: LogNumbers) -> Tensor:
-            return torch.cat([output.flatten() for output in self.shortened.run(PathSums(numbers, magnitudes))])
-
         with self.naming_bad_weights():
-            if not (is_host(self.device) or torch.is_grad_enabled()):
-                return finite(in_logarithms(self.device, in_one_pass, float(q)))
             return log_path_sums(self.shortened, q, self.device, dtype or self.dtype, magnitudes)
 
     def log10_norm(self, q: float, *, r: float | None = None) -> float:

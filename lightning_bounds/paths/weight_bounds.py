@@ -22,7 +22,8 @@ from lightning_bounds.paths.captured import LN_10, CapturedPaths, rounded_up
 from lightning_bounds.paths.domains.base import Reader
 from lightning_bounds.paths.domains.difference import Differences
 from lightning_bounds.paths.domains.norm import PathSums
-from lightning_bounds.paths.numbers.logarithms import in_logarithms
+from lightning_bounds.paths.numbers.logarithms import LogNumbers
+from lightning_bounds.paths.numbers.plain import PlainNumbers, in_float64
 from lightning_bounds.paths.path_graph import PathGraph
 from lightning_bounds.program.interpreter import Program
 from lightning_bounds.program.steps import Linear, Step
@@ -37,10 +38,12 @@ def log10_distance(paths: CapturedPaths, other: Reader, program: Program | None 
     def own(step: Step) -> list[Any]:
         return step.read_constants({})
 
+    def log_excesses(numbers: LogNumbers | PlainNumbers) -> Tensor:
+        outputs = program.run(Differences(numbers, own, other))
+        return numbers.logs(torch.cat([excess.flatten() for output in outputs for excess in output[1:]]))
+
     with paths.computing():
-        outputs = in_logarithms(paths.device, lambda numbers: program.run(Differences(numbers, own, other)))
-        excesses = torch.cat([excess.flatten() for output in outputs for excess in output[1:]])
-        return rounded_up(paths.per_example(excesses)).item() / LN_10
+        return rounded_up(paths.per_example(in_float64(paths.device, log_excesses))).item() / LN_10
 
 
 def log10_distance_to(paths: CapturedPaths, replaced: Mapping[Node, Tensor]) -> float:

@@ -61,7 +61,7 @@ class Correlation(Quantity):
         return tuple(key for key in self.keys if has_pair or key.startswith("within_layer"))
 
     def measure(self, measurement: Measurement) -> Reading:
-        whole, pairs = None, measurement.kept.pairs(measurement.graph)
+        whole, pairs = None, measurement.kept.derived(find_pairs, measurement.graph)
         if measurement.ranks.is_sharded:
             graph = measurement.graph
             vectors = (node for own in hidden_units(graph, pairs).values() for node in own.vectors.values())

@@ -21,7 +21,8 @@ from lightning_bounds.paths.domains.norm import PathSums
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities
 from lightning_bounds.paths.weight_bounds import log10_distance_to, log10_input_factor
 from lightning_bounds.quantities.weight_copies import OnDevice, kept, on_host
-from lightning_bounds.robustness.output_change import log10_output_change
+from lightning_bounds.robustness.output_change import log10_largest_change, log10_output_change
+from lightning_bounds.sampling.points import ProbePoints
 
 _CHANGED = (
     "The outputs' movement is left out wherever more than the weights has changed since the last measurement: a Python "
@@ -90,15 +91,17 @@ class Movement(Quantity):
     def __init__(self) -> None:
         self.state = _LastMeasurement()
         self._copy: dict[str, Tensor] = {}
+        self._copied_with: _LastMeasurement | None = None  # The state that describes `_copy`, unless it was restored.
+        self._outputs: tuple[ProbePoints, Tensor] | None = None  # Those of the weights in `_copy`.
         self._owner: weakref.ref[nn.Module] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_copy": {}, "_owner": None}
+        return {**vars(self), "_copy": {}, "_outputs": None, "_owner": None}
 
     def prepare(self, model: nn.Module) -> None:
         if self._owner is not None and self._owner() is model:
             return
-        self._copy, self._owner = {}, weakref.ref(model)
+        self._copy, self._copied_with, self._outputs, self._owner = {}, None, None, weakref.ref(model)
         if self.state.fingerprint is not None:
             # A resumed run starts from the checkpoint's weights, which are often those of the last measurement.
             held = (found for module, path in module_paths(model).items() for found in stored_tensors(module, path))
@@ -123,9 +126,11 @@ class Movement(Quantity):
             return self._compare(measurement, now, values, keys) if self._holds_last_weights(now) else Reading()
         finally:
             self._copy, self.state = {}, _LastMeasurement()  # Freed first, so that a CPU never holds two copies.
+            outputs = measurement.outputs_at_points
+            self._outputs = None if outputs is None else (measurement.points, outputs)
             self._copy = kept(values, now)
             outlines = [paths.digest for paths in captures]
-            self.state = _LastMeasurement(_fingerprint(list(self._copy.values())), outlines)
+            self.state = self._copied_with = _LastMeasurement(_fingerprint(list(self._copy.values())), outlines)
 
     def _captures(self, measurement: Measurement) -> list[CapturedPaths]:
         shapes = measurement.shapes
@@ -141,8 +146,17 @@ class Movement(Quantity):
     def _holds_last_weights(self, now: dict[str, Tensor]) -> bool:
         if not now or any(name not in self._copy or self._copy[name].shape != now[name].shape for name in now):
             return False
-        found = _fingerprint([self._copy[name] for name in now])
+        is_own = self._copied_with is self.state and now.keys() == self._copy.keys()
+        found = (self.state.fingerprint or 0.0) if is_own else _fingerprint([self._copy[name] for name in now])
         return math.isfinite(found) and math.isclose(found, self.state.fingerprint or 0.0, rel_tol=1e-12)
+
+    def _measured(self, measurement: Measurement, changed: dict[str, Tensor]) -> float:
+        if not changed:
+            return -math.inf
+        if self._outputs and self._outputs[0] is measurement.points and measurement.outputs_at_points is not None:
+            return log10_largest_change([(self._outputs[1], measurement.outputs_at_points)])
+        chunks = measurement.points_in_chunks(with_gradients=False)
+        return log10_output_change(chunks, measurement.shapes.of_points.graph, partial(OnDevice, copies=changed))
 
     def _compare(
         self, measurement: Measurement, now: dict[str, Tensor], values: dict[str, Tensor], keys: tuple[str, ...]
@@ -157,9 +171,7 @@ class Movement(Quantity):
             return reading
         # What has not changed, such as a frozen backbone, need not go back to the device.
         changed = {name: self._copy[name] for name in now if not _is_same(self._copy[name], values[name])}
-        chunks = measurement.points_in_chunks(with_gradients=False)
-        measured = log10_output_change(chunks, shapes.of_points.graph, partial(OnDevice, copies=changed))
-        reading.values = {"output_change/log10_measured": measured, **reading.values}
+        reading.values = {"output_change/log10_measured": self._measured(measurement, changed), **reading.values}
         if keys != self.keys or shapes.are_too_many:
             cause = (
                 "the data have too many shapes"

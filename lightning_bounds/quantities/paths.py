@@ -141,7 +141,8 @@ class MeasuredSlope(Quantity):
     def measure(self, measurement: Measurement) -> Reading:
         self.check(measurement)
         chunks = measurement.points_in_chunks(with_gradients=True)
-        return Reading(dict(zip(self.keys, steepest_slopes(chunks, measurement.shapes.of_points.graph), strict=True)))
+        *slopes, measurement.outputs_at_points = steepest_slopes(chunks, measurement.shapes.of_points.graph)
+        return Reading(dict(zip(self.keys, slopes, strict=True)))
 
 
 def path_quantities(track_weights: bool, allowed: CertifiedThreat, class_names: Iterable[str] | None) -> list[Quantity]:

@@ -1,7 +1,7 @@
 """The measured change of the outputs when the weights change, to compare with the bounds on that change."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -19,8 +19,13 @@ def log10_output_change(
 
     `replaced` gives the other constants for the graph of each chunk of examples.
     """
-    largest = float(torch.stack([_largest_change(points, single, replaced(points)) for points in chunks]).max())
-    return math.log10(largest) if largest else -math.inf
+
+    def rows(points: Graph, constants: Mapping[Node, Tensor]) -> Tensor:
+        with torch.no_grad():  # In float32, rounding would pass for movement between nearby weights.
+            outputs = points.run_as(widest_float(points.device), points.given(), replaced=constants)
+        return output_rows(outputs, points, single)
+
+    return log10_largest_change((rows(points, replaced(points)), rows(points, {})) for points in chunks)
 
 
 def beyond_rounding(before: Tensor, after: Tensor) -> Tensor:
@@ -28,14 +33,13 @@ def beyond_rounding(before: Tensor, after: Tensor) -> Tensor:
     return ((before - after).abs() - 64 * torch.finfo(before.dtype).eps * before.abs()).clamp(min=0)
 
 
-def _largest_change(points: Graph, single: Graph, replaced: Mapping[Node, Tensor]) -> Tensor:
-    count = example_count(points.example)
-    dtype = widest_float(points.device)  # In float32, rounding would pass for movement between nearby weights.
-    with torch.no_grad():
-        after = points.run_as(dtype, points.given())
-        before = points.run_as(dtype, points.given(), replaced=replaced)
-    changes = [
-        by_example(beyond_rounding(a, b), node.shape, count).sum(1)
-        for a, b, node in zip(before, after, single.outputs, strict=True)
-    ]
-    return torch.stack(changes).sum(0).max()
+def output_rows(outputs: Sequence[Tensor], points: Graph, single: Graph) -> Tensor:
+    """All outputs of the graph `points`, with one row for each example."""
+    count, pairs = example_count(points.example), zip(outputs, single.outputs, strict=True)
+    return torch.cat([by_example(output.detach(), node.shape, count) for output, node in pairs], 1)
+
+
+def log10_largest_change(pairs: Iterable[tuple[Tensor, Tensor]]) -> float:
+    """log10 of the largest l1 distance between a row before and after."""
+    change = float(torch.stack([beyond_rounding(*pair).sum(1).max() for pair in pairs]).max())
+    return math.log10(change) if change else -math.inf

@@ -11,7 +11,9 @@ from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.fidelity import discrepancies
 from lightning_bounds.graph.inputs import by_example, example_count
+from lightning_bounds.graph.replay import as_constant
 from lightning_bounds.isolation.devices import differentiable_kernels, widest_float
+from lightning_bounds.robustness.output_change import output_rows
 
 _ROUNDS = 2
 # Taken off the result, so that rounding cannot lift an underestimate above a tight bound. Some of torch's
@@ -19,13 +21,18 @@ _ROUNDS = 2
 _ROUNDING = 8 * torch.finfo(torch.float32).eps
 # The l2 bound is exact on linear layers even where their weights cancel, and a device may have only float32.
 _L2_ROUNDING = 1e-4
+_MOST_KEPT_OUTPUTS = 1 << 15
 
 
 class Slopes(NamedTuple):
-    """log10 of the steepest slopes found: from l-infinity to l1, and from l2 to l2."""
+    """log10 of the steepest slopes found: from l-infinity to l1, and from l2 to l2.
+
+    `outputs` are a by-product: those of each example, in the device's widest type, unless there are too many.
+    """
 
     log10_l1: float
     log10_l2: float
+    outputs: Tensor | None
 
 
 def steepest_slopes(chunks: Sequence[Graph], single: Graph) -> Slopes:
@@ -39,12 +46,19 @@ def steepest_slopes(chunks: Sequence[Graph], single: Graph) -> Slopes:
         size = torch.stack([_source_values(points, torch.float32).abs().mean() for points in chunks]).mean()
         step = 1e-2 * size.masked_fill(size == 0, 1.0)
         starts = _random_signs([node.shape.numel() for node in chunks[0].outputs], len(chunks)).to(size)
-        slopes = [_steepest_in(points, single, signs, step) for points, signs in zip(chunks, starts, strict=True)]
+        keeps_outputs, slopes, outputs = starts.numel() <= _MOST_KEPT_OUTPUTS, [], []
+        for points, signs in zip(chunks, starts, strict=True):
+            found, own = _steepest_in(points, single, signs, step)
+            slopes.append(found)
+            if keeps_outputs and all(output.numel() % example_count(points.example) == 0 for output in own):
+                outputs.append(output_rows(own, points, single))
+            del own
     in_l1, changes, in_l2 = torch.stack(slopes).cpu().T
     if not (steepest := float(in_l1.max())) < math.inf:
         raise CannotMeasureError("The model's outputs or their gradient contain NaN or infinity.")
-    found = steepest * (1 - _ROUNDING), float(in_l2[changes.argmax()]) * (1 - _L2_ROUNDING)
-    return Slopes(*(math.log10(slope) if 0 < slope < math.inf else -math.inf for slope in found))
+    lowered = steepest * (1 - _ROUNDING), float(in_l2[changes.argmax()]) * (1 - _L2_ROUNDING)
+    log10_l1, log10_l2 = (math.log10(slope) if 0 < slope < math.inf else -math.inf for slope in lowered)
+    return Slopes(log10_l1, log10_l2, torch.cat(outputs) if outputs else None)
 
 
 def _source_values(points: Graph, dtype: torch.dtype) -> Tensor:
@@ -82,9 +96,13 @@ def _largest_change(change: Tensor, signs: Tensor, points: Graph, single: Graph)
     return length[0], direction * torch.zeros_like(change).scatter_(0, rows[example][0], 1.0)
 
 
-def _steepest_in(points: Graph, single: Graph, signs: Tensor, step: Tensor) -> Tensor:
-    """For one chunk: the largest l1 slope or, if an output is not finite, NaN; the largest change; its l2 slope."""
+def _steepest_in(points: Graph, single: Graph, signs: Tensor, step: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """For one chunk, three numbers and the outputs.
+
+    They are the largest l1 slope or, if an output is not finite, NaN; the largest change; and its l2 slope.
+    """
     source, given = points.sources[0], points.given()
+    given |= {node: as_constant(node.function()) for node in points.stored.values()}  # Read once for all passes.
 
     def outputs_at(x: Tensor) -> Tensor:
         return torch.cat([output.flatten() for output in points.run_as(x.dtype, {**given, source: x})])
@@ -110,7 +128,9 @@ def _steepest_in(points: Graph, single: Graph, signs: Tensor, step: Tensor) -> T
     in_l2 = _lengths(torch.autograd.grad(outputs, x, direction, retain_graph=True)[0].flatten()) / _lengths(direction)
     (gradient,) = torch.autograd.grad(outputs, x, signs.to(outputs))
     slopes = by_example(gradient, single.sources[0].shape, example_count(points.example)).abs().sum(1)
-    return torch.stack([torch.where(outputs.isfinite().all(), slopes.max(), torch.nan), length.to(in_l2), in_l2])
+    found = torch.stack([torch.where(outputs.isfinite().all(), slopes.max(), torch.nan), length.to(in_l2), in_l2])
+    parts = outputs.detach().split([node.shape.numel() for node in points.outputs])
+    return found, [part.view(node.shape) for part, node in zip(parts, points.outputs, strict=True)]
 
 
 def log10_measured_slope(model: nn.Module, inputs: Any) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_bounds import torch_access
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.paths.captured import LN_10, CapturedPaths, rounded_up
@@ -105,7 +106,7 @@ def l2_bound(paths: CapturedPaths, growth: Growth | None = None) -> L2Bound:
     paths.require(PathSums)
     paths.require_finite_weights()
     program = paths.program
-    with paths.computing():
+    with paths.computing(), torch_access.below_autograd():
         planner = Planner(host_constants(paths.graph, program))
         layouts = program.run(planner)
         grams = _Grams(planner.plans)

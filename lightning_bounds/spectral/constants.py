@@ -4,7 +4,7 @@ from torch import Tensor
 
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.nodes import Node, ancestors, evaluate
-from lightning_bounds.isolation.devices import HOST, moved_together
+from lightning_bounds.isolation.devices import HOST, is_host, moved_together
 from lightning_bounds.program.interpreter import Program
 from lightning_bounds.program.steps import Source
 
@@ -29,10 +29,17 @@ def _groups(nodes: list[Node]) -> list[list[Node]]:
 
 def host_constants(graph: Graph, program: Program) -> dict[Node, Tensor]:
     """The current value of each constant of the steps. What the rules derive from the weights is computed there."""
-    wanted = [node for step in program.steps if not isinstance(step, Source) for node in step.constants if node]
+    held = {
+        node: value
+        for step in program.steps
+        for node, value in zip(step.constants, step.held, strict=False)
+        if node and is_host(value.device)
+    }
+    steps = (step for step in program.steps if not isinstance(step, Source))
+    wanted = [node for step in steps for node in step.constants if node and node not in held]
     derived = ancestors(wanted, given=graph.order)
     recorded = [n for n in dict.fromkeys([*wanted, *(n for d in derived for n in d.operands)]) if n in graph.order]
     given: dict[Node, Tensor] = {}
     for group in _groups(recorded):
         given.update(zip(group, moved_together(evaluate(group), HOST), strict=True))
-    return dict(zip(wanted, evaluate(wanted, given), strict=True))
+    return held | dict(zip(wanted, evaluate(wanted, given), strict=True))

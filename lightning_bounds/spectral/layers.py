@@ -43,6 +43,10 @@ def _scaled(weight: Tensor, logs: Tensor, dims: tuple[int, ...]) -> tuple[Tensor
     return sizes.sub_(tops).exp_().copysign_(values), tops.flatten()
 
 
+def _blocks(tensor: Tensor, rows: int) -> tuple[Tensor, ...]:
+    return (tensor,) if rows >= tensor.shape[1] else tensor.split(rows, 1)
+
+
 def _congruence(rows: Tensor, matrix: Tensor | None) -> Tensor:
     """The sum over the taps of `K_t @ matrix @ K_t.T`, for the block-diagonal K_t that `rows` holds."""
     groups, outputs, _, inputs = rows.shape
@@ -82,7 +86,7 @@ def _times_triangle(a: Tensor, lower: Tensor) -> Tensor:
 
 
 def _mirrored(matrix: Tensor) -> Tensor:
-    return matrix.tril().add_(matrix.tril(-1).T)
+    return matrix.tril_().add_(matrix.tril(-1).T)
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ class Layer:
         by_output = influence.view(len(self.weight), -1, 1, 1)
         rows = self._rows_within(_CACHED_ENTRIES)
         parts = []
-        for block, logs in zip(self.weight.split(rows, 1), by_output.split(rows, 1), strict=True):
+        for block, logs in zip(_blocks(self.weight, rows), _blocks(by_output, rows), strict=True):
             values, taken_out = _scaled(block, logs, (1, 2))
             parts.append(values.square_().sum((1, 2)).flatten().log_().add_(taken_out, alpha=2))
         squares = reduce(torch.logaddexp, parts)

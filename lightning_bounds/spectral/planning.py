@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 from typing import Any
 
@@ -67,14 +68,17 @@ def _broadcast(x: Layout, *others: Any) -> tuple[Layout, list[Map]]:
     return layout, maps.get(0, [])
 
 
-def _tap_classes(sizes: Sequence[int], arguments: Mapping[str, Any]) -> Tensor | None:
+@lru_cache
+def _tap_classes(
+    sizes: tuple[int, ...], strides: tuple[int, ...], gaps: tuple[int, ...], *, is_transposed: bool
+) -> Tensor | None:
     """Two taps of a convolution read the same positions only if they lie a multiple of the stride apart."""
-    strides, gaps = (list(arguments[name]) * len(sizes) for name in ("stride", "dilation"))
+    strides, gaps = strides * len(sizes), gaps * len(sizes)
     residues = (
         [tap * gap % stride for tap in range(size)] for size, stride, gap in zip(sizes, strides, gaps, strict=False)
     )
     numbers: dict[Any, int] = {}
-    classes = [0 if arguments["transposed"] else numbers.setdefault(tap, len(numbers)) for tap in product(*residues)]
+    classes = [0 if is_transposed else numbers.setdefault(tap, len(numbers)) for tap in product(*residues)]
     return None if len(set(classes)) == len(classes) else torch.tensor(classes, device=HOST)
 
 
@@ -84,7 +88,9 @@ def _convolution(step: steps.Linear, x: Layout, weight: Tensor, arguments: Mappi
         return None
     grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
     by_tap = grouped.permute(0, 2, 3, 1) if arguments["transposed"] else grouped.transpose(2, 3)
-    layer = Layer(by_tap, _tap_classes(weight.shape[2:], arguments))
+    geometry = weight.shape[2:], tuple(arguments["stride"]), tuple(arguments["dilation"])
+    classes = _tap_classes(*geometry, is_transposed=arguments["transposed"])
+    layer = Layer(by_tap, classes)
     return _plan(shape, Channels.along(shape, 1), *x.regrouped(Channels.along(x.shape, 1)), layer)
 
 

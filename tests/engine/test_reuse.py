@@ -1,9 +1,5 @@
 """What a monitor keeps between measurements is used only while the model is the same computation."""
 
-import copy
-import gc
-import weakref
-
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -11,13 +7,15 @@ from torch import nn
 from torch.nn.utils import prune
 
 import lightning_bounds as lb
+from lightning_bounds.engine import kept as keeping
+from lightning_bounds.engine.kept import KeptCapture
 from lightning_bounds.errors import CannotMeasureError
-from lightning_bounds.graph import reuse
+from lightning_bounds.graph.adjacency import find_pairs
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.graph.inputs import Arguments
 from lightning_bounds.graph.nodes import evaluate
-from lightning_bounds.graph.reuse import KeptDerivations
 from lightning_bounds.paths.captured import CapturedPaths
+from lightning_bounds.quantities.movement import Movement
 from tests.helpers.harness import CLASSES, VAL, Classifier, assert_has, fit, seed_all, weight_values
 
 X = VAL.tensors[0][:8]
@@ -78,63 +76,109 @@ def test_after_a_change_all_values_are_those_of_a_monitor_that_keeps_nothing(cha
     history, net = records(change)
     assert_has(history[-1], weight_values(net))
     assert "lipschitz/log10_measured" in history[-1]
-    monkeypatch.setattr(reuse, "fingerprint", lambda graph: None)
+    monkeypatch.setattr(keeping, "flow_if_unchanged", lambda *_: None)
+    monkeypatch.setattr(Movement, "_outputs", property(lambda _: None, lambda *_: None), raising=False)
     assert history == records(change)[0]
 
 
-def test_an_unchanged_model_is_traced_once_for_each_further_measurement(monkeypatch):
+def test_an_unchanged_model_is_not_traced_again(monkeypatch):
     traces, trace = [], Network.trace
     monkeypatch.setattr(Network, "trace", lambda *args: traces.append(1) or trace(*args))
     records(CHANGES["nothing"], epochs=1)
     in_one_epoch = len(traces)
     records(CHANGES["nothing"], epochs=3)
-    assert len(traces) == 2 * in_one_epoch + 2
+    assert len(traces) == 2 * in_one_epoch
 
 
 def through(kept, net, x=X, trace=None):
-    network = Network(net)
-    single = network.capture(x)
-    graph = kept.trace(single, Arguments.of(x), trace or network.trace)
-    return evaluate(graph.outputs, graph.given())[0], [pair.units.tolist() for pair in kept.pairs(single)]
+    network, inputs = Network(net), Arguments.of(x)
+    paths = kept.paths(network, single := kept.capture(network, inputs))
+    graph = kept.trace(paths, inputs, trace or network.trace)
+    outputs = evaluate(graph.outputs, graph.given())[0]
+    return outputs, [pair.units.tolist() for pair in kept.derived(find_pairs, single)], single
 
 
-def test_a_kept_trace_reads_the_new_inputs_and_the_new_modules():
-    kept, net = KeptDerivations(), Net().eval()
-    through(kept, Net())
-    assert torch.equal(through(kept, net, -X, trace=pytest.fail)[0], net(-X))
+def test_a_kept_trace_reads_the_new_inputs_and_weights():
+    kept, net = KeptCapture(), Net().eval()
+    first = through(kept, net)[2]
+    net.last.weight = nn.Parameter(4 * net.last.weight.detach())
+    outputs, _, second = through(kept, net, -X, trace=pytest.fail)
+    assert torch.equal(outputs, net(-X))
+    assert second is first
 
 
 @pytest.mark.parametrize("is_buffer", [True, False])
 def test_other_values_in_the_same_index_tensor_are_noticed(is_buffer):
-    kept, net, order = KeptDerivations(), Net().eval(), torch.arange(8)
+    kept, net, order = KeptCapture(), Net().eval(), torch.arange(8)
     if is_buffer:
         net.order = order
     else:
         net.middle.register_forward_pre_hook(lambda _, inputs: inputs[0][:, order])
     assert through(kept, net)[1][0] == list(range(8))
     order.copy_(order.flip(0))
-    outputs, units = through(kept, net)
+    outputs, units, _ = through(kept, net)
     assert torch.equal(outputs, net(X))
     assert units[0] == order.tolist()
 
 
+class Wired(nn.Module):
+    """All its forms have the same outputs for now, since `second` copies `first` and `gate` is 0."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(X.shape[1], 4), nn.Linear(X.shape[1], 4)
+        self.second.load_state_dict(self.first.state_dict())
+        self.gate, self.joined = nn.Parameter(torch.zeros(4)), lambda a, b, gate: a + gate * (b * 2.0).roll(1, 1)
+
+    def forward(self, x):
+        return self.joined(self.first(x), self.second(x), self.gate)
+
+
+SCRIPTED = torch.jit.CompilationUnit("def double_(x):\n    return x.mul_(2.0)\n")
+HIDDEN_CHANGES = {
+    "the order of operands": lambda a, b, gate: b + gate * (a * 2.0).roll(1, 1),
+    "an integer": lambda a, b, gate: a + gate * (b * 2.0).roll(2, 1),
+    "a float": lambda a, b, gate: a + gate * (b * 2.5).roll(1, 1),
+    "a keyword": lambda a, b, gate: a + gate * (b * 2.0).roll(1, dims=0),
+    "a write in TorchScript": lambda a, b, gate: a + gate * (SCRIPTED.double_(b) * 2.0).roll(1, 1),
+    "a tensor from outside": lambda a, b, gate, zeros=torch.zeros(4): a + zeros * (b * 2.0).roll(1, 1),  # noqa: B008
+}
+
+
+@pytest.mark.parametrize("joined", HIDDEN_CHANGES.values(), ids=HIDDEN_CHANGES)
+def test_a_change_that_leaves_the_outputs_as_they_are_is_noticed(joined):
+    kept, net = KeptCapture(), Wired()
+    outputs, _, first = through(kept, net)
+    assert through(kept, net)[2] is first
+    net.joined = joined
+    assert torch.equal(net(X), outputs)
+    assert through(kept, net)[2] is not first
+
+
+def test_a_weight_that_starts_to_mix_examples_is_noticed():
+    kept, net = KeptCapture(), Wired()
+    net.joined = lambda a, b, gate: a + gate * b.flip(0)
+    network = Network(net)
+    assert not kept.paths(network, kept.capture(network, Arguments.of(X))).discrepancies
+    nn.init.ones_(net.gate)
+    assert kept.paths(network, kept.capture(network, Arguments.of(X))).discrepancies
+
+
+def test_a_model_that_stores_values_may_start_to_read_them():
+    kept, net, seen = KeptCapture(), Wired(), []
+    net.joined = lambda a, b, gate: seen.append(a.sum().item()) or a
+    assert not through(kept, net)[2].branches
+    net.joined = lambda a, b, gate: b if a.sum().item() > 1e9 else a
+    assert through(kept, net)[2].branches
+
+
 @pytest.mark.parametrize("change", [nn.Module.double, lambda net: net.norm.register_parameter("bias", None)])
 def test_other_types_and_tensors_are_noticed(change):
-    kept, net = KeptDerivations(), Net().eval()
-    through(kept, copy.deepcopy(net))
+    kept, net = KeptCapture(), Net().eval()
+    through(kept, net)
     change(net)
     x = X.to(net.first.weight.dtype)
     assert torch.equal(through(kept, net, x)[0], net(x))
-
-
-def test_nothing_kept_holds_a_module_a_weight_or_an_input():
-    kept, net, x = KeptDerivations(), Net().eval(), X.clone()
-    through(kept, net, x)
-    references = list(map(weakref.ref, (x, *net.modules(), *net.parameters(), *net.buffers())))
-    del net, x
-    gc.collect()
-    assert all(reference() is None for reference in references)
-    through(kept, Net(), trace=pytest.fail)
 
 
 def test_constants_are_read_again_once_the_weights_may_change():

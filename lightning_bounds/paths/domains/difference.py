@@ -1,4 +1,4 @@
-"""The domain of bounds in the weights. Values are logarithms.
+"""The domain of bounds in the weights.
 
 For two sets of weights, let mu be the smaller magnitude where their signs agree and 0 elsewhere. Each unit carries
 M, mu's own l1 path sum, and for each set D, by how much its path sum exceeds M. Carrying D avoids the subtraction
@@ -7,6 +7,7 @@ of nearly equal norms.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,8 @@ from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.isolation.devices import moved
 from lightning_bounds.paths.domains.base import LipschitzFunction, PathDomain, Reader
 from lightning_bounds.paths.domains.norm import PathSums
-from lightning_bounds.paths.numbers.logarithms import LogNumbers, log_add
+from lightning_bounds.paths.numbers.logarithms import LogNumbers
+from lightning_bounds.paths.numbers.plain import PlainNumbers
 from lightning_bounds.program import steps
 
 
@@ -49,7 +51,7 @@ class Both:
 
 
 class Carried(NamedTuple):
-    """The logarithms of M and of both sets' D."""
+    """M and both sets' D."""
 
     shared: Tensor
     first_excess: Tensor
@@ -59,7 +61,7 @@ class Carried(NamedTuple):
 class Differences(PathDomain[Carried]):
     """M and D, for the two sets of constants that `first` and `second` read."""
 
-    def __init__(self, numbers: LogNumbers, first: Reader, second: Reader) -> None:
+    def __init__(self, numbers: LogNumbers | PlainNumbers, first: Reader, second: Reader) -> None:
         self._numbers = numbers
         self._sums = PathSums(self._numbers)
         self._readers = first, second
@@ -79,7 +81,7 @@ class Differences(PathDomain[Carried]):
         shared, *excesses = weight.shared_and_excesses(self._numbers.device)
         times_shared = times(shared)
         grown = (
-            log_add(times_shared(carried), times(excess)(log_add(carried, x.shared)))
+            self._numbers.add(times_shared(carried), times(excess)(self._numbers.add(carried, x.shared)))
             for carried, excess in zip(x[1:], excesses, strict=True)
         )
         return Carried(times_shared(x.shared), *grown)
@@ -91,15 +93,10 @@ class Differences(PathDomain[Carried]):
 
     def linear_block(self, x: Carried, weight: Both, function: steps.Bilinear) -> Carried:
         is_narrow = torch.float64 not in (weight.first.dtype, weight.second.dtype)
-
-        def times(magnitudes: Tensor) -> Callable[[Tensor], Tensor]:
-            bands = self._numbers.one_band(magnitudes) if is_narrow else self._numbers.weight_bands(magnitudes)
-            return lambda part: self._numbers.through(part, bands, function)
-
-        return self._weighted(x, weight, times)
+        return self._weighted(x, weight, partial(self._numbers.applying, function=function, is_narrow=is_narrow))
 
     def add(self, step: steps.Step, a: Carried, b: Carried) -> Carried:
-        return Carried(*map(log_add, a, b))
+        return Carried(*map(self._numbers.add, a, b))
 
     def move(self, step: steps.Move, *arguments: Any) -> Carried:
         count = len(arguments) - len(step.constants)
@@ -121,7 +118,7 @@ class Differences(PathDomain[Carried]):
     def prelu(self, step: steps.Prelu, x: Carried, slope: Both) -> Carried:
         shared, *excesses = slope.shared_and_excesses(self._numbers.device)
         grown = (
-            log_add(self._sums.prelu(step, carried, own), self._numbers.affine(x.shared, excess, None))
+            self._numbers.add(self._sums.prelu(step, carried, own), self._numbers.affine(x.shared, excess, None))
             for carried, own, excess in zip(x[1:], (slope.first, slope.second), excesses, strict=True)
         )
         return Carried(self._sums.prelu(step, x.shared, shared), *grown)

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.isolation.devices import is_host
 from lightning_bounds.paths.domains.base import LipschitzFunction, PathDomain, Reader
 from lightning_bounds.paths.numbers.logarithms import LogNumbers
+from lightning_bounds.paths.numbers.plain import PlainNumbers, in_float64
 from lightning_bounds.paths.numbers.scaled import ScaledNumbers
 from lightning_bounds.paths.numbers.underflow import OutOfRangeError
 from lightning_bounds.program import steps
@@ -21,9 +23,9 @@ def _scalar(value: float) -> Tensor:
 
 
 class PathSums(PathDomain[Any]):
-    """One pass on an input of ones, in either kind of numbers."""
+    """One pass on an input of ones, in any kind of numbers."""
 
-    def __init__(self, numbers: LogNumbers | ScaledNumbers, reader: Reader | None = None) -> None:
+    def __init__(self, numbers: LogNumbers | PlainNumbers | ScaledNumbers, reader: Reader | None = None) -> None:
         self.numbers: Any = numbers
         self._reader = reader
 
@@ -91,10 +93,12 @@ def log_path_sums(
     without their signs.
     """
 
-    def run(numbers: LogNumbers | ScaledNumbers) -> Tensor:
+    def run(numbers: LogNumbers | PlainNumbers | ScaledNumbers) -> Tensor:
         domain = PathSums(numbers, magnitudes)
         return torch.cat([domain.numbers.logs(output).flatten() for output in program.run(domain)])
 
+    if not torch.is_grad_enabled() and (dtype == torch.float64 or not is_host(device)):
+        return finite(in_float64(device, run, q))
     for float_type in dict.fromkeys((dtype, torch.float64)):
         with suppress(OutOfRangeError):
             return run(ScaledNumbers(device, float_type, q, takes_magnitudes=magnitudes is not None))

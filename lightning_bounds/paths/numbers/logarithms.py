@@ -77,6 +77,13 @@ class LogNumbers:
         is_plain = self._is_finite_without_zeros(factor) and not torch.is_grad_enabled()
         return factor.add if is_plain else partial(log_multiply, factor)
 
+    def applying(
+        self, magnitudes: Tensor, function: Callable[[Tensor, Tensor], Tensor], *, is_narrow: bool
+    ) -> Callable[[Tensor], Tensor]:
+        """`function(x, magnitudes)` for any x, with q = 1. Narrow magnitudes lie within the range of float32."""
+        bands = self.one_band(magnitudes) if is_narrow else self.weight_bands(magnitudes)
+        return lambda x: self.through(x, bands, function)
+
     def _is_finite_without_zeros(self, logs: Tensor) -> bool:
         """Whether that is known of the numbers. Infinity and NaN are refused."""
         if math.isfinite(logs.sum().item()):

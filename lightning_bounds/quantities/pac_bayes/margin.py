@@ -10,6 +10,7 @@ from lightning_bounds.dashboard.notes import NoteKind
 from lightning_bounds.engine.measurement import Measurement
 from lightning_bounds.engine.quantity import Reading
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.adjacency import find_pairs
 from lightning_bounds.graph.layers import Layer
 from lightning_bounds.graph.nodes import ModuleTensor, ancestors
 from lightning_bounds.pac_bayes.margin import margin_bound, sampled_margin_terms
@@ -56,7 +57,6 @@ def _correlation_term(measurement: Measurement, prior: Prior) -> float:
         readers = (node.function for node in ancestors([layer.weight]))
         return any(isinstance(reader, ModuleTensor) and id(reader()) in drawn for reader in readers)
 
-    pairs = [
-        pair for pair in measurement.kept.pairs(measurement.graph) if gets_noise(pair.first) and gets_noise(pair.second)
-    ]
+    found = measurement.kept.derived(find_pairs, measurement.graph)
+    pairs = [pair for pair in found if gets_noise(pair.first) and gets_noise(pair.second)]
     return math.fsum(graph_correlations(measurement.graph, None, pairs).cross_layer_kl.values()) if pairs else 0.0
