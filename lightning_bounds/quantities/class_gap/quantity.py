@@ -23,6 +23,7 @@ from lightning_bounds.engine.quantity import Quantity, Reading
 from lightning_bounds.engine.ranks import RankCounts, pooled
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.inputs import cloned, example_count
+from lightning_bounds.isolation.pooling import quick_pooling
 from lightning_bounds.quantities.class_gap.diagnosing import (
     ClassGapState,
     Occasion,
@@ -123,7 +124,7 @@ class ClassGap(Quantity):
             if part.train_log is not None:
                 part.train_log.add(outcomes, examples, inputs)
 
-        with measurement.evaluating():
+        with measurement.evaluating(), quick_pooling(call.network.root):
             probe = measurement.splits.training(call)
             tally = RankCounts[OutcomeCounts](is_distinct=probe.is_distinct_on_ranks)
             occasion, may_be_augmented = Occasion.of(measurement), probe.is_augmented or probe.is_copied
