@@ -29,7 +29,7 @@ class BoundsMonitor(MeasuringCallback):
             As for `ClassGapMonitor`.
         track_weights, certified_radius, certified_effort, input_range, mean, std: As for `PathNormMonitor`.
         submodule, batch_fn, output_fn, prefix, on_unsupported, summary, report: As for `ClassGapMonitor`.
-        every_n_epochs, every_n_train_steps, time_budget, show_images: Likewise.
+        every_n_epochs, every_n_train_steps, time_budget, show_images, upload_images: Likewise.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class BoundsMonitor(MeasuringCallback):
         report: bool = True,
         time_budget: float | None = None,
         show_images: bool = True,
+        upload_images: bool = False,
     ) -> None:
         class_names = checked_names("class_names", class_names)
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)

@@ -47,7 +47,8 @@ class ClassGapMonitor(MeasuringCallback):
             logger's folder. All the Trainer's monitors that have this on share one page.
         time_budget: The share of the run's time that the monitor may take, such as 0.01. It then passes over some of
             the scheduled measurements, but never the first or the last.
-        show_images: Write the images that findings list to TensorBoard and the report. Pass False for private data.
+        show_images: Write the images that findings list to the loggers and the report. Pass False for private data.
+        upload_images: Let those images leave this machine: to W&B, a remote MLflow store or a remote log folder.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class ClassGapMonitor(MeasuringCallback):
         report: bool = True,
         time_budget: float | None = None,
         show_images: bool = True,
+        upload_images: bool = False,
     ) -> None:
         self._class_gap = ClassGap(class_names, Grouping(group_by, group_names), subtask_weights)
         super().__init__(Options.among(locals()), [Gap(self._class_gap)])

@@ -58,3 +58,8 @@ def as_markdown_with_code(text: str) -> str:
     parts = re.split(r"(`[\w.=]+`)", " ".join(text.split()))
     escaped = (part if number % 2 else as_markdown_text(f".{part}.")[1:-1] for number, part in enumerate(parts))
     return "".join(escaped)
+
+
+def encodable(text: str) -> str:
+    """Text that UTF-8 takes. A file's name among the hyperparameters may hold bytes that are no characters."""
+    return text.encode(errors="backslashreplace").decode()

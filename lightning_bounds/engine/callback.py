@@ -177,7 +177,8 @@ class MeasuringCallback(Callback):
                 hook(self._run, *args)
 
     def _begin(self, trainer: Trainer) -> None:
-        reporter = Reporter(trainer, type(self).__name__, self._options.prefix, self._history)
+        name, options = type(self).__name__, self._options
+        reporter = Reporter(trainer, name, options.prefix, self._history, uploads_images=options.upload_images)
         trained_on = self._trained_on.get(trainer.lightning_module, []) if self._trained_on else []
         run = MonitorRun(trainer, self._options, self._quantities, reporter, Splits(trainer, self._options, trained_on))
         run.labels = {} if self._checkpoint is None else self._checkpoint.labels

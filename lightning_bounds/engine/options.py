@@ -28,6 +28,7 @@ class Options:
     summary: bool = False
     report: bool = False
     show_images: bool = False
+    upload_images: bool = False
     train_loader: Any = None
     probe_size: int | None = PROBE_SIZE
     ignore_index: int | None = None
@@ -63,6 +64,12 @@ class Options:
         for name, function in (("batch_fn", self.batch_fn), ("output_fn", self.output_fn)):
             if function is not None and not callable(function):
                 raise ConfigurationError(f"`{name}` must be a function, got {function!r}.")
+        if not isinstance(self.upload_images, bool):
+            raise ConfigurationError(f"`upload_images` must be True or False, got {self.upload_images!r}.")
+        if self.upload_images and not self.show_images:
+            raise ConfigurationError(
+                "`upload_images=True` needs the images that `show_images=False` forbids. Drop one."
+            )
         is_iterable = hasattr(self.train_loader, "__iter__") and not isinstance(self.train_loader, Tensor)
         if self.train_loader is not None and not is_iterable:
             raise ConfigurationError(

@@ -109,4 +109,4 @@ def conclude(trainer: Trainer, monitors: Sequence[Contributor], interruption: st
         monitor.history.results = results
     if folder is not None:
         _HAVE_REPORTED.add(folder.logger)
-    return run.reporter.publish(results, folder)
+    return run.reporter.publish(results, folder, {m.identity for m in reporting if m.options.upload_images})

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning_bounds.dashboard.report.data import RunResults
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.reporting import history_file
+from lightning_bounds.reporting.locality import is_local_folder
 from lightning_bounds.reporting.space import require_room
 
 PAGE, HISTORY = "bounds_report.html", "bounds_history.json"
@@ -75,13 +76,13 @@ class RunFolder:
             files.mv(path, aside := f"{path}.{uuid.uuid4().hex[:8]}.unread")
             raise ConfigurationError(f"{error} The report starts anew, and that file is now {aside}.") from None
 
-    def write(self, results: RunResults, reserve: int) -> str:
-        """Returns the page's path. Users' pictures stay on this machine, and `reserve` bytes of its disk stay free."""
+    def write(self, results: RunResults, reserve: int, uploaders: Collection[tuple[str, str]] = ()) -> str:
+        """Returns the page's path. `reserve` bytes of the disk stay free, and only `uploaders` send pictures away."""
         from lightning_bounds.dashboard.report.page import render_page
 
         files = get_filesystem(self.path)
         is_local = "file" in files.protocol
-        results = results if is_local else results.without_pictures()
+        results = results if is_local_folder(self.path) else results.without_pictures(but_of=uploaders)
         for name, as_text in ((HISTORY, history_file.as_text), (PAGE, render_page)):
             path, text = os.path.join(self.path, name), as_text(results)
             require_room(self.path, reserve + len(text))

@@ -1,6 +1,7 @@
 """A monitor's records and notes, and how the records are stored in checkpoints."""
 
 import math
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from lightning_bounds.diagnosis.examples import Columns
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.errors import require_format
 from lightning_bounds.reporting import history_file
+from lightning_bounds.reporting.names import Spellings
 
 FORMAT_VERSION = 1
 DETAIL_BYTES = 600_000
@@ -47,6 +49,7 @@ class History:
         self.shown_names: list[str] | None = None
         self.results: RunResults | None = None
         self._found_names: FoundNames | None = None
+        self.spellings: Spellings = {}  # For the loggers that do not take every name.
 
     def show_names(self, names: list[str] | None, *, are_found: bool) -> None:
         """`are_found` says that the user gave none, so that the keys hold labels in their place."""
@@ -68,6 +71,7 @@ class History:
             "format_version": FORMAT_VERSION,
             "labels": {label: [record[label] for record in self.records] for label in LABELS},
             **({"class_names": self._found_names.names} if self._found_names else {}),
+            **({"spellings": deepcopy(self.spellings)} if self.spellings else {}),
             "headlines": _packed(self.records, list(filter(is_headline, keys))),
             "details": _packed(self.records[len(self.records) - kept :], details),
         }
@@ -101,3 +105,4 @@ class History:
         _unpack_into(self.records, state["headlines"])
         _unpack_into(self.records, state["details"])
         self.show_names(state.get("class_names"), are_found=True)
+        self.spellings |= deepcopy(state.get("spellings", {}))

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,9 +19,11 @@ from lightning_bounds.errors import InternalErrorWarning, MonitorWarning, UserCo
 from lightning_bounds.reporting.csv import CsvAdapter
 from lightning_bounds.reporting.files import RunFolder
 from lightning_bounds.reporting.history import History
-from lightning_bounds.reporting.loggers import LoggerAdapter, Update, is_a
+from lightning_bounds.reporting.loggers import LoggerAdapter, Sender, Update, is_a
+from lightning_bounds.reporting.mlflow import MlflowAdapter
 from lightning_bounds.reporting.space import is_out_of_space, require_room, survive_full_folder
 from lightning_bounds.reporting.tensorboard import TensorBoardAdapter
+from lightning_bounds.reporting.wandb import WandbAdapter
 
 _ON_HELD_OUT = (
     "class_gap",
@@ -34,12 +36,16 @@ _ON_HELD_OUT = (
     "error_bound",
 )
 _RESERVE = 16 << 20
+_ADAPTERS: dict[str, type[LoggerAdapter]] = {
+    "TensorBoardLogger": TensorBoardAdapter,
+    "CSVLogger": CsvAdapter,
+    "MLFlowLogger": MlflowAdapter,
+    "WandbLogger": WandbAdapter,
+}
 
 
-def _adapter(logger: Any, prefix: str, name: str) -> LoggerAdapter:
-    if is_a(logger, "TensorBoardLogger"):
-        return TensorBoardAdapter(logger, prefix, name)
-    return CsvAdapter(logger) if is_a(logger, "CSVLogger") else LoggerAdapter(logger)
+def _adapter(logger: Any, sender: Sender) -> LoggerAdapter:
+    return next((kind for name, kind in _ADAPTERS.items() if is_a(logger, name)), LoggerAdapter)(logger, sender)
 
 
 def _show(text: str, kind: NoteKind) -> None:
@@ -58,12 +64,13 @@ def _show(text: str, kind: NoteKind) -> None:
 class Reporter:
     """Lives for one `fit`, `validate` or `test`. Every rank keeps the history, and only the first writes or prints."""
 
-    def __init__(self, trainer: Trainer, name: str, prefix: str, history: History) -> None:
+    def __init__(self, trainer: Trainer, name: str, prefix: str, history: History, *, uploads_images: bool) -> None:
         self.history = history
         self._name, self._prefix = name, prefix
         self._stage = trainer.state.fn.value if trainer.state.fn else ""
         self._is_first_rank = trainer.is_global_zero
-        self._adapters = [_adapter(logger, prefix, name) for logger in trainer.loggers if self._is_first_rank]
+        sender = Sender(name, prefix, self._stage, uploads_images)
+        self._adapters = [_adapter(logger, sender) for logger in trainer.loggers if self._is_first_rank]
         weights = (p for p in trainer.lightning_module.parameters() if not is_lazy(p))
         # A checkpoint with two moments for each weight, beside the one that it replaces.
         self._reserve = _RESERVE + 6 * sum(weight.numel() * weight.element_size() for weight in weights)
@@ -110,7 +117,7 @@ class Reporter:
 
     def draw_figures(self, galleries: Callable[[], list[Gallery]], *, is_last: bool) -> None:
         if (step := self._last_step) is not None:
-            self._to_each_logger(lambda to: to.draw(self.history.records, galleries, step, is_last=is_last))
+            self._to_each_logger(lambda to: to.draw(self.history, galleries, step, is_last=is_last))
 
     def print_summary(self) -> None:
         if self._last_step is not None:
@@ -122,16 +129,22 @@ class Reporter:
                 Console().print(f"\n{self._name} {self._prefix}", style="bold", markup=False, highlight=False, end="")
                 Console().print("", summary)
 
-    def publish(self, results: RunResults, folder: RunFolder | None) -> str | None:
-        """Write the report of all the monitors to the folder and the loggers. Returns the page's path, if any."""
+    def publish(
+        self, results: RunResults, folder: RunFolder | None, uploaders: Collection[tuple[str, str]]
+    ) -> str | None:
+        """Write the report of all the monitors to the folder and the loggers. Returns the page's path, if any.
+
+        `uploaders` are the identities of the monitors whose pictures may leave this machine.
+        """
         page = None
         try:
             if folder and any(adapter.logger is folder.logger for adapter in self._adapters):  # It is not full.
-                page = folder.write(results, self._reserve)
+                page = folder.write(results, self._reserve, uploaders)
         except OSError as error:
             text = f"The report could not be written. `save_report(path)` writes it elsewhere. {error}"
             self.tell(Note(NoteKind.LOGGER_FAILED, "report", text))
-        self._to_each_logger(lambda to: to.publish(results))
+        for_upload = results.without_pictures(but_of=uploaders)
+        self._to_each_logger(lambda to: to.publish(results if to.is_local() else for_upload))
         return page
 
     def _to_each_logger(self, write: Callable[[LoggerAdapter], None]) -> None:

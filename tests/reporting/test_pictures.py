@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from lightning_bounds import BoundsMonitor, ClassGapMonitor, figures
 from lightning_bounds.dashboard.gallery import displayable, gallery_figure
 from lightning_bounds.engine import galleries
-from lightning_bounds.reporting import tensorboard
+from lightning_bounds.reporting import media
 from lightning_bounds.sampling.names import declared_names
 from tests.helpers.harness import TRAIN, VAL, Classifier, blobs, fit, loaders, seed_all, training_state
 
@@ -108,7 +108,7 @@ def test_a_findings_images_are_drawn_unless_private_and_leave_training_as_it_is(
     )
     drawn, reads, read, states = [], [], galleries._read, []
     monkeypatch.setattr(figures, "__all__", [])
-    monkeypatch.setattr(tensorboard, "gallery_figure", lambda gallery: drawn.append(gallery) or gallery_figure(gallery))
+    monkeypatch.setattr(media, "gallery_figure", lambda gallery: drawn.append(gallery) or gallery_figure(gallery))
     monkeypatch.setattr(galleries, "_read", lambda *args: reads.append(1) or read(*args))
     for monitors in ([], [ClassGapMonitor(show_images=False)], [ClassGapMonitor()]):
         assert not drawn + reads

@@ -13,7 +13,7 @@ from torch import nn
 
 from lightning_bounds import BoundsMonitor, ClassGapMonitor, MonitorWarning, PathNormMonitor, figures
 from lightning_bounds.dashboard.keys import HEADLINES
-from lightning_bounds.reporting import tensorboard
+from lightning_bounds.reporting import media
 from tests.helpers.harness import Classifier, fit, mlp, seed_all, training_state
 from tests.helpers.models import Function
 
@@ -76,7 +76,7 @@ def test_figures_leave_training_as_it_is(tmp_path):
 def test_figures_take_a_fixed_share_of_the_time(tmp_path, drawn, monkeypatch):
     # Reading the clock takes a second, and an epoch 200: a drawing of one second is due after 500.
     clock, epochs = count(), []
-    monkeypatch.setattr(tensorboard, "perf_counter", lambda: next(clock) + 200 * len(epochs))
+    monkeypatch.setattr(media, "perf_counter", lambda: next(clock) + 200 * len(epochs))
     each_epoch = LambdaCallback(on_train_epoch_start=lambda *_: epochs.append(1))
     fit(Classifier(), each_epoch, ClassGapMonitor(), logger=TensorBoardLogger(tmp_path), max_epochs=8)
     assert drawn == [1, 4, 7, 8]

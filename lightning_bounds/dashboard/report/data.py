@@ -1,5 +1,6 @@
 """All that a report is made from. The history file holds exactly these fields."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -87,5 +88,6 @@ class RunResults:
     hyperparameters: dict[str, str] = field(default_factory=dict)
     interruption: str = ""
 
-    def without_pictures(self) -> "RunResults":
-        return replace(self, monitors=[monitor.without_pictures() for monitor in self.monitors])
+    def without_pictures(self, but_of: Collection[tuple[str, str]] = ()) -> "RunResults":
+        """`but_of` are the identities of the monitors that keep theirs."""
+        return replace(self, monitors=[m if m.identity in but_of else m.without_pictures() for m in self.monitors])
