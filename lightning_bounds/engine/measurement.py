@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from lightning_bounds import torch_access
 from lightning_bounds.dashboard.keys import NEVER_BELOW, for_loader
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.discovery.call import ModelCall
@@ -264,7 +265,8 @@ class Measurement:
 
 
 def _reading(quantity: Quantity, loader: int, parts: list[Any] | Exception) -> Reading:
-    return quantity.finish(result_of(parts), loader)
+    with torch_access.below_autograd():
+        return quantity.finish(result_of(parts), loader)
 
 
 def _loggable(quantity: Quantity, loader: int, outcome: Reading | Exception, values: Mapping[str, float]) -> Reading:

@@ -21,6 +21,7 @@ from lightning_bounds.graph.inputs import (
     tensors_in,
 )
 from lightning_bounds.graph.nodes import ModuleTensor, root_label, unbound
+from lightning_bounds.isolation.precision import full_precision
 
 _NOT_REPRODUCED = "its recorded operations do not reproduce its output: it is random, or calls code outside torch"
 _NEEDS_WHOLE_BATCH = (
@@ -83,10 +84,8 @@ class _Checks:
         if graph.calls is None or graph.branches:
             return None
         passes = self._passes_row_by_row if graph.keeps_rows_apart else self._passes_back_to_back
-        readers = [node.function for node in graph.order if isinstance(node.function, ModuleTensor)]
-        with suppress(UserCodeError), self._network.isolated():
-            with users_code("Reading a weight"):
-                log.enter([getattr(reader.owner, reader.attribute, None) for reader in readers])
+        log.enter(node.function.held() for node in graph.order if isinstance(node.function, ModuleTensor))
+        with suppress(UserCodeError):
             if passes(graph.calls, log):
                 return log.flow
         return None
@@ -103,10 +102,12 @@ class _Checks:
 
     def _passes_row_by_row(self, recorded: list[Call], log: CallLog) -> bool:
         """One run suffices if the graph cannot mix examples, and the model makes the same calls on a pair of them."""
-        outputs = self._network.run(self._pair, log)
+        with self._network.isolated():
+            outputs = self._network.run(self._pair, log)
         if len(log.calls) != len(recorded) or not all(map(_is_doubled, recorded, log.calls)):
             return False
-        with users_code("The replay"):  # The run may have changed the state that it reads.
+        # These operators write to no stored tensor, so their replay needs no isolation.
+        with users_code("The replay"), torch.no_grad(), full_precision():
             return _all_agree([output[:1] for output in outputs], self._replay())
 
     def _passes_back_to_back(self, recorded: list[Call], log: CallLog) -> bool:
@@ -118,10 +119,11 @@ class _Checks:
             are_alike.append([call.function for call in own.calls] == functions)
             return outputs
 
-        if (on_pair := self._outputs_if_rows_are_apart(run)) is None or not all(are_alike):
-            return False
-        with users_code("The replay"):
-            replayed = self._replay()
+        with self._network.isolated():
+            if (on_pair := self._outputs_if_rows_are_apart(run)) is None or not all(are_alike):
+                return False
+            with users_code("The replay"):  # The runs may have changed the state that it reads.
+                replayed = self._replay()
         if example_count(self._graph.example) > 1:
             return _all_agree(on_pair, replayed)
         has_two_rows = [output.numel() for output in on_pair] == [2 * output.numel() for output in replayed]

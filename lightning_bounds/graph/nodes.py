@@ -74,6 +74,11 @@ class ModuleTensor:
     def __call__(self) -> Tensor:
         return getattr(self.owner, self.attribute)  # type: ignore[no-any-return]
 
+    def held(self) -> Any:
+        """What the module itself holds under the name, or None. Unlike a call, this never runs its code."""
+        tables = vars(self.owner), torch_access.parameter_table(self.owner), torch_access.buffer_table(self.owner)
+        return next((table[self.attribute] for table in tables if self.attribute in table), None)
+
     def reads(self, tensor: Tensor) -> bool:
         """Whether a call would give `tensor`. Where it can, this looks in the tables, which is much quicker."""
         owner, name = self.owner, self.attribute

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,7 +21,8 @@ from lightning_bounds.isolation.model import full_precision
 from lightning_bounds.paths.domains.base import Reader
 from lightning_bounds.paths.domains.norm import PathSums, finite, log_path_sums
 from lightning_bounds.paths.domains.sensitivity import BoxSensitivities, Sensitivities
-from lightning_bounds.paths.numbers.logarithms import in_logarithms, log_sum
+from lightning_bounds.paths.numbers.logarithms import LogNumbers, in_logarithms, log_sum
+from lightning_bounds.paths.numbers.plain import PlainNumbers, in_float64
 from lightning_bounds.paths.shortening import shortened
 from lightning_bounds.program.interpreter import Domain, Program, StepCallback
 from lightning_bounds.program.lowering import lower
@@ -34,6 +35,14 @@ _SMALL_MODEL = 1 << 16
 def rounded_up(logs: Tensor) -> Tensor:
     """Logarithms raised past the rounding error of a float64 pass, so that a tight bound is still a bound."""
     return torch.where(logs.isfinite(), logs + 1e-11 * logs.abs().clamp(min=1), logs)
+
+
+def _log_sensitivities(
+    program: Program, on_step: StepCallback | None, numbers: LogNumbers | PlainNumbers
+) -> list[Tensor]:
+    see = on_step and (lambda step, x, finished: on_step(step, x.log(), finished))
+    outputs = program.run(Sensitivities(numbers), see if isinstance(numbers, PlainNumbers) else on_step)
+    return list(map(numbers.logs, outputs))
 
 
 class CapturedPaths:
@@ -161,7 +170,7 @@ class CapturedPaths:
         program = program or self.program
         with self.computing():
             if input_bound is None or not on_box:
-                return in_logarithms(self.device, lambda numbers: program.run(Sensitivities(numbers), on_step))
+                return in_float64(self.device, partial(_log_sensitivities, program, on_step))
             outputs = in_logarithms(
                 self.device, lambda numbers: program.run(BoxSensitivities(numbers, input_bound), on_step)
             )

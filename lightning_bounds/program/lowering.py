@@ -77,13 +77,17 @@ def is_constant(argument: Any) -> bool:
     return not isinstance(argument, Step) and (not isinstance(argument, Node) or argument.kind is Kind.CONSTANT)
 
 
+def _where_float64_exists(value: Any) -> Any:
+    return value.to(float64_device(value.device)) if isinstance(value, Tensor) and not value.is_cpu else value
+
+
 def derived(function: Callable[..., Any], *arguments: Any) -> Node:
     """A constant computed from others, anew at each evaluation and on a device that has float64."""
 
-    def where_float64_exists(*values: Any) -> Any:
-        return function(*(v.to(float64_device(v.device)) if isinstance(v, Tensor) else v for v in values))
+    def compute(*values: Any) -> Any:
+        return function(*map(_where_float64_exists, values))
 
-    return Node(where_float64_exists, arguments)
+    return Node(compute, arguments)
 
 
 def out_of_place(node: Node) -> Node:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 
+from lightning_bounds import torch_access
 from lightning_bounds.correlation.layers import LayerCorrelations, graph_correlations
 from lightning_bounds.dashboard.keys import MAX_LOGGED_LAYERS
 from lightning_bounds.dashboard.notes import NoteKind
@@ -69,7 +70,8 @@ class Correlation(Quantity):
             whole = measurement.ranks.weights.whole(
                 [node for node in behind if isinstance(node.function, ModuleTensor)]
             )
-        found = graph_correlations(measurement.graph, whole, pairs)
+        with torch_access.below_autograd():
+            found = graph_correlations(measurement.graph, whole, pairs)
         reading = correlation_reading(found)
         if not pairs:
             reading.note("pairs", "No layer feeds another, so there is no cross-layer correlation.", NoteKind.OMISSION)

@@ -30,7 +30,7 @@ def shares(logs: Tensor) -> Tensor:
 
 def scale_error(logs: Tensor) -> float:
     """The relative error of numbers whose logarithms took a few operations on `logs` and on logarithms of floats."""
-    return 8 * EPS * (1000 + logs.nan_to_num(neginf=0.0).abs_().max().item())
+    return 8 * EPS * (1000 + torch.linalg.vector_norm(logs.nan_to_num(neginf=0.0), math.inf).item())
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +56,10 @@ class Gram:
         """After each channel is multiplied by `signs * exp(log_factors)`."""
         if self.matrix is None:
             return Gram.above(self.logs + log_factors)
-        matrix = self.matrix.clone() if signs is None else torch.outer(signs, signs).mul_(self.matrix)
-        return Gram.above(self.logs + log_factors, matrix)
+        logs = self.logs + log_factors
+        growth = 1 + 4 * len(logs) * scale_error(logs)  # As in `above`, where a diagonal of 1 makes all roots equal.
+        matrix = self.matrix / growth if signs is None else torch.outer(signs, signs / growth).mul_(self.matrix)
+        return Gram(logs.add_(math.log(growth) / 2), matrix.fill_diagonal_(1.0))
 
     def diagonal(self, influence: Tensor, power: int = 1) -> "Gram":
         """A diagonal matrix above P, which stays valid when entries change their signs or shrink.

@@ -1,4 +1,4 @@
-"""The domains of Lipschitz bounds in the input. Values are logarithms.
+"""The domains of Lipschitz bounds in the input. On a box, values are logarithms.
 
 The sensitivity S of a unit bounds its change per unit of l-infinity change of the input. On a box of inputs, a
 magnitude M is carried beside it, which bounds the unit's absolute value.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from torch import Tensor
 from lightning_bounds import torch_access
 from lightning_bounds.isolation.devices import moved
 from lightning_bounds.paths.numbers.logarithms import LogNumbers, in_logarithms
+
+T = TypeVar("T")
 
 # A value of at least this, times the square of another, stays above float64's 1e-308. Any float32 is that large.
 _SMALLEST = 1e-100
@@ -89,7 +92,7 @@ class PlainNumbers:
         self._unchecked, self._unchecked_entries = {}, 0
 
 
-def in_float64(device: torch.device, logs: Callable[[LogNumbers | PlainNumbers], Tensor], q: float = 1.0) -> Tensor:
+def in_float64(device: torch.device, logs: Callable[[LogNumbers | PlainNumbers], T], q: float = 1.0) -> T:
     """`logs(numbers)`, without gradients: on plain floats if all values fit them, and otherwise on logarithms."""
     if q <= 2:
         with torch_access.below_autograd():

@@ -6,6 +6,7 @@ import operator
 import torch
 from torch import Tensor
 
+from lightning_bounds.graph.nodes import Node
 from lightning_bounds.graph.operators import named_arguments
 from lightning_bounds.program.lowering import NoBoundError, Operation, derived, rule
 from lightning_bounds.program.steps import Standardize, Step, UnitVector
@@ -32,7 +33,7 @@ def batch_norm(operation: Operation) -> Step:
         raise NoBoundError("it uses the batch's statistics in eval mode, not running ones")
     names = ("weight", "bias", "running_mean", "running_var", "eps")
     folded = derived(_fold, *(operation[name] for name in names), _channel_shape(operation))
-    scale, shift = (derived(operator.getitem, folded, index) for index in (0, 1))
+    scale, shift = (Node(operator.getitem, (folded, index)) for index in (0, 1))
     return operation.affine(operation["input"], scale=scale, shift=shift)
 
 
