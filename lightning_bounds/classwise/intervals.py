@@ -10,8 +10,9 @@ from torch import Tensor
 from lightning_bounds.classwise.counts import ClassTotals
 
 MIN_EXAMPLES_FOR_LOSS_INTERVAL = 10
-_MIN_EXAMPLES_FOR_WILSON = 5
+_MIN_EXAMPLES_FOR_WILSON = 10
 _MUCH_LARGER = 5
+_WIDE_GAP = 0.49
 # The cross-entropy of a mistake that leaves the right class a probability of 6 in a million.
 _MIN_UNSEEN_LOSS = 12.0
 
@@ -64,11 +65,12 @@ def clopper_pearson(totals: ClassTotals, confidence: float) -> Estimate:
 
 
 def newcombe(train: ClassTotals, validation: ClassTotals, confidence: float) -> Estimate:
-    """Validation minus training error with Newcombe's interval, widened in the two cases where it covers too rarely.
+    """Validation minus training error with Newcombe's interval, widened with exact limits where it covers too rarely.
 
-    Wilson's limits, which it joins, lie too close to a count of one to three. That shows where the other split is at
-    least five times larger and adds little margin of its own. There each margin is at least the exact one-sided margin
-    of the smaller split alone. Where both splits have fewer than five examples, exact limits replace Wilson's.
+    Wilson's limits, which it joins, lie too close to a count of a few errors or a few right answers. That shows where
+    the other split adds little margin of its own. So Clopper and Pearson's limits replace them where a split has fewer
+    than 10 examples, and at the outer end of a gap of about 50 points or more. Beside a split that is five
+    times larger, each margin is at least the exact margin of the smaller split alone.
 
     Args:
         train: The totals on training data.
@@ -78,19 +80,18 @@ def newcombe(train: ClassTotals, validation: ClassTotals, confidence: float) -> 
     Returns:
         The gaps and their intervals, which are NaN where a split has no examples.
     """
-    gap = wilson(validation, confidence).minus(wilson(train, confidence))
-    is_tiny = torch.maximum(train.examples, validation.examples) < _MIN_EXAMPLES_FOR_WILSON
-    if is_tiny.any():
-        gap = clopper_pearson(validation, confidence).minus(clopper_pearson(train, confidence)).where(is_tiny, gap)
+    seen, unseen = clopper_pearson(train, confidence), clopper_pearson(validation, confidence)
+    exact, gap = unseen.minus(seen), wilson(validation, confidence).minus(wilson(train, confidence))
     seen, unseen = (
-        clopper_pearson(own, 2 * confidence - 1).where(
-            other.examples >= _MUCH_LARGER * own.examples, Estimate(*[own.error_rate] * 3)
-        )
-        for own, other in ((train, validation), (validation, train))
+        limits.where(other.examples >= _MUCH_LARGER * own.examples, Estimate(*[limits.value] * 3))
+        for limits, own, other in ((seen, train, validation), (unseen, validation, train))
     )
-    low = torch.minimum(unseen.low - seen.value, unseen.value - seen.high)
-    high = torch.maximum(unseen.high - seen.value, unseen.value - seen.low)
-    return Estimate(gap.value, torch.minimum(gap.low, low), torch.maximum(gap.high, high))
+    alone = unseen.minus(seen)
+    low = torch.minimum(gap.low, exact.low.where(gap.value < -_WIDE_GAP, alone.low))
+    high = torch.maximum(gap.high, exact.high.where(gap.value > _WIDE_GAP, alone.high))
+    # Effective sizes are rounded, since 10 equally weighted examples may come out as 9.999.
+    is_small = torch.minimum(train.examples, validation.examples).round() < _MIN_EXAMPLES_FOR_WILSON
+    return exact.where(is_small, Estimate(gap.value, low, high))
 
 
 def _unseen_loss(totals: ClassTotals) -> Tensor:

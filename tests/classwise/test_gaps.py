@@ -66,7 +66,7 @@ def test_the_overall_gap_is_reweighted_to_the_real_class_sizes():
 
 
 @pytest.mark.parametrize(
-    ("train", "val"), [((48, 80), (56, 70)), ((0, 20), (0, 10)), ((0, 10), (10, 10)), ((1, 6), (2, 7))]
+    ("train", "val"), [((48, 80), (56, 70)), ((0, 20), (0, 10)), ((0, 10), (10, 10)), ((1, 12), (4, 14))]
 )
 def test_newcombe_interval_combines_scipys_wilson_intervals(train, val):
     (low_t, high_t), (low_v, high_v) = (stats.binomtest(*side).proportion_ci(method="wilson") for side in (train, val))

@@ -108,6 +108,19 @@ def test_odd_classes_do_not_make_healthy_ones_outliers(generator, is_full):
     report("Healthy classes named beside odd ones", blamed)
 
 
+@pytest.mark.slow
+def test_many_mildly_odd_classes_get_healthy_ones_named_more_often(generator):
+    """The odd ones pull the typical gap towards them, and none is far enough off to be left out of it."""
+    blamed = []
+    for classes, layout, distance in itertools.product((20, 100), [(500, 500), "long tail"], (1.5, 2.5, 4)):
+        sizes, is_odd = class_sizes(layout, classes), np.arange(classes) < 0.45 * classes
+        rates = np.array([[0.1], [0.12]]).repeat(classes, 1)
+        rates[1] += is_odd * np.minimum(distance * np.sqrt(0.12 * (1 / sizes).sum(0)), 0.85)
+        signs = outlier_signs(*drawn_counts(generator, sizes, rates, 1000), 0.95)
+        blamed.append(assert_rarely(signs[:, ~is_odd].any(-1), 0.18, (classes, layout, distance)))
+    report("Healthy classes named beside many odd ones", blamed)
+
+
 @QUICK_AND_FULL
 def test_labels_whose_errors_are_correlated_keep_the_level(generator, is_full):
     alarms = []
@@ -167,10 +180,10 @@ def test_an_odd_class_is_found_four_times_in_five(generator, classes, size, exce
 @QUICK_AND_FULL
 def test_the_error_interval_covers_at_every_size(is_full):
     """Counts are discrete, so the coverage of all but exact intervals swings around their level."""
-    rates, coverages = np.r_[0, np.geomspace(5e-4, 0.04, 12), np.linspace(0.05, 0.5, 10)], []
-    for sizes in grid(is_full, (1, 2, 3, 5, 20, 50, 200), (1, 4, 5, 7, 9, 14, 24, 50, 500), quick_stride=5):
+    rates, coverages = np.r_[0, np.geomspace(5e-4, 0.04, 12), np.linspace(0.05, 0.5, 10), 0.7, 0.9, 0.97, 0.995], []
+    for sizes in grid(is_full, (1, 2, 3, 6, 10, 12, 20, 50, 200), (1, 4, 7, 10, 14, 24, 45, 500), quick_stride=7):
         coverage = levels.exact_error_coverage(*sizes, rates)
-        assert coverage.min() > 0.9, sizes
+        assert coverage.min() > (0.9 if sizes == (1, 1) else 0.92), sizes
         assert coverage.mean() > 0.95, sizes
         coverages += coverage.flatten().tolist()
     report("Coverage of error gaps", coverages)
@@ -179,7 +192,17 @@ def test_the_error_interval_covers_at_every_size(is_full):
 
 def test_one_error_beside_a_far_larger_split_gets_the_exact_margin():
     gap = newcombe(error_totals(5000, 0), error_totals(50, 1), 0.95)
-    assert gap.low.item() == pytest.approx(stats.binomtest(1, 50, alternative="greater").proportion_ci().low)
+    assert gap.low.item() == pytest.approx(stats.binomtest(1, 50).proportion_ci().low)
+
+
+@pytest.mark.parametrize(("train", "validation"), [((1, 6), (2, 7)), ((40, 200), (3, 9)), ((0, 20), (19, 20))])
+def test_small_classes_and_wide_gaps_get_exact_limits(train, validation):
+    seen, unseen = (stats.binomtest(*side) for side in (train, validation))
+    margin = math.hypot(unseen.proportion_ci().high - unseen.statistic, seen.statistic - seen.proportion_ci().low)
+    sides = error_totals(*train[::-1]), error_totals(*validation[::-1])
+    expected = unseen.statistic - seen.statistic + margin
+    assert newcombe(*sides, 0.95).high.item() == pytest.approx(expected)
+    assert newcombe(*sides[::-1], 0.95).low.item() == pytest.approx(-expected)
 
 
 def class_rates(generator, kind, classes):

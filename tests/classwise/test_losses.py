@@ -26,6 +26,14 @@ def test_the_intervals_that_are_given_hold_their_level(law, size):
     assert np.mean([low <= 0.9 * mean <= high for low, high in given]) >= 0.95
 
 
+def test_a_small_sample_of_a_tail_that_barely_has_a_mean_is_covered_less_often():
+    generator = np.random.default_rng(0)
+    samples = ((0.1 * generator.normal(size=500) ** 2, 1 + generator.pareto(1.1, 30)) for _ in range(1000))
+    given = [ends for pair in samples if (ends := gap_interval(*map(LossTotals.of, pair)))]
+    print(f"\n{(coverage := np.mean([low <= 11 - 0.1 <= high for low, high in given])):.0%} of {len(given)}")
+    assert coverage >= 0.85
+
+
 def test_a_clear_gap_is_told_from_none():
     generator = np.random.default_rng(0)
     low, high = gap_interval(*(LossTotals.of(scale * generator.normal(size=500) ** 2) for scale in (0.06, 0.78)))
