@@ -155,6 +155,7 @@ def planted_run(run: Run, model: Model, problem: Problem, epochs: int) -> dict[s
     return {
         "shift": bool(shifts),
         "label noise": bool(noise),
+        "true class first": bool(noise) and noise[0].classes[:2] == problem.flipped,
         "rare class": bool(of_kind(findings, "rare_class", problem.rare)),
         "every copy": copies == set(problem.copies),
         "false finding": any(f.kind in ("shift", "label_noise") and f not in noise + shifts for f in findings),
@@ -178,7 +179,9 @@ def cross_validated(model: Model, problem: Problem, epochs: int) -> Tensor:
     """Out-of-sample probabilities from five trainings like the monitored one, in a plain loop."""
     images, labels = problem.train
     probabilities = torch.zeros(len(labels), CLASSES)
-    for seen, unseen in StratifiedKFold(5).split(labels, labels):
+    # Unshuffled, one fold would hold all wrong labels, and be the only one that is scored by a model of clean data.
+    folds = StratifiedKFold(5, shuffle=True, random_state=int(torch.randint(1 << 31, ())))
+    for seen, unseen in folds.split(labels, labels):
         module, batches = SmallClassifier(model), loader(model, images[seen], labels[seen], is_training=True)
         optimizer = module.configure_optimizers()
         for batch in (batch for _ in range(epochs) for batch in batches):
