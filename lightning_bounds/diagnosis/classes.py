@@ -1,11 +1,10 @@
 """Classes with too few examples, and classes that are hard on both splits."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from lightning_bounds.diagnosis.evidence import Evidence, Split, Weighed, grouped, sentence
+from lightning_bounds.diagnosis.evidence import FEW_TO_COMPARE, Evidence, Split, Weighed, grouped, sentence
 from lightning_bounds.diagnosis.examples import Floats, Mask
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.diagnosis.significance import median_of_others, significant_among
@@ -15,8 +14,6 @@ _SMALL = 0.25
 # A small class with fewer training examples than this is reported even if it shows no harm.
 _FEW_TO_LEARN = 50
 _FEW_TO_JUDGE = 10
-# With fewer scored training examples, even a class's total failure in validation may be no significant gap.
-_FEW_TO_COMPARE = 30
 # "Much more error" is this much more than the typical class's, and at least half as much again.
 _MUCH_MORE = 0.1
 
@@ -71,8 +68,7 @@ def rare_classes(evidence: Evidence, level: float) -> Iterator[Weighed]:
     if absent := tuple(np.flatnonzero(is_absent).tolist()):
         text = f"{held_out.examples[is_absent].sum():,.0f} {held_out.word} examples and none in training"
         finding = _about(evidence, "rare_class", absent, text, "Check the split and the mapping of the labels.")
-        unseen = evidence.unseen(evidence.train)
-        yield replace(finding, text=finding.text + unseen), float(evidence.shares[is_absent].sum())
+        yield finding, float(evidence.shares[is_absent].sum())
     is_rare = (sizes > 0) & is_small(sizes) & ((sizes < _FEW_TO_LEARN) | _is_surely_worse(held_out, level))
     for classes, weight in grouped(np.flatnonzero(is_rare), harm):
         chosen, typical = list(classes), _typical_sizes(sizes)[classes[0]]
@@ -119,7 +115,7 @@ def hard_classes(
 def failing_classes(evidence: Evidence, level: float, explained: Collection[int]) -> Iterator[Weighed]:
     """Classes with much more held-out error than the typical one, and too few training examples to show why."""
     train, held_out = evidence.train, evidence.held_out
-    is_failing = _is_surely_worse(held_out, level) & (train.examples < _FEW_TO_COMPARE)
+    is_failing = _is_surely_worse(held_out, level) & (train.examples < FEW_TO_COMPARE)
     found = [label for label in np.flatnonzero(is_failing).tolist() if label not in explained]
     for classes, weight in grouped(found, _harm(evidence)):
         text = (
@@ -127,6 +123,5 @@ def failing_classes(evidence: Evidence, level: float, explained: Collection[int]
             "on so few training examples this may be overfitting, a shift or a hard class"
         )
         advice = "Compare its examples in the two splits. If they look alike, add examples or augmentation."
-        if unseen := evidence.unseen(train):
-            advice += f"{unseen} `probe_size=None` looks at all of them."
+        advice += " `probe_size=None` can tell which it is." * bool(train.not_looked_at)
         yield _about(evidence, "overfitting", classes, text, advice), weight

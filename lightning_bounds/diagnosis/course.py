@@ -41,12 +41,14 @@ class Course:
         mixups: Label noise that has been found. It is kept, since memorising the wrong labels hides it again.
         early_gaps: The classes that had a large gap as soon as they were learnt, with the number of epochs by then.
             `UNKNOWN` stands for all classes together.
+        last_of_training: The number of the measurement at which training first ended, if it has.
     """
 
     measurements: int = 0
     curve: list[Point] = field(default_factory=list)
     mixups: list[Mixup] = field(default_factory=list)
     early_gaps: dict[int, int] = field(default_factory=dict)
+    last_of_training: int | None = None
 
     def extend_curve(self, point: Point) -> None:
         if len(self.curve) >= _CURVE_POINTS:
@@ -61,4 +63,4 @@ class Course:
     @classmethod
     def restored(cls, stored: dict[str, Any]) -> "Course":
         curve, mixups = [Point(*point) for point in stored["curve"]], [Mixup(*mixup) for mixup in stored["mixups"]]
-        return cls(stored["measurements"], curve, mixups, dict(stored["early_gaps"]))
+        return cls(stored["measurements"], curve, mixups, dict(stored["early_gaps"]), stored.get("last_of_training"))

@@ -17,6 +17,8 @@ _HARDEST = 20
 OWN_FINDINGS = 4
 # With fewer training examples than this for each number in an input, a single pass can memorise many of them.
 _EXAMPLES_PER_FEATURE = 4
+# With fewer scored training examples, even a class's total failure in validation may be no significant gap.
+FEW_TO_COMPARE = 30
 
 # A finding, and the share of the examples that it affects.
 Weighed = tuple[Finding, float]
@@ -49,7 +51,8 @@ class Split:
     """One split at one measurement.
 
     `examples` and `errors` are counts by class. `size` is the number of examples in the data set, where that is known.
-    There is no `record` where examples have several labels, or one for each pixel or token.
+    There is no `record` where examples have several labels, or one for each pixel or token; `scored` is then
+    the number of examples behind the counts.
     """
 
     name: str
@@ -59,6 +62,7 @@ class Split:
     record: ExampleRecord | None = None
     profiles: Profiles | None = None
     size: int | None = None
+    scored: int | None = None
 
     @cached_property
     def rates(self) -> Floats:
@@ -72,6 +76,13 @@ class Split:
     @property
     def word(self) -> str:
         return "training" if self.name == "train" else self.name
+
+    @property
+    def not_looked_at(self) -> int:
+        """How many examples have no record or, where there are no records, were not scored."""
+        if self.record is None:
+            return 0 if self.size is None or self.scored is None else max(self.size - self.scored, 0)
+        return max(self.size or 0, int(self.examples.sum())) - len(self.record.latest)
 
     def mistakes(self, classes: Sequence[int] | None = None) -> tuple[int, ...]:
         """The positions of the mistakes in these classes or in all. Classes without any give their hardest examples."""
@@ -159,15 +170,15 @@ class Evidence:
             f"{held_out[0] / max(held_out[1], 1):.0%} on {held_out[1]:,.0f} {self.held_out.word} examples"
         )
 
-    def unseen(self, *splits: Split) -> str:
-        """A sentence on the examples that have no record, if there are any."""
-        counts = (
-            (max(split.size or 0, int(split.examples.sum())) - len(split.record.latest), split.word)
-            for split in splits
-            if split.record is not None
-        )
-        parts = [f"{count:,} {word}" for count, word in counts if count > 0]
-        return f" {' and '.join(parts)} examples were not looked at." if parts else ""
+    @cached_property
+    def unseen(self) -> str:
+        """A sentence on the examples that were not looked at, if there may be any."""
+        splits = self.train, self.held_out
+        parts = [f"{split.not_looked_at:,} {split.word}" for split in splits if split.not_looked_at]
+        text = f" {' and '.join(parts)} examples were not looked at." if parts else ""
+        if self.train.size is None and self.train.record is not None:
+            text += f" Any training examples beyond the first {len(self.train.record.latest):,} were not looked at."
+        return text
 
 
 def grouped(classes: Iterable[int], harm: Floats) -> Iterator[tuple[tuple[int, ...], float]]:

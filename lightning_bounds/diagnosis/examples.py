@@ -18,7 +18,8 @@ Columns = dict[str, NDArray[Any]]
 
 # Stands for a position, a class or a fingerprint that is not known.
 UNKNOWN = -1
-_RIVALS = 3
+# A measurement keeps this many of an example's likeliest other classes, and the record one more.
+RIVALS = 3
 # A loss counts for no more than this in an average, so that one infinite value does not erase the others.
 _LARGEST_LOSS = 1e30
 
@@ -78,8 +79,8 @@ def places_in(known: Integers, wanted: Integers) -> Integers:
 class Scores:
     """The results of one measurement, with one entry for each example.
 
-    `rival` is the likeliest class other than the label. Without classes, as in regression, `label`, `prediction` and
-    `rival` are `UNKNOWN`. `fingerprint` is a hash of the input, and `path` its file or None.
+    `rivals` has a row of up to `RIVALS` classes other than the label, from the likeliest down. Without classes, as in
+    regression, `label` is `UNKNOWN`. `fingerprint` is a hash of the input, and `path` its file or None.
     """
 
     position: Integers
@@ -87,9 +88,9 @@ class Scores:
     fingerprint: Integers
     label: Integers
     prediction: Integers
-    rival: Integers
+    rivals: Integers
     loss: Floats
-    rival_probability: Floats
+    rival_probabilities: Floats
 
     @classmethod
     def joined(cls, parts: Sequence["Scores"]) -> "Scores":
@@ -108,12 +109,21 @@ class Scores:
         return combined(content, occurrences(content))
 
 
+def _with_new_rivals(rivals: Integers, sums: Floats, scores: Scores) -> tuple[Integers, Floats]:
+    """Add a measurement's probabilities to the rivals' sums. Those with the largest sums keep the places."""
+    is_same = rivals[:, :, None] == scores.rivals[:, None]
+    sums = sums + np.einsum("ijk,ik->ij", is_same, scores.rival_probabilities)
+    sums = np.hstack([sums, np.where(is_same.any(1), -1.0, scores.rival_probabilities)])
+    kept = np.arange(len(sums))[:, None], np.argsort(-sums, axis=1, kind="stable")[:, : rivals.shape[1]]
+    return np.hstack([rivals, scores.rivals])[kept], sums[kept]
+
+
 @dataclass(frozen=True)
 class ExampleRecord:
     """The latest scores of a split's examples, and sums over all the measurements that each took part in.
 
     Late in training wrong labels are memorised, and only the averages still show them (Pleiss et al. 2020). Of the
-    other classes' probabilities, those of each example's three strongest rivals are summed.
+    other classes' probabilities, those of each example's strongest rivals are summed, and kept from the largest down.
     """
 
     latest: Scores
@@ -127,19 +137,16 @@ class ExampleRecord:
     @classmethod
     def of(cls, scores: Scores, earlier: "ExampleRecord | None" = None, weight: float = 1.0) -> "ExampleRecord":
         """The record after this measurement, whose losses have this `weight`. Unscored examples are forgotten."""
-        count, rows = len(scores), np.arange(len(scores))
+        count, slots = len(scores), (len(scores), RIVALS + 1)
         measurements, loss, probability = np.zeros(count, dtype=np.int64), np.zeros(count), np.zeros(count)
-        rivals, sums, weights = np.full((count, _RIVALS), UNKNOWN), np.zeros((count, _RIVALS)), np.zeros(count)
+        rivals, sums, weights = np.full(slots, UNKNOWN), np.zeros(slots), np.zeros(count)
         if earlier is not None:
             places = places_in(earlier.latest.identity, scores.identity)
             seen, before = places != UNKNOWN, places[places != UNKNOWN]
             measurements[seen], loss[seen] = earlier.measurements[before], earlier.summed_loss[before]
             probability[seen], rivals[seen] = earlier.summed_probability[before], earlier.rivals[before]
             sums[seen], weights[seen] = earlier.summed_rival_probabilities[before], earlier.summed_weight[before]
-        is_held = rivals == scores.rival[:, None]
-        slot = np.where(is_held.any(1), is_held.argmax(1), sums.argmin(1))
-        sums[rows, slot] = sums[rows, slot] * is_held.any(1) + scores.rival_probability
-        rivals[rows, slot] = scores.rival
+        rivals, sums = _with_new_rivals(rivals, sums, scores)
         new_loss = scores.loss.astype(np.float64).clip(max=_LARGEST_LOSS)
         loss, probability = loss + weight * new_loss, probability + np.exp(-new_loss.clip(0))
         return cls(scores, measurements + 1, weights + weight, loss, probability, rivals, sums)
@@ -153,19 +160,10 @@ class ExampleRecord:
         return self.summed_loss / self.summed_weight
 
     @cached_property
-    def probability(self) -> Floats:
-        """The label's probability, averaged over the measurements."""
-        return self.summed_probability / self.measurements
-
-    @cached_property
-    def rival(self) -> Integers:
-        """The other class with the highest average probability."""
-        return np.take_along_axis(self.rivals, self.summed_rival_probabilities.argmax(1)[:, None], 1)[:, 0]
-
-    @cached_property
-    def rival_lead(self) -> Floats:
-        """By how much the rival's average probability exceeds the label's."""
-        return np.asarray(self.summed_rival_probabilities.max(1) / self.measurements - self.probability)
+    def leads(self) -> Floats:
+        """By how much each rival's probability exceeds the label's, averaged over the measurements."""
+        excess = self.summed_rival_probabilities - self.summed_probability[:, None]
+        return np.asarray(excess / self.measurements[:, None])
 
     def positions(self, chosen: Mask) -> tuple[int, ...]:
         """The known positions of the chosen examples, from the highest suspicion down."""

@@ -1,4 +1,4 @@
-"""What deserves a line, though it may be intended: other class shares in validation, and overconfidence."""
+"""What deserves a line, though it may be intended: other class shares, overconfidence, and a partial view."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import scipy
 
-from lightning_bounds.diagnosis.evidence import Evidence, Weighed
+from lightning_bounds.diagnosis.evidence import FEW_TO_COMPARE, Evidence, Weighed
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.diagnosis.significance import normal_limit
 
@@ -35,8 +35,8 @@ def overconfidence(evidence: Evidence, level: float) -> Iterator[Weighed]:
     """Whether the probability of the predicted class exceeds the held-out accuracy."""
     if (record := evidence.held_out.record) is None:
         return
-    confidence = np.maximum(np.exp(-record.latest.loss), record.latest.rival_probability)
-    is_right = np.exp(-record.latest.loss) > record.latest.rival_probability  # Also where the errors are top-k.
+    own, rival = np.exp(-record.latest.loss), record.latest.rival_probabilities[:, 0]
+    confidence, is_right = np.maximum(own, rival), own > rival  # Also where the errors are top-k.
     # Half an error keeps the variance above 0 for a model that is always certain.
     noise = math.sqrt((confidence * (1 - confidence)).sum() + 0.5) / len(confidence)
     if confidence.mean() - is_right.mean() >= max(_OVERCONFIDENCE, normal_limit(level) * noise):
@@ -45,3 +45,21 @@ def overconfidence(evidence: Evidence, level: float) -> Iterator[Weighed]:
             f"average, and {is_right.mean():.0%} of them are right."
         )
         yield Finding("overconfidence", text, "If you use the probabilities, fit a temperature on held-out data."), 0.0
+
+
+def not_looked_at(evidence: Evidence) -> Iterator[Weighed]:
+    """What a sample of the training set cannot show, so that no finding does not pass for an all-clear."""
+    train = evidence.train
+    if train.record is None or not train.not_looked_at:
+        return
+    seen, size = len(train.record.latest), len(train.record.latest) + train.not_looked_at
+    text = (
+        f"Only {seen:,} of {size:,} training examples were looked at, so copies of the others in "
+        f"{evidence.held_out.word} go unnoticed, as do their wrong labels."
+    )
+    typical = float(np.median(train.examples[evidence.class_sizes > 0]))
+    if len(train.examples) > 1 and typical < FEW_TO_COMPARE:
+        text += (
+            f" With about {typical:.0f} of each class, a shift or label noise in a single class can hardly be shown."
+        )
+    yield Finding("not_looked_at", text, "`probe_size=None` looks at all of them, for a longer pass."), 0.0

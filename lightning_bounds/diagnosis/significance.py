@@ -13,6 +13,8 @@ FALSE_ALARM_RATE = 0.01
 # Label noise gets this many times as much. With shift and leakage that makes 5% for all faults in the data.
 LABEL_NOISE_FACTOR = 3
 _HALF_SPENT_AFTER = 10
+# The share of their rate that measurements after the end of training keep for label noise.
+_KEPT_FOR_LATER = 0.2
 
 
 def level_at(measurement: int) -> float:
@@ -23,6 +25,21 @@ def level_at(measurement: int) -> float:
     """
     before = _HALF_SPENT_AFTER + measurement - 1
     return FALSE_ALARM_RATE * _HALF_SPENT_AFTER / (before * (before + 1))
+
+
+def label_noise_level(measurement: int, last_of_training: int | None) -> float:
+    """As `level_at`, for label noise. The last measurement of training also spends most of the later ones' shares.
+
+    >>> round(sum(label_noise_level(n, 12) for n in range(1, 100_000)), 5)
+    0.03
+    """
+    level = LABEL_NOISE_FACTOR * level_at(measurement)
+    if last_of_training is None or measurement < last_of_training:
+        return level
+    if measurement > last_of_training:
+        return _KEPT_FOR_LATER * level
+    later_shares = LABEL_NOISE_FACTOR * FALSE_ALARM_RATE * _HALF_SPENT_AFTER / (_HALF_SPENT_AFTER + measurement)
+    return level + (1 - _KEPT_FOR_LATER) * later_shares
 
 
 def fisher(hits: Any, trials: Any, other_hits: Any, other_trials: Any) -> Floats:

@@ -264,7 +264,14 @@ def test_faults_in_the_data_come_first_and_each_by_its_harm():
 def test_a_record_without_classes_averages_the_loss():
     def scores(positions, losses):
         unknown, paths = np.full(len(positions), UNKNOWN), np.empty(len(positions), dtype=object)
-        return Scores(np.array(positions), paths, *[unknown] * 4, np.array(losses), np.zeros(len(positions)))
+        return Scores(
+            np.array(positions),
+            paths,
+            *[unknown] * 3,
+            unknown[:, None],
+            np.array(losses),
+            np.zeros((len(positions), 1)),
+        )
 
     record = ExampleRecord.of(scores([5, 2, 9], [3.0, 7.0, 1.0]), ExampleRecord.of(scores([2, 5], [1.0, 2.0])))
     assert record.suspicion.tolist() == [2.5, 4.0, 1.0]

@@ -42,8 +42,9 @@ class SyntheticSplit:
         if self.summaries is None:
             x = torch.from_numpy(self.inputs)
             self.summaries = inputs.fingerprints([x]).numpy(), Profiles(labels, inputs.profiles(x).numpy(), x.shape[1:])
-        known = np.arange(count), np.empty(count, dtype=object), self.summaries[0], labels, predictions, rivals
-        self.record = ExampleRecord.of(Scores(*known, -np.log(probability), 1 - probability), self.record)
+        known = np.arange(count), np.empty(count, dtype=object), self.summaries[0], labels, predictions
+        scores = Scores(*known, rivals[:, None], -np.log(probability), 1 - probability[:, None])
+        self.record = ExampleRecord.of(scores, self.record)
         cells, counts = np.unique(labels * classes + predictions, return_counts=True)
         wrong = np.bincount(labels, predictions != labels, classes)
         confusions = Confusions(cells // classes, cells % classes, counts.astype(float))
@@ -72,5 +73,5 @@ def findings_by_epoch(train, held_out, epochs=range(1, 9), diagnosis=None, **evi
 
 def named(findings):
     """The kinds and classes, without the remarks."""
-    remarks = ("class_shares", "overconfidence", "equal_inputs")
+    remarks = ("class_shares", "overconfidence", "equal_inputs", "not_looked_at")
     return [(finding.kind, finding.classes) for finding in findings if finding.kind not in remarks]

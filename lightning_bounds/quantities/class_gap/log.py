@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_bounds.diagnosis import inputs
 from lightning_bounds.diagnosis.evidence import Profiles
-from lightning_bounds.diagnosis.examples import UNKNOWN, Integers, Scores, combined, places_in
+from lightning_bounds.diagnosis.examples import RIVALS, UNKNOWN, Integers, Scores, combined, places_in
 from lightning_bounds.engine.sources import MAX_HELD_OUT_EXAMPLES, Source
 from lightning_bounds.targets.outcomes import Outcomes
 
@@ -47,7 +47,7 @@ class _Pending:
     rows: int = 0
     positions: list[Integers] = field(default_factory=list)
     known_fingerprints: list[Integers] = field(default_factory=list)
-    # By scored example: its row, label, prediction and rival; its loss and the rival's probability.
+    # By scored example: its row, label, prediction and rivals; its loss and the rivals' probabilities.
     integers: list[Tensor] = field(default_factory=list)
     floats: list[Tensor] = field(default_factory=list)
     hashed_rows: list[Integers] = field(default_factory=list)
@@ -92,9 +92,10 @@ class ExampleLog:
         """Take in a batch of `examples` examples with one class each, and their inputs if it `needs_inputs`."""
         assert outcomes.logits is not None
         labels = outcomes.subjects
-        others = outcomes.logits.softmax(1).scatter(1, labels[:, None], -1.0).max(1)
-        classes = torch.stack([labels, outcomes.predictions, others.indices])
-        self._add(classes, torch.stack([outcomes.losses, others.values]), outcomes.rows, examples, batch_inputs)
+        others = outcomes.logits.softmax(1).scatter(1, labels[:, None], -1.0)
+        probabilities, rivals = others.topk(min(RIVALS, others.shape[1] - 1))
+        classes = torch.vstack([labels, outcomes.predictions, rivals.T])
+        self._add(classes, torch.vstack([outcomes.losses, probabilities.T]), outcomes.rows, examples, batch_inputs)
 
     def _add(
         self, classes: Tensor, numbers: Tensor, rows: Tensor | None, examples: int, batch_inputs: Sequence[Tensor]
@@ -143,8 +144,13 @@ class ExampleLog:
         pending, self._pending = self._pending, _Pending()
         if not pending.integers:
             return
-        rows, labels, predictions, rivals = torch.cat(pending.integers, 1).cpu().numpy()
-        losses, probabilities = torch.cat(pending.floats, 1).cpu().numpy()
+        integers, floats = (torch.cat(parts, 1).cpu().numpy() for parts in (pending.integers, pending.floats))
+        (rows, labels, predictions), rivals, losses, probabilities = (
+            integers[:3],
+            integers[3:].T,
+            floats[0],
+            floats[1:].T,
+        )
         positions, hashes = np.concatenate(pending.positions)[rows], np.concatenate(pending.known_fingerprints)
         if pending.fingerprints:
             hashes[np.concatenate(pending.hashed_rows)] = torch.cat(pending.fingerprints).cpu().numpy()

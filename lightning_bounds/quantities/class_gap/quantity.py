@@ -57,6 +57,8 @@ class _Part:
     is_augmented: bool
     occasion: Occasion
     may_be_augmented: bool
+    population: int | None
+    scored: int = 0
     is_on_another_scale: bool = False
     declared_names: Sequence[Sequence[str]] = ()
     train_log: ExampleLog | None = None
@@ -120,6 +122,7 @@ class ClassGap(Quantity):
                 probe.is_on_another_scale = differs_in_scale(call, batch)
             examples, inputs = example_count(batch), needed_inputs(part.train_log, call, batch, measurement.trainer)
             outcomes = self._count(part.train, batch, partial(call.outcomes, batch))
+            part.scored += examples
             part.train_log = part.train_log if has_examples(outcomes) else None
             if part.train_log is not None:
                 part.train_log.add(outcomes, examples, inputs)
@@ -128,7 +131,9 @@ class ClassGap(Quantity):
             probe = measurement.splits.training(call)
             tally = RankCounts[OutcomeCounts](is_distinct=probe.is_distinct_on_ranks)
             occasion, may_be_augmented = Occasion.of(measurement), probe.is_augmented or probe.is_copied
-            part = _Part(tally, probe.class_sizes, probe.origin, probe.is_augmented, occasion, may_be_augmented)
+            part = _Part(
+                tally, probe.class_sizes, probe.origin, probe.is_augmented, occasion, may_be_augmented, probe.population
+            )
             if call.require_task().form is Form.CLASSES:
                 part.train_log = ExampleLog(measurement.splits.sources.of_probe("train", probe, call))
             probe.visit(count)
@@ -192,8 +197,12 @@ class ClassGap(Quantity):
             unseen = records.updated(name, [p.held_out_log for p in parts], first.held_out[0].is_distinct, reading)
         # Ranks that all counted the same examples have each added the classes' sizes.
         replicas = sum(float(p.train.counts.totals().examples.sum()) for p in parts if p.train.counts)
+        training = as_split("train", train, seen)
+        if seen is None:
+            scored = sum(part.scored for part in parts) if first.train.is_distinct else first.scored
+            training = replace(training, size=first.population, scored=scored)
         self.evidence = Evidence(
-            as_split("train", train, seen),
+            training,
             as_split(name, held_out, unseen),
             (sizes * train.totals().examples.sum() / replicas).numpy(),
             self.tags.name_of,

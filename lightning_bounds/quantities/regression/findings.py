@@ -105,7 +105,7 @@ def _wrong_targets(evidence: Evidence, losses: Losses, level: float) -> Iterator
     if p_values[best := p_values.argmin()] <= level / len(_TAILS):
         text = (
             f"{hits[best]:,} of {len(seen):,} training examples have a loss above {limits[best]:.3g}, against "
-            f"{others[best]:,} of {len(unseen):,} in {word}.{evidence.unseen(evidence.train)}"
+            f"{others[best]:,} of {len(unseen):,} in {word}."
         )
         advice = (
             "Open these examples, and correct or drop the wrong targets. If the targets are right, training holds a "
@@ -158,4 +158,4 @@ def regression_findings(evidence: Evidence, losses: Losses, course: LossCourse) 
     shifts = list(_shift(evidence, losses, is_too_early, level / 2))
     overfitting = [_overfitting(evidence, losses, course)] if has_gap and not shifts else []
     faults = [*equal_inputs(evidence, level), *(shifts or _wrong_targets(evidence, losses, level))]
-    return in_order_of_harm([*faults, *overfitting, *_underfitting(evidence, losses)])
+    return in_order_of_harm([*faults, *overfitting, *_underfitting(evidence, losses)], evidence)

@@ -33,7 +33,8 @@ class LossLog(ExampleLog):
 
 def regression_columns(record: ExampleRecord) -> Columns:
     """The columns of a `LossLog`'s examples. `label` is the target; it is NaN where an example has several."""
-    prediction, target = (b.astype(np.int32).view(np.float32) for b in (record.latest.prediction, record.latest.rival))
+    bits = record.latest.prediction, record.latest.rivals[:, 0]
+    prediction, target = (column.astype(np.int32).view(np.float32) for column in bits)
     return record.columns() | {"label": target, "prediction": prediction}
 
 
