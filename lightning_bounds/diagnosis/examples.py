@@ -146,10 +146,11 @@ class ExampleRecord:
             measurements[seen], loss[seen] = earlier.measurements[before], earlier.summed_loss[before]
             probability[seen], rivals[seen] = earlier.summed_probability[before], earlier.rivals[before]
             sums[seen], weights[seen] = earlier.summed_rival_probabilities[before], earlier.summed_weight[before]
-        rivals, sums = _with_new_rivals(rivals, sums, scores)
         new_loss = scores.loss.astype(np.float64).clip(max=_LARGEST_LOSS)
         loss, probability = loss + weight * new_loss, probability + np.exp(-new_loss.clip(0))
-        return cls(scores, measurements + 1, weights + weight, loss, probability, rivals, sums)
+        return cls(
+            scores, measurements + 1, weights + weight, loss, probability, *_with_new_rivals(rivals, sums, scores)
+        )
 
     def __getitem__(self, rows: Mask) -> "ExampleRecord":
         return ExampleRecord(*(getattr(self, field.name)[rows] for field in fields(self)))

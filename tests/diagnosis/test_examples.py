@@ -190,6 +190,11 @@ def test_the_probe_can_be_the_whole_training_set():
     assert leaked(whole) == [tuple(range(1020))]
 
 
+def test_findings_on_a_stream_say_how_much_of_it_was_looked_at():
+    _, monitor = trained(DataLoader(Stream(TRAIN), 16), DataLoader(with_copies(), 16), probe_size=40)
+    assert monitor.findings[0].text.endswith("Any training examples beyond the first 40 were not looked at.")
+
+
 def test_a_checkpoint_holds_the_course_but_no_examples():
     _, monitor = trained(DataLoader(blobs(3000, 1), 512))
     torch.save(monitor.state_dict(), stored := io.BytesIO())

@@ -130,6 +130,28 @@ def test_a_class_that_fails_in_validation_is_named_although_the_probe_has_few_of
     assert "overfitting, a shift or a hard class" in findings[0].text
 
 
+def test_every_finding_says_what_was_not_looked_at():
+    errors = np.array([0.02, 0.02, 0.6, 0.02, 0.02, 0.02])
+    train, held_out = splits([300] * 5 + [20], 300, errors, with_class_1(6, errors, 0.95))
+    held_out.inputs[7], train.taken_for, train.unscored = train.inputs[3], dict.fromkeys(range(100), 3), 4000
+    *findings, remark = last(train, held_out)
+    assert {"leakage", "shift", "label_noise", "hard_class", "rare_class"} <= {finding.kind for finding in findings}
+    assert all(finding.text.endswith(". 4,000 training examples were not looked at.") for finding in findings)
+    assert (remark.kind, remark.text[:30]) == ("not_looked_at", "Only 1,520 of 5,520 training e")
+    assert "single class" not in remark.text
+    train.unscored = 0
+    assert not any("looked at" in finding.text for finding in last(train, held_out, [1]))
+
+
+def test_a_thousand_classes_without_a_finding_get_no_all_clear_from_a_sample():
+    train, held_out = splits([5] * 1000, 5, 0.02)
+    train.unscored = 1_000_000
+    remark = last(train, held_out, [1])[-1]
+    assert "copies of the others in validation go unnoticed" in remark.text
+    assert "With about 5 of each class, a shift" in remark.text
+    assert "`probe_size=None`" in remark.advice
+
+
 def test_rare_absent_and_unjudged_classes():
     findings = last(*splits([400, 30, 0, 400, 400, 400], [100, 100, 100, 3, 100, 100], 0.02))
     assert named(findings) == [("rare_class", (2,)), ("rare_class", (1,)), ("rare_class", (3,))]
@@ -293,8 +315,9 @@ def test_the_summary_names_a_class_that_is_always_wrong(is_multilabel, capsys):
 
     module = Classifier(AlwaysFirst(6, 3), binary_loss if is_multilabel else None)
     data = list(map(several, loaders())) if is_multilabel else loaders()
-    fit(module, monitor := ClassGapMonitor(class_names=["ant", "bee", "cow"]), data=data, max_epochs=1)
+    fit(module, monitor := ClassGapMonitor(class_names=["ant", "bee", "cow"], probe_size=60), data=data, max_epochs=1)
     assert {f.classes for f in monitor.findings if f.kind == "hard_class"} == {(1,), (2,)}
+    assert all("30 training examples were not looked at" in f.text for f in monitor.findings if f.kind == "hard_class")
     assert "Hard class. bee has 100% error" in capsys.readouterr().out
     if not is_multilabel:
         record = monitor.history[-1]

@@ -22,6 +22,7 @@ class SyntheticSplit:
     generator: np.random.Generator
     taken_for: dict = field(default_factory=dict)
     record: ExampleRecord | None = None
+    unscored: int = 0
 
     def __post_init__(self):
         self.labels = np.repeat(np.arange(len(self.sizes)), self.sizes)
@@ -48,7 +49,8 @@ class SyntheticSplit:
         cells, counts = np.unique(labels * classes + predictions, return_counts=True)
         wrong = np.bincount(labels, predictions != labels, classes)
         confusions = Confusions(cells // classes, cells % classes, counts.astype(float))
-        return Split(self.name, self.sizes.astype(float), wrong, confusions, self.record, self.summaries[1], count)
+        size = count + self.unscored
+        return Split(self.name, self.sizes.astype(float), wrong, confusions, self.record, self.summaries[1], size)
 
 
 def splits(sizes, held_out_sizes, errors=0.1, held_out_errors=None, *, seed=0):

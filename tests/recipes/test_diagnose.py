@@ -30,6 +30,14 @@ def test_augmented_data_without_problems_raise_no_alarm(run):
     assert [row[name] for name in ("shift", "label noise", "leakage")] == ["0"] * 3
 
 
+def test_every_fold_of_the_comparison_trains_on_wrong_labels(monkeypatch):
+    labels, trained_on = torch.arange(500) % 10, []
+    monkeypatch.setattr(diagnose, "loader", lambda _, images, *__, **___: trained_on.append(images[:, 0, 0, 0]) or [])
+    images = (torch.arange(500) < 50).float()[:, None, None, None].expand(-1, 1, 28, 28)
+    diagnose.cross_validated("mlp", diagnose.Problem((images, labels), (images, labels)), 1)
+    assert [float(is_wrong.mean()) for is_wrong in trained_on] == pytest.approx([0.1] * 5, abs=0.04)
+
+
 def test_suspicion_ranks_the_wrong_labels_first(run):
     options = "--study", "ranking", "--runs", 1, "--epochs", 3, "--models", "[mlp]", "--per_class", 100
     (row,) = run(diagnose.diagnose, "ranking", *options)

@@ -145,12 +145,8 @@ class ExampleLog:
         if not pending.integers:
             return
         integers, floats = (torch.cat(parts, 1).cpu().numpy() for parts in (pending.integers, pending.floats))
-        (rows, labels, predictions), rivals, losses, probabilities = (
-            integers[:3],
-            integers[3:].T,
-            floats[0],
-            floats[1:].T,
-        )
+        (rows, labels, predictions), rivals = integers[:3], integers[3:].T
+        losses, probabilities = floats[0], floats[1:].T
         positions, hashes = np.concatenate(pending.positions)[rows], np.concatenate(pending.known_fingerprints)
         if pending.fingerprints:
             hashes[np.concatenate(pending.hashed_rows)] = torch.cat(pending.fingerprints).cpu().numpy()
