@@ -159,7 +159,8 @@ class StepObserver(TorchFunctionMode):
 
         def note(loss: Any) -> None:
             if isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1):
-                self.declared_losses.append(torch.as_tensor(loss).detach().reshape(()).clone())
+                with torch_access.unobserved():  # Another monitor's observer would take the copy for the step's loss.
+                    self.declared_losses.append(torch.as_tensor(loss).detach().reshape(()).clone())
 
         self._unobserved(note, value.get("loss", value.get("val_loss")) if isinstance(value, Mapping) else value)
 

@@ -52,6 +52,14 @@ LOSSES = {
 }
 
 
+def test_each_of_two_monitors_finds_the_loss():
+    monitors = [ClassGapMonitor(train_loader=loaders()[0], prefix=prefix, summary=False) for prefix in ("a/", "b/")]
+    module = Classifier(net(), lambda self, batch: mse_loss(self.net(batch[0]), batch[1]))
+    make_trainer(*monitors).validate(module, loaders()[1], verbose=False)
+    for monitor in monitors:
+        assert_has(monitor.history[0], gaps(LOSSES["known"], module.net), 1e-4)
+
+
 @pytest.mark.parametrize("name", LOSSES)
 def test_the_gap_is_in_the_steps_loss_of_each_example(name):
     monitor = measured(module := scored_by(LOSSES[name], net()), loaders(), ClassGapMonitor())
