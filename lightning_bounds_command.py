@@ -6,10 +6,14 @@ It stands beside the package, because importing any part of that loads torch and
 
 import argparse
 import importlib
+import re
 import sys
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
+
+_ACCELERATORS = ("auto", "cpu", "gpu", "cuda", "mps")
 
 
 def _add_report(subcommands: Any) -> None:
@@ -21,11 +25,42 @@ def _add_report(subcommands: Any) -> None:
     parser.add_argument("--no-images", dest="show_images", action="store_false", help="leave out pictures of examples")
 
 
+def _setting(text: str) -> tuple[str, str, str]:
+    if (found := re.fullmatch(r"(model|data)\.(?:init_args\.)?(\w+)=(.*)", text, re.DOTALL)) is None:
+        raise argparse.ArgumentTypeError(f"expected model.NAME=VALUE or data.NAME=VALUE, got {text!r}")
+    return found[1], found[2], found[3]
+
+
+def _number(text: str) -> float:
+    try:
+        return float(Fraction(text))
+    except (ValueError, ZeroDivisionError, OverflowError):
+        raise argparse.ArgumentTypeError(f"expected a number such as 0.01 or 2/255, got {text!r}") from None
+
+
+def _add_audit(subcommands: Any) -> None:
+    text = "Measure saved checkpoints: their gaps, findings, bounds, and a guarantee on the true error."
+    add = subcommands.add_parser("audit", help=text, description=text).add_argument
+    add("config", metavar="CONFIG", type=Path, help="the run's LightningCLI configuration, such as its config.yaml")
+    add("checkpoints", metavar="CHECKPOINT", type=Path, nargs="*", help="a file, or a folder of .ckpt files")
+    add("-o", "--output", metavar="FILE", type=Path, default=Path("audit.html"), help="default: %(default)s")
+    add("--model", metavar="CLASS", help="the LightningModule's import path, if the configuration does not give it")
+    add("--data", metavar="CLASS", help="the same for the DataModule")
+    text = "give or change an argument, as in data.batch_size=64; may be repeated"
+    add("--set", dest="settings", metavar="KEY=VALUE", type=_setting, action="append", default=[], help=text)
+    add("--delta", type=_number, help="the chance that any bound is wrong; default: the run's, or 0.05")
+    add("--certified-radius", metavar="RADIUS", type=_number, help="also bound the error under attack, as in 2/255")
+    add("--accelerator", type=str.lower, choices=_ACCELERATORS, default="auto", help="default: %(default)s")
+    add("--no-images", dest="show_images", action="store_false", default=None, help="leave out pictures of examples")
+    add("--no-progress", dest="progress", action="store_false", help="show no progress bars")
+
+
 def _parser() -> argparse.ArgumentParser:
     description = "Reports on training runs, and guarantees for their checkpoints."
     parser = argparse.ArgumentParser(prog="lightning-bounds", description=description)
     subcommands = parser.add_subparsers(dest="subcommand", required=True)
     _add_report(subcommands)
+    _add_audit(subcommands)
     return parser
 
 

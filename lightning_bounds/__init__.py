@@ -22,6 +22,7 @@ from lightning_bounds.correlation.posterior import correlated_layers_kl
 from lightning_bounds.dashboard.tables import summary_table
 from lightning_bounds.diagnosis.finding import Finding
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, MonitorWarning, UnsupportedModelError
+from lightning_bounds.experiments.audit.audit import audit
 from lightning_bounds.experiments.records import RecordError
 from lightning_bounds.experiments.results import gather_supersamples
 from lightning_bounds.experiments.supersample import SupersampleExperiment
@@ -73,6 +74,7 @@ __all__ = [
     "SignalPropagationMonitor",
     "SupersampleExperiment",
     "UnsupportedModelError",
+    "audit",
     "certified_accuracy",
     "certified_loss",
     "certified_radii",

@@ -27,6 +27,7 @@ _HEADINGS = {
     "group_gap": "Groups",
     "lipschitz_bound": "Lipschitz bound",
     "error_bound": "Guarantee",
+    "robust_gap_bound": "Bound on the robust gap",
     "pac_bayes": "PAC-Bayes certificate",
 }
 
@@ -171,9 +172,18 @@ def _robustness(record: Record) -> Iterator[Finding]:
         yield Finding("robustness", text)
 
 
+def _robust_gap_bound(record: Record) -> Iterator[Finding]:
+    if (gap := record.get("robust/gap_upper")) is not None:
+        held_out = "test" if record.get("stage") == "test" else "validation"
+        text = f"Under any attack, the {held_out} error minus the training error is at most {percent_up(gap)}."
+        if (true_gap := record.get("error_bound/robust_gap_upper")) is not None:
+            text += f" With the true error in place of the first, it is at most {percent_up(true_gap)}."
+        yield Finding("robust_gap_bound", text)
+
+
 def findings(history: Records, notes: Iterable[Note] = (), diagnosed: Iterable[Finding] = ()) -> list[Finding]:
     """Those `diagnosed` in the data, then the `notes` that bear on what to trust, then what the last record shows."""
-    readers = (_class_gaps, _loss_gap, _lipschitz, _guarantee, _certificate, _robustness)
+    readers = (_class_gaps, _loss_gap, _lipschitz, _guarantee, _certificate, _robustness, _robust_gap_bound)
     found = [finding for record in history[-1:] for read in readers for finding in read(record)]
     repeated = (note for note in notes if note.kind.is_finding)
     noted = (Finding(note.kind.name.lower(), note.text, note.advice) for note in repeated)

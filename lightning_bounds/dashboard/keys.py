@@ -109,6 +109,9 @@ KEYS = (
     *_with_interval("robust/gap", "validation error minus training error, under attack"),
     Key("robust/validation_risk", "measurement", "validation error under attack; a stronger one may find more"),
     Key("robust/train_risk", "measurement", "training error under attack; a stronger one may find more"),
+    Key("robust/gap_upper", "bound", "validation error minus training error, under the strongest attack"),
+    Key("robust/train_risk_lower", "bound", "the least that the training error under the strongest attack can be"),
+    Key("error_bound/robust_gap_upper", "bound", "true error minus training error, under the strongest attack"),
     *_with_interval("robust/natural_gap", "validation minus training error on the attack's examples, without it"),
     Key("robust/natural_validation_risk", "measurement", "validation error on the attack's examples, without it"),
     Key("robust/natural_train_risk", "measurement", "training error on the attack's examples, without it"),
@@ -199,6 +202,16 @@ NEVER_BELOW = (
 )
 _DETAILS = {key.name.partition("/")[0]: key for key in KEYS if not key.is_headline}
 _LOADER = re.compile(r"loader(\d+)_")
+_ON_HELD_OUT = (
+    "class_gap",
+    "class_error",
+    "loss_gap",
+    "group_gap",
+    "subtask_gap",
+    "certified",
+    "robust",
+    "error_bound",
+)
 MAX_LOGGED_LAYERS = 256
 # Of many classes, the history holds this many in full, and this many confused pairs.
 SHOWN_CLASSES, SHOWN_PAIRS = 30, 8
@@ -218,6 +231,11 @@ def without_loader(key: str) -> str:
     return key[found.end() :] if (found := _LOADER.match(key)) else key
 
 
+def in_stage(key: str, stage: str) -> str:
+    """The key as it is logged. The gap to the test split must not continue the curve of the gap to validation."""
+    return f"test_{key}" if stage == "test" and without_loader(key).startswith(_ON_HELD_OUT) else key
+
+
 def is_headline(key: str) -> bool:
     return without_loader(key) in HEADLINES
 
@@ -230,7 +248,8 @@ def is_upper_bound(key: str) -> bool:
 
 def is_lower_bound(key: str) -> bool:
     """Whether rounding the value up could make it false. A bound holds on any smaller box."""
-    return key == "certified/accuracy" or key.startswith("certified_accuracy/") or (key in HEADLINES and "/box" in key)
+    is_listed = key in ("certified/accuracy", "robust/train_risk_lower")
+    return is_listed or key.startswith("certified_accuracy/") or (key in HEADLINES and "/box" in key)
 
 
 def as_float32(key: str, value: float) -> float:

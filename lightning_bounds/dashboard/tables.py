@@ -74,7 +74,7 @@ def summary_table(history: Records, *, max_classes: int = 10, notes: Iterable[st
         _headline_table(history, _headline_keys(history)),
         *_class_table(history, plain(max_classes), with_loss=True),
     )
-    return Group(*tables, *map(_paragraph, findings(history, from_texts(one_or_several(notes)))))
+    return Group(*tables, *map(paragraph, findings(history, from_texts(one_or_several(notes)))))
 
 
 def closing_summary(history: Records, notes: Iterable[Note], diagnosed: Iterable[Finding]) -> "Group":
@@ -84,14 +84,14 @@ def closing_summary(history: Records, notes: Iterable[Note], diagnosed: Iterable
 
     keys = _headline_keys(history)
     few = [key for key in keys if without_loader(key) in _DECISIVE] or keys[:_FEW_KEYS]
-    paragraphs = [part for finding in findings(history, notes, diagnosed) for part in (_paragraph(finding), "")]
+    paragraphs = [part for finding in findings(history, notes, diagnosed) for part in (paragraph(finding), "")]
     more = Text("All numbers: rich.print(lightning_bounds.summary_table(monitor.history))", "dim")
     return Group(
         *paragraphs, *_class_table(history, _FEW_CLASSES, with_loss=False), _headline_table(history, few), more
     )
 
 
-def _paragraph(finding: Finding) -> Any:
+def paragraph(finding: Finding) -> Any:
     from rich.text import Text
 
     sentences = finding.text, finding.advice, where_examples(finding) if finding.examples else ""

@@ -297,6 +297,11 @@ class MeasuringCallback(Callback):
     on_test_end = on_validation_end
 
 
+def rehearse(monitor: MeasuringCallback, training_batch: Callable[[], Any]) -> None:
+    """Let a monitor that sees no `fit` learn from a training step. See `Discovery.rehearse`."""
+    monitor._pass_on(MonitorRun.rehearse, training_batch)
+
+
 def results_of(monitor: MeasuringCallback) -> RunResults:
     """What the monitor's `save_report` would show."""
     return monitor._results()

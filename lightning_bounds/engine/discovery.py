@@ -1,6 +1,8 @@
 """Finds out how the LightningModule calls its model, by observing steps that it runs anyway."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +23,7 @@ from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.failures import attempt, is_verdict, result_of
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.steps import WrappedStep, evaluating
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.errors import CannotMeasureError, users_code
 from lightning_bounds.graph.inputs import settings_in
 from lightning_bounds.isolation.devices import unfused_transformers
 
@@ -114,6 +116,22 @@ class Discovery:
         step = WrappedStep(self._trainer, step_name, *contexts, on_return=observer.note_loss)
         self._pending = _PendingStep(step, observer, loader)
         return observer.recording
+
+    def rehearse(self, training_batch: Callable[[], Any]) -> None:
+        """Outside `fit`, after the first held-out step: observe a training step too, if that could add anything.
+
+        It runs like any pass of the monitors, without gradients and without a trace. A manual one would step.
+        """
+        self.conclude()
+        module = self._trainer.lightning_module
+        if self.is_settled or not module.automatic_optimization:
+            return
+        takes_index = len(inspect.signature(module.training_step).parameters) > 1
+        with suppress(CannotMeasureError), evaluating(self._trainer):
+            self.observe("training_step", batch := training_batch())
+            with users_code("`training_step`"):
+                self._trainer.strategy.training_step(batch, *[0] * takes_index)
+        self.conclude()
 
     def cancel(self) -> None:
         if self._pending is not None:

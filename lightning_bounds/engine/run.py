@@ -1,6 +1,6 @@
 """One monitor's part in one `fit`, `validate` or `test`: what happens at each point of the loop."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -223,6 +223,10 @@ class MonitorRun:
             self._splits.offer_held_out_batch(batch, loader)
         wants_scores = self._measurement is not None and bool(self._measurement.readers(loader))
         self._held_out.before_step(batch, loader, wants_scores=wants_scores)
+
+    def rehearse(self, training_batch: Callable[[], Any]) -> None:
+        with self._own_passes():
+            self._discovery.rehearse(training_batch)
 
     def after_held_out_batch(self, batch: Any, loader: int) -> None:
         if not self._follows(loader) or (self._held_out.examples_seen[loader] and not self._is_pass_measured):

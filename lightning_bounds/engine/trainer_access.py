@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 
 from lightning_bounds.errors import users_code
@@ -130,6 +131,15 @@ def declared_loaders(trainer: Trainer, method: str) -> list[Any]:
 def loaded_training_data(trainer: Trainer) -> object:
     """An object that is replaced each time the Trainer loads its training data."""
     return trainer.fit_loop._combined_loader
+
+
+def assume_training(trainer: Trainer, loaders: list[Any], epoch: int, step: int) -> None:
+    """Make a Trainer that has not trained answer for its training data, epoch and step as in the midst of a `fit`."""
+    loop = trainer.fit_loop
+    loop._combined_loader = CombinedLoader(loaders[0] if len(loaders) == 1 else loaders) if loaders else None
+    loop.epoch_progress.current.completed = epoch
+    loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+    loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = step
 
 
 def held_out_loaders(trainer: Trainer) -> list[Any]:

@@ -18,6 +18,8 @@ from lightning_bounds.isolation.devices import started_gpus
 from lightning_bounds.isolation.state import preserved, reachable
 from lightning_bounds.reporting.loggers import is_a
 
+_ONE_EACH = "To use several, start one process for each, with `train(job=..., jobs=...)`."
+
 
 def original_module(module: Any) -> Any:
     return getattr(module, torch_access.COMPILED_MODULE, module)
@@ -31,7 +33,10 @@ def listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def new_trainer(module: Any, recorder: Any, options: Mapping[str, Any], *, root: Path, shows_bar: bool) -> Any:
+def new_trainer(
+    module: Any, callback: Any, options: Mapping[str, Any], *, root: Path, shows_bar: bool, advice: str = _ONE_EACH
+) -> Any:
+    """A Trainer with `callback` besides those in `options`. `advice` is for a user who asks for several devices."""
     is_standalone = isinstance(original_module(module), pytorch_lightning.LightningModule)
     namespace: Any = pytorch_lightning if is_standalone else lightning.pytorch
     options = copy.deepcopy(dict(options))  # A callback such as EarlyStopping must not remember the last run.
@@ -44,15 +49,12 @@ def new_trainer(module: Any, recorder: Any, options: Mapping[str, Any], *, root:
         "logger": False,
         "default_root_dir": root,
         "enable_model_summary": False,
-        "enable_checkpointing": any(is_a(callback, "Checkpoint") for callback in callbacks),
-        "enable_progress_bar": shows_bar or any(is_a(callback, "ProgressBar") for callback in callbacks),
+        "enable_checkpointing": any(is_a(own, "Checkpoint") for own in callbacks),
+        "enable_progress_bar": shows_bar or any(is_a(own, "ProgressBar") for own in callbacks),
     }
-    trainer = namespace.Trainer(**{**defaults, **options}, callbacks=[*callbacks, recorder], plugins=plugins)
+    trainer = namespace.Trainer(**{**defaults, **options}, callbacks=[*callbacks, callback], plugins=plugins)
     if not is_a(trainer.strategy, "SingleDeviceStrategy"):
-        raise ConfigurationError(
-            f"A run trains on one device, not under {type(trainer.strategy).__name__}. To use several, start one "
-            "process for each, with `train(job=..., jobs=...)`."
-        )
+        raise ConfigurationError(f"A run takes one device, and cannot use {type(trainer.strategy).__name__}. {advice}")
     return trainer
 
 

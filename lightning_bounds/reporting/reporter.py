@@ -2,8 +2,9 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from lightning.pytorch import Trainer
 from torch.nn.parameter import is_lazy
 
 from lightning_bounds.dashboard.gallery import Gallery
-from lightning_bounds.dashboard.keys import as_float32, is_headline, without_loader
+from lightning_bounds.dashboard.keys import as_float32, in_stage, is_headline
 from lightning_bounds.dashboard.notes import Note, NoteKind, Notes
 from lightning_bounds.dashboard.report.data import RunResults
 from lightning_bounds.dashboard.tables import closing_summary
@@ -25,16 +26,6 @@ from lightning_bounds.reporting.space import is_out_of_space, require_room, surv
 from lightning_bounds.reporting.tensorboard import TensorBoardAdapter
 from lightning_bounds.reporting.wandb import WandbAdapter
 
-_ON_HELD_OUT = (
-    "class_gap",
-    "class_error",
-    "loss_gap",
-    "group_gap",
-    "subtask_gap",
-    "certified",
-    "robust",
-    "error_bound",
-)
 _RESERVE = 16 << 20
 _ADAPTERS: dict[str, type[LoggerAdapter]] = {
     "TensorBoardLogger": TensorBoardAdapter,
@@ -42,13 +33,24 @@ _ADAPTERS: dict[str, type[LoggerAdapter]] = {
     "MLFlowLogger": MlflowAdapter,
     "WandbLogger": WandbAdapter,
 }
+_has_terminal = ContextVar("has_terminal", default=True)
 
 
 def _adapter(logger: Any, sender: Sender) -> LoggerAdapter:
     return next((kind for name, kind in _ADAPTERS.items() if is_a(logger, name)), LoggerAdapter)(logger, sender)
 
 
-def _show(text: str, kind: NoteKind) -> None:
+@contextmanager
+def without_terminal() -> Iterator[None]:
+    """Monitors keep their notes meanwhile, and leave it to the caller to `show` them."""
+    token = _has_terminal.set(False)
+    try:
+        yield
+    finally:
+        _has_terminal.reset(token)
+
+
+def show(text: str, kind: NoteKind) -> None:
     """Many scripts silence warnings, and some turn them into errors. Either way the text is shown, once."""
     category = InternalErrorWarning if kind is NoteKind.INTERNAL_ERROR else MonitorWarning
     with warnings.catch_warnings(record=True) as would_be_shown, suppress(MonitorWarning):
@@ -80,9 +82,7 @@ class Reporter:
         self.told: Notes = {}  # The notes of this call alone.
 
     def _tag(self, key: str) -> str:
-        # The gap to the test split must not continue the curve of the gap to the validation split.
-        split = "test_" if self._stage == "test" and without_loader(key).startswith(_ON_HELD_OUT) else ""
-        return f"{self._prefix}{split}{key}"
+        return self._prefix + in_stage(key, self._stage)
 
     def headlines(self, values: Mapping[str, Any]) -> dict[str, float]:
         """The headline values among `values`, by their tags and as loggers store them."""
@@ -94,8 +94,8 @@ class Reporter:
         for note in notes:
             self.told[note.kind, note.subject] = note
             self._has_new_notes |= self.history.add_note(note)
-        for text, kind in new.items() if self._is_first_rank else ():
-            _show(f"{self._name}: {text}", kind)
+        for text, kind in new.items() if self._is_first_rank and _has_terminal.get() else ():
+            show(f"{self._name}: {text}", kind)
 
     def record(self, labels: Mapping[str, Any], values: Mapping[str, float], unlogged: Mapping[str, float]) -> None:
         """Add a measurement to the history. Its `values` reach the loggers with the next `flush`."""

@@ -138,6 +138,17 @@ def supersample(device):
         return lb.SupersampleExperiment(TRAIN, lambda: Classifier(Net()), folder, **options).run().supersamples
 
 
+@case("audit")
+def audit(device):
+    model, weights = Classifier(problem(device)[0]), Classifier(Net()).state_dict()
+    data = {"train_loader": DataLoader(TRAIN, 16), "test_loader": DataLoader(VAL, 16)}
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(weights, path := f"{folder}/weights.pt")
+        (record,) = lb.audit(model, **data, checkpoints=path, progress=False, trainer_options=placed_on(device)).history
+    assert all(weight.device == device for weight in model.parameters())
+    return record | {"checkpoint": None}, model.state_dict()
+
+
 @case("PathGraph")
 def path_graph(device):
     model, x, _ = problem(HOST)

@@ -14,7 +14,7 @@ SKIPPED = (NoteKind.SKIPPED, NoteKind.OUT_OF_MEMORY, NoteKind.INTERNAL_ERROR, No
 _SUMMARIES = {
     **dict.fromkeys(("class_gap", "group_gap", "loss_gap", "robustness"), ("measurement",)),
     **dict.fromkeys(("lipschitz_bound", "certified_accuracy", "error_bound"), ("bound", "measurement")),
-    "pac_bayes": ("bound",),
+    **dict.fromkeys(("pac_bayes", "robust_gap_bound"), ("bound",)),
     "signal": ("measurement", "diagnostic"),
     "aligned_layers": ("diagnostic",),
     **dict.fromkeys(("precision", "not_looked_at"), ()),

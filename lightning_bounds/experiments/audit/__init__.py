@@ -1,0 +1,1 @@
+"""Measures saved checkpoints with the monitors, without training."""
