@@ -76,8 +76,13 @@ class ErrorBoundMonitor(MeasuringCallback):
         """
         if not isinstance(checkpoint, Mapping):
             raise ConfigurationError(f"`checkpoint` must be what `torch.load` gave, got {type(checkpoint).__name__}.")
+        self._collect()
         self._bound.state.among = checked_integer("among", among)
         self._bound.state.load(checkpoint)
+
+    def _restore_spawned(self, state: dict[str, Any]) -> None:
+        super()._restore_spawned(state)
+        self._bound.end_call()  # The call's `teardown` ran in the other process.
 
     def _to_ledger(self, hook: Callable[..., None], *args: Any) -> None:
         self._pass_on(lambda _: hook(self._bound.state, *args))
@@ -120,7 +125,7 @@ class ErrorBoundMonitor(MeasuringCallback):
         super().on_train_batch_end(trainer, pl_module, outputs, batch, batch_idx)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._to_ledger(Ledger.note_weights, pl_module)
+        self._to_ledger(Ledger.end_epoch, trainer)
         super().on_train_epoch_end(trainer, pl_module)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

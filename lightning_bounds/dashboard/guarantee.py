@@ -161,8 +161,9 @@ def _copies(basis: Basis, stage: str) -> Iterator[Condition]:
     if basis.is_training_augmented:
         text = "Augmentation must hide no copy in the training data. Pass the clean examples as `train_loader=`."
         yield Condition("training_augmented", False, text)
-    if basis.resumes:
-        yield Condition("earlier_training", False, "Earlier fits on other data must have seen none of the examples.")
+    if basis.resumes or basis.is_single_look:
+        text = "Any pretraining or earlier fit on other data must have seen none of the examples."
+        yield Condition("earlier_training", False, text)
     if basis.is_single_look and basis.validation_compared:
         text = (
             f"They were compared with {basis.validation_compared:,} validation examples too, and "

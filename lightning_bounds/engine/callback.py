@@ -164,8 +164,11 @@ class MeasuringCallback(Callback):
     def _collect(self) -> None:
         """Take over what a spawned process left. The next spawned one does so too, if the parent has not looked."""
         if (state := self._mailbox.receive()) is not None:
-            self._restore(state)
-            self._history.take_over(state)
+            self._restore_spawned(state)
+
+    def _restore_spawned(self, state: dict[str, Any]) -> None:
+        self._restore(state)
+        self._history.take_over(state)
 
     def __getstate__(self) -> dict[str, Any]:
         self._collect()

@@ -80,7 +80,7 @@ class Account:
     @property
     def is_start(self) -> bool:
         """Whether these are the weights that a run began with."""
-        return (self.validations, self.steps_later, self.log_inherited) == (0, 0, 0.0)
+        return (self.validations, self.steps_later, self.log_inherited, self.obstacle) == (0, 0, 0.0, None)
 
     @property
     def _log_share_of_point(self) -> float:

@@ -53,13 +53,13 @@ class CutCounter:
     """Follows one scheduler without touching it. `tally` is its steps and cuts, which go on from the given ones."""
 
     def __init__(self, scheduler: ReduceLROnPlateau, tally: tuple[int, int]) -> None:
-        self._scheduler, self._seen, self.tally = scheduler, _Snapshot.of(scheduler), tally
+        self.scheduler, self._seen, self.tally = scheduler, _Snapshot.of(scheduler), tally
 
     def update(self) -> bool:
         """Count the scheduler's step, if it has taken one. False if it took several, whose cuts are not known."""
-        if self._scheduler.last_epoch == self._seen.steps:
+        if self.scheduler.last_epoch == self._seen.steps:
             return True
-        before, now = self._seen, _Snapshot.of(self._scheduler)
+        before, now = self._seen, _Snapshot.of(self.scheduler)
         is_cut = before.is_out_of_patience and now.best == before.best and now.rates != before.rates
         self._seen, self.tally = now, (self.tally[0] + 1, self.tally[1] + is_cut)
         return now.steps == before.steps + 1

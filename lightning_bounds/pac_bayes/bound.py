@@ -1,6 +1,7 @@
 """From a network's counted errors to an upper bound on its true error: the PAC-Bayes inequality, and the exact tail."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,18 @@ _ROUNDING = 1e-12
 _LEAST_LOG_DELTA = -400.0
 
 
+def _least_excluded(
+    is_excluded: Callable[[NDArray[np.float64]], NDArray[np.bool_]], low: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """By bisection, the least error rate above `low` that the evidence excludes, or 1."""
+    high = np.ones_like(low)
+    for _ in range(50):
+        middle = (low + high) / 2
+        is_above = is_excluded(middle)
+        low, high = np.where(is_above, low, middle), np.where(is_above, middle, high)
+    return high
+
+
 def inverse_kl(error: ArrayLike, limit: ArrayLike) -> NDArray[np.float64]:
     """The largest p with kl(error || p) <= limit, rounded up. kl is the divergence between two Bernoulli laws.
 
@@ -21,13 +34,8 @@ def inverse_kl(error: ArrayLike, limit: ArrayLike) -> NDArray[np.float64]:
     from scipy.special import rel_entr
 
     error, limit = np.broadcast_arrays(np.asarray(error, np.float64), np.asarray(limit, np.float64))
-    low, high = error, np.ones_like(error)
-    for _ in range(50):
-        middle = (low + high) / 2
-        # A limit that is NaN excludes nothing.
-        is_excluded = rel_entr(error, middle) + rel_entr(1 - error, 1 - middle) > limit + _ROUNDING
-        low, high = np.where(is_excluded, low, middle), np.where(is_excluded, middle, high)
-    return high
+    # A limit that is NaN excludes nothing.
+    return _least_excluded(lambda p: rel_entr(error, p) + rel_entr(1 - error, 1 - p) > limit + _ROUNDING, error)
 
 
 def error_upper(
@@ -61,13 +69,16 @@ def binomial_upper(errors: ArrayLike, examples: ArrayLike, log_delta: float) -> 
     from scipy.special import betainc, betaincinv
 
     wrong, count = np.broadcast_arrays(np.asarray(errors, np.float64), np.asarray(examples, np.float64))
-    right, delta = np.maximum(count - wrong, 1), math.exp(log_delta)
-    upper = np.minimum(1 - betaincinv(right, wrong + 1, delta * (1 - 1e-9)) + _ROUNDING, 1)
-    # Far out in the tail the inverse is not reliable, or delta underflows. Chernoff's bound is then barely larger.
-    is_confirmed = (betainc(right, wrong + 1, 1 - upper) <= delta) & (log_delta > _LEAST_LOG_DELTA)
-    if not is_confirmed.all():
-        size = np.maximum(count, 1)
-        upper = np.where(is_confirmed, upper, inverse_kl(wrong / size, -log_delta / size))
+    size, right, delta = np.maximum(count, 1), np.maximum(count - wrong, 1), math.exp(log_delta) * (1 - 1e-8)
+    if log_delta < _LEAST_LOG_DELTA:  # The tail would underflow. Chernoff's bound on it is then barely larger.
+        return np.where(count > wrong, inverse_kl(wrong / size, -log_delta / size), 1.0)
+
+    def is_excluded(rate: NDArray[np.float64]) -> NDArray[np.bool_]:
+        return np.asarray(betainc(right, wrong + 1, 1 - rate) <= delta)
+
+    upper = np.minimum(1 - betaincinv(right, wrong + 1, delta) + _ROUNDING, 1)
+    if not (is_excluded(upper) & ~is_excluded(upper - 2 * _ROUNDING)).all():  # Older SciPy inverts far tails badly.
+        upper = np.minimum(_least_excluded(is_excluded, np.zeros_like(size)) + _ROUNDING, 1)
     return np.where(count > wrong, upper, 1.0)
 
 

@@ -49,6 +49,11 @@ def _in_other_company(call: ModelCall, batch: Any, size: int) -> tuple[Tensor, T
     return (among[:1].cpu(), alone[:1].cpu()) if len(among) == len(alone) == size else None
 
 
+def _twice(call: ModelCall, batch: Any) -> tuple[Tensor, Tensor]:
+    first, second = (call.scores_of(cloned(batch))[0].reshape(-1, 1).cpu() for _ in range(2))
+    return first, second
+
+
 def _places_of_labels(call: ModelCall, batch: Any) -> set[Place]:
     found = call.targets_of(cloned(batch))
     targets = [] if found is None else found.flatten().tolist()
@@ -67,7 +72,8 @@ def _under_other_labels(call: ModelCall, batch: Any, places: set[Place]) -> tupl
 def require_independent_scores(call: ModelCall, batches: Iterable[tuple[Any, int]]) -> None:
     """Refuse a model whose scores depend on the batch, on chance or on the label. Each batch comes with its size."""
     batches = list(batches)
-    if _any_differ(list(filter(None, (_in_other_company(call, *pair) for pair in batches)))):
+    in_other_company = list(filter(None, (_in_other_company(call, *pair) for pair in batches)))
+    if _any_differ([_twice(call, batches[0][0])]) or _any_differ(in_other_company):
         raise CannotMeasureError(
             "In eval mode an example's scores depend on the rest of its batch or on chance, so the errors are not "
             "independent. BatchNorm needs running statistics, and dropout must be off."

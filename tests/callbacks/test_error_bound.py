@@ -325,7 +325,15 @@ class TestValidate:
         module.net[-1].bias.data += 1
         trainer.save_checkpoint("changed.ckpt")
         with pytest.warns(MonitorWarning, match=NOT_KNOWN):
-            assert "validate" not in validated(monitor(), module, "changed.ckpt").values()
+            validated(watcher := monitor(), module, "changed.ckpt")
+        assert all(record["stage"] == "fit" for record in watcher.history)
+
+
+def test_class_names_that_the_data_declare_go_into_the_finding_and_not_into_keys():
+    (data := blobs(50, 2)).classes = ["cat", "dog", "fox"]
+    fit(Classifier(), watcher := monitor(), data=loaders(val=data), max_epochs=1)
+    worst = max(range(3), key=lambda label: watcher.history[-1][f"error_bound_upper/{label}"])
+    assert f"that of {data.classes[worst]} (" in watcher.findings[-1].text
 
 
 def test_the_stored_format_still_loads():
@@ -366,3 +374,38 @@ def test_a_model_that_cannot_be_certified_keeps_its_plain_bound():
         fit(module, watcher, max_epochs=1)
     assert "error_bound/robust_upper" not in watcher.history[-1]
     assert_bounds(watcher.history[-1], module.net, 0.9, VAL, class_part=1 / 4)
+
+
+def test_a_scheduler_that_is_made_after_training_began_is_counted_too():
+    class Late(ByHand):
+        def configure_optimizers(self):
+            return Classifier.configure_optimizers(self)
+
+        def on_train_start(self):
+            self.plateaus = [ReduceLROnPlateau(self.trainer.optimizers[0], factor=0.5, patience=0)]
+
+    fit(Late(), watcher := monitor(), max_epochs=4)
+    assert share_of(watcher.history[-1]) == pytest.approx(0.9 / 4 * share_of_cuts(3, 2))
+
+
+@pytest.mark.filterwarnings("ignore:Checkpoint directory")
+def test_a_refusal_outlives_a_resume_and_does_not_end_it(tmp_path):
+    with pytest.warns(MonitorWarning, match="changed during a pass"):
+        fit(Calibrated(), monitor(), every_epoch(tmp_path), num_sanity_val_steps=0)
+    with pytest.warns(MonitorWarning, match="changed during a pass"):
+        trainer = fit(
+            Classifier(), watcher := monitor(), every_epoch(tmp_path), ckpt_path=tmp_path / "epoch=1.ckpt", max_epochs=3
+        )
+    assert (trainer.global_step, len(watcher.history)) == (18, 1)
+
+
+@slow
+@pytest.mark.may_warn(NOT_KNOWN)
+def test_an_assumed_checkpoint_holds_for_one_call_also_in_other_processes():
+    checkpoint = torch.load(FIXTURES / "error_bound_v1.ckpt", weights_only=True)
+    (module := Plateau()).load_state_dict(checkpoint["state_dict"])
+    (watcher := monitor()).assume_checkpoint(checkpoint)
+    for evaluated in (module, Plateau()):
+        validated(watcher, evaluated, strategy="ddp_fork", accelerator="cpu", devices=2)
+    assert [record["stage"] for record in watcher.history] == ["validate"]
+    assert NOT_KNOWN in said(watcher)

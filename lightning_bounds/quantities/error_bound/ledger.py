@@ -31,11 +31,11 @@ FORMAT_VERSION = 1
 _NAME = "error_bound"
 _UNKNOWN = Account(
     obstacle="The run that made these weights is not known, so neither is how often the validation data chose among "
-    f"them. Pass a full checkpoint as `ckpt_path=`, or use the monitor that followed the run. Or: {USE_A_TEST_SET}"
+    f"them. Pass a full checkpoint as `ckpt_path=`, or use the monitor that followed the run. {USE_A_TEST_SET}"
 )
 _ROLLED_BACK = (
     "Training went back to earlier weights, which the validation data may have chosen, and that cannot be counted "
-    f"within a run. Stop, and resume from the checkpoint with `ckpt_path=`. Or: {USE_A_TEST_SET}"
+    f"within a run. Stop, and resume from the checkpoint with `ckpt_path=`. {USE_A_TEST_SET}"
 )
 # They change the weights when training ends, by a rule that reads no held-out data.
 _FINISHING = ("StochasticWeightAveraging", "WeightAveraging", "PathMagnitudePruning", "ModelPruning")
@@ -152,7 +152,7 @@ class Ledger(QuantityState):
         self._around_pass, self._awaits_training = [], False
         self.is_just_resumed = trainer.global_step > 0
         self._obstruct(self._obstacle)
-        self._follow_schedulers(trainer, leg.cuts)
+        self._follow_schedulers(trainer, is_late=False)
 
     def _origin(self, trainer: Trainer) -> Account:
         """The account of the weights that training begins with."""
@@ -168,13 +168,19 @@ class Ledger(QuantityState):
             return _UNKNOWN
         return Account(has_trained_start=looks_trained)
 
-    def _follow_schedulers(self, trainer: Trainer, tallies: tuple[tuple[int, int], ...]) -> None:
+    def _follow_schedulers(self, trainer: Trainer, *, is_late: bool) -> None:
+        """Begin to count the cuts of those that are new. If it `is_late`, they must not have stepped yet."""
+        assert self._leg is not None
         configs = trainer.lr_scheduler_configs
         holders = trainer.lightning_module, *trainer_access.callbacks(trainer)
-        found = plateau_schedulers([*(config.scheduler for config in configs), *holders])
-        self._counters = [CutCounter(*pair) for pair in zip(found, [*tallies, *[(0, 0)] * len(found)], strict=False)]
-        unlike: list[object] = [scheduler for scheduler in found if not decides_like_torch(scheduler)]
-        unlike += [c.scheduler for c in configs if c.reduce_on_plateau and not plateau_schedulers([c.scheduler])]
+        unlike: list[object] = [
+            c.scheduler for c in configs if c.reduce_on_plateau and not plateau_schedulers([c.scheduler])
+        ]
+        for scheduler in plateau_schedulers([*(config.scheduler for config in configs), *holders]):
+            if all(counter.scheduler is not scheduler for counter in self._counters):
+                inherited = self._leg.cuts[len(self._counters) :]
+                self._counters.append(CutCounter(scheduler, inherited[0] if inherited else (0, 0)))
+                unlike += [scheduler] * (not decides_like_torch(scheduler) or (is_late and scheduler.last_epoch > 0))
         if unlike:
             self._obstruct(f"{type(unlike[0]).__name__} {OTHER_SCHEDULER}")
 
@@ -233,6 +239,11 @@ class Ledger(QuantityState):
             self._known[checksums.whole] = self.account_outside_validation()
             self._around_pass.append(checksums)
 
+    def end_epoch(self, trainer: Trainer) -> None:
+        self._follow_schedulers(trainer, is_late=True)
+        self._count_cuts()
+        self.note_weights(trainer.lightning_module)
+
     def end_training(self, trainer: Trainer) -> None:
         self._final, self._leg = self.account_outside_validation(), None
         self.end_fit(trainer)
@@ -248,6 +259,7 @@ class Ledger(QuantityState):
         if trainer.state.fn == "fit":
             self.validation_loaders = trainer_access.held_out_loaders(trainer)
         if self._leg is not None and not trainer.sanity_checking:
+            self._follow_schedulers(trainer, is_late=True)
             if trainer_access.is_stopping(trainer):  # Then it validates once more, at a step that data may have chosen.
                 self._account_of_pass = self.account_outside_validation()
             else:
@@ -275,6 +287,7 @@ class Ledger(QuantityState):
     def end_pass(self, trainer: Trainer) -> None:
         self.is_in_pass = False
         if trainer.state.fn == "fit":
+            self._count_cuts()
             name = Checksums.of(trainer.lightning_module).first_change(*self._around_pass)
             self._obstruct(None if name is None else _changed(name))
             self._awaits_training = True

@@ -10,10 +10,10 @@ from lightning.pytorch import Trainer
 from lightning_bounds.guarantee.account import Account
 from lightning_bounds.guarantee.schedulers import saved_tallies
 
-USE_A_TEST_SET = "Call `test` on examples that chose nothing."
+USE_A_TEST_SET = "`test` still gives a bound, on examples that chose nothing."
 OTHER_SCHEDULER = (
-    "follows a metric, and is not torch's `ReduceLROnPlateau` stepped once at a time, so its feedback from the "
-    f"validation data cannot be counted. Use that one, or a fixed schedule. Or: {USE_A_TEST_SET}"
+    "follows a metric in a way that cannot be counted. Use a fixed schedule, or torch's own `ReduceLROnPlateau`, made "
+    f"before training and stepped once at a time. {USE_A_TEST_SET}"
 )
 
 
@@ -38,7 +38,7 @@ def may_validate_after(trainer: Trainer, batch_idx: int) -> bool:
     """Whether a validation can be foreseen after this training batch."""
     done = batch_idx + 1 if trainer.check_val_every_n_epoch else trainer.fit_loop.total_batch_idx + 1
     interval = trainer.val_check_batch
-    return trainer.enable_validation and (trainer.is_last_batch or not interval or done % interval == 0)
+    return trainer.enable_validation and (trainer.is_last_batch or (interval is not None and done % interval == 0))
 
 
 def reconstructed_account(checkpoint: Mapping[str, Any]) -> Account | None:

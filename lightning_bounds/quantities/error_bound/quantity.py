@@ -1,7 +1,7 @@
 """The bound on the true error as a quantity: what each rank counts, and what all the counts give together."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -28,6 +28,7 @@ from lightning_bounds.quantities.certified_threat import CertifiedThreat
 from lightning_bounds.quantities.classes import ClassTags
 from lightning_bounds.quantities.error_bound import examples
 from lightning_bounds.quantities.error_bound.ledger import Ledger
+from lightning_bounds.sampling.names import declared_names
 
 # The rows of a part's table, which has one column for each held-out example that the loss does not ignore.
 _FINGERPRINT, _LABEL, _IS_WRONG, _IS_UNCERTIFIED = range(4)
@@ -44,6 +45,7 @@ class _Part:
     validated: Tensor
     basis: Basis
     stage: str
+    declared_names: Sequence[Sequence[str]] = ()
     reads_pass: bool = True
     is_checked: bool = False
     tables: list[Tensor] = field(default_factory=list)
@@ -93,7 +95,8 @@ class ErrorBound(Quantity):
 
     def check(self, measurement: Measurement) -> tuple[str, ...]:
         self._tags.check(measurement)
-        if measurement.ranks.rank == 0:
+        # A resumed run is under way, so what only warned before the resume must not end it now.
+        if measurement.ranks.rank == 0 and not measurement.trainer.global_step:
             _require_countable(self.state.account_outside_validation())
         if trainer_access.held_out_loaders(measurement.trainer):
             self._examples(measurement).require_independent(measurement, measurement.call.first_batch)
@@ -133,6 +136,7 @@ class ErrorBound(Quantity):
         )
         stage = trainer.state.fn.value if trainer.state.fn else ""
         part = _Part(account, weights.whole, training, ledger.trained, validated, basis, stage)
+        part.declared_names = declared_names(measurement.splits.datasets(), trainer.lightning_module)
         if self._certification is not None:
             self._start_certifying(part, self._certification, measurement)
         if (probe := held_out.whole(measurement) if ledger.is_just_resumed else held_out.substitute) is not None:
@@ -209,6 +213,7 @@ class ErrorBound(Quantity):
         reading.values["error_bound/measured"] = basis.errors / max(1, basis.examples)
         if bounds.robust is not None:
             reading.values["error_bound/robust_upper"] = bounds.robust
+        self._tags.adopt(first.declared_names, classes)
         self._add_classes(reading, bounds.by_class, counts)
         reading.unlogged |= {f"{BASIS}/{own.name}": float(getattr(basis, own.name)) for own in fields(basis)}
         guarantee = guarantee_of({"stage": first.stage, **reading.values, **reading.unlogged})
@@ -241,6 +246,7 @@ class ErrorBound(Quantity):
 
     def _add_classes(self, reading: Reading, upper: Tensor, counts: ErrorCounts) -> None:
         measured, sizes = (counts.errors.double() / counts.examples).tolist(), counts.examples.tolist()
+        reading.class_names, reading.are_names_found = self._tags.shown, self._tags.names is None
         followed = set(self.state.followed.updated(upper))
         for index, bound in enumerate(upper.tolist()):
             tag = self._tags[index]
