@@ -17,7 +17,7 @@ pytestmark = pytest.mark.may_warn("only a full checkpoint")
 
 
 class Remembering(Classifier):
-    """Keeps results from validation and from checkpoints, draws numbers, and may raise at its second batch."""
+    """Keeps results from validation and from checkpoints, draws numbers, logs a text, and may raise."""
 
     def __init__(self, error=None):
         super().__init__()
@@ -25,6 +25,10 @@ class Remembering(Classifier):
 
     def on_load_checkpoint(self, checkpoint):
         self.loaded = checkpoint["epoch"]
+
+    def on_validation_end(self):
+        if self.loaded is not None:
+            self.logger.experiment.add_text("outputs", str(self.outputs))
 
     def validation_step(self, batch, batch_idx):
         self.outputs.append(self.loss(batch) + torch.rand(()))

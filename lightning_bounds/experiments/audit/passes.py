@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.loggers.logger import DummyLogger
+
 from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.callback import Callback, MeasuringCallback, rehearse
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UserCodeError, users_code
@@ -38,6 +40,7 @@ def attached_trainer(model: Any, datamodule: Any, options: Mapping[str, Any], pr
             trainer = new_trainer(model, progress, options, root=Path(), shows_bar=True, advice="Choose one device.")
     except UserCodeError as error:
         raise ConfigurationError(str(error)) from error.__cause__
+    trainer.logger = DummyLogger()  # Many validation hooks write to `self.logger.experiment`.
     trainer.strategy.connect(model)
     model.trainer, trainer.datamodule = trainer, datamodule
     if datamodule is not None:
