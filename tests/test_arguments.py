@@ -70,6 +70,12 @@ def certified(**arguments):
     return monitor.state_key, fields, [(list(r), r["pac_bayes/prior_error_upper"]) for r in monitor.history]
 
 
+def audited(**arguments):
+    data = {"train_loader": DataLoader(examples(24, 1), 24), "test_loader": DataLoader(examples(12, 2), 12)}
+    (own,) = lb.audit(Classifier(), **data, progress=False, **arguments).checkpoints
+    return own.record, own.notes
+
+
 def experiment(**arguments):
     options = {"max_epochs": 2, "runs": 2, "progress": False, "trainer_options": {"accelerator": "cpu"}, **arguments}
     return lb.SupersampleExperiment(examples(24, 1), Classifier, tempfile.mkdtemp(dir="."), **options)
@@ -253,6 +259,11 @@ CALLS = {
     "split_for_prior": (
         lambda **given: [part.indices for part in lb.split_for_prior(examples(24, 1), **given)],
         {"prior_share": 0.25, "seed": 3},
+    ),
+    "audit": (
+        audited,
+        {"delta": 0.25, "class_names": NAMES, "probe_size": 12, "ignore_index": 9, "certified_radius": 0.0078125}
+        | {"certified_effort": 0.5, "input_range": (0, 1), "mean": [0.0] * 4, "std": 1.0},
     ),
     "edge_of_chaos": (lb.edge_of_chaos, {"activation": "tanh", "bias_variance": 0.25}),
     "mean_field": (lb.mean_field, VARIANCES | {"initial_variance": 0.5}),

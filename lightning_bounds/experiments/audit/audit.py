@@ -87,7 +87,7 @@ def audit(
     shared: dict[str, Any] = {"class_names": checked_names("class_names", class_names), "ignore_index": ignore_index}
     shared |= {"submodule": submodule, "batch_fn": batch_fn, "output_fn": output_fn}
     threat: dict[str, Any] = {"certified_radius": certified_radius, "certified_effort": certified_effort}
-    threat |= {"input_range": input_range, "mean": plain_values(mean), "std": plain_values(std)}
+    threat |= {"input_range": plain_values(input_range), "mean": plain_values(mean), "std": plain_values(std)}
     BoundsMonitor(**shared, **threat, probe_size=probe_size)  # Checks those arguments before any file is read.
     source = DataSource(datamodule, Loaders(train_loader, val_loader, test_loader))
     auditor = Auditor(model, source, Settings(shared, threat, probe_size, show_images), delta, trainer_options or {})
