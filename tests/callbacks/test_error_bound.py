@@ -10,7 +10,13 @@ from lightning.pytorch.tuner import Tuner
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from lightning_bounds import ConfigurationError, MonitorWarning, certify, projected_gradient_attack
+from lightning_bounds import (
+    ConfigurationError,
+    MonitorWarning,
+    PathMagnitudePruning,
+    certify,
+    projected_gradient_attack,
+)
 from lightning_bounds.dashboard.guarantee import guarantee_of
 from tests.helpers.guarantees import (
     RESERVED,
@@ -409,3 +415,32 @@ def test_an_assumed_checkpoint_holds_for_one_call_also_in_other_processes():
         validated(watcher, evaluated, strategy="ddp_fork", accelerator="cpu", devices=2)
     assert [record["stage"] for record in watcher.history] == ["validate"]
     assert NOT_KNOWN in said(watcher)
+
+
+def test_a_validation_that_is_resumed_in_its_middle_is_measured_on_all_examples():
+    class Saving(Classifier):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx == 2:
+                self.trainer.save_checkpoint("middle.ckpt")
+            super().validation_step(batch, batch_idx)
+
+    fit(Saving(), monitor(), max_epochs=1)
+    fit(Classifier(), watcher := monitor(), ckpt_path="middle.ckpt")
+    assert [(r["step"], r["error_bound_basis/examples"]) for r in watcher.history] == [(6, 50), (12, 50)]
+
+
+@slow
+def test_a_time_budget_makes_up_for_the_last_validation_with_its_share():
+    stopper = EarlyStopping("metric", patience=2)
+    fit(module := Plateau([1] * 9, patience=9), watcher := monitor(time_budget=1e-6), stopper, max_epochs=9)
+    assert watcher.history[-1]["step"] == 18
+    assert_bounds(watcher.history[-1], module.net, 0.1 * share_of_cuts(2, 0))
+
+
+@slow
+def test_a_pruned_run_can_be_validated_and_trained_on():
+    fit(module := Classifier(), watcher := monitor(), PathMagnitudePruning(0.5, rewind_to_epoch=0), max_epochs=3)
+    assert list(map(share_of, watcher.history)) == pytest.approx([0.3] * 3)
+    assert share_of(validated(watcher, module)) < RESERVED
+    fit(module, watcher, max_epochs=1)
+    assert len(watcher.history) == 5
