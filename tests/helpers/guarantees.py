@@ -5,15 +5,26 @@ import math
 
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_bounds import ErrorBoundMonitor
 from lightning_bounds.dashboard.guarantee import guarantee_of
-from tests.helpers.harness import CLASSES, VAL, Classifier, said
+from tests.helpers.harness import CLASSES, VAL, Classifier, loaders, make_trainer, said
 from tests.oracles.pac_bayes import binomial_upper
 
 # One of the equal parts of the tenth of delta that is kept for resumes.
 RESERVED = 0.1 / 10_000
+NOT_KNOWN = "run that made these weights is not known"
+
+
+def every_epoch(folder, **options):
+    return ModelCheckpoint(folder, "{epoch}", save_top_k=-1, **options)
+
+
+def validated(watcher, module, path=None, **options):
+    make_trainer(watcher, **options).validate(module, loaders()[1], ckpt_path=path, verbose=False)
+    return watcher.history[-1] if watcher.history else None
 
 
 def monitor(**arguments):
