@@ -18,8 +18,8 @@ from lightning_bounds.arguments import checked_integer, checked_number, one_or_s
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph
 from lightning_bounds.graph.layers import Layer, as_layer
-from lightning_bounds.graph.nodes import ModuleTensor, Node, ancestors
-from lightning_bounds.graph.operators import named_arguments
+from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors
+from lightning_bounds.graph.operators import named_arguments, producer
 from lightning_bounds.isolation.devices import HOST, moved
 from lightning_bounds.isolation.model import storage_address
 from lightning_bounds.paths.path_graph import PathGraph
@@ -67,18 +67,45 @@ def _passes_factors(step: steps.Step) -> bool:
     return step.is_exact and isinstance(step, steps.Add | steps.Move | steps.Total | steps.Extreme | steps.Prelu)
 
 
+def _sharing_memory(nodes: Iterable[Node]) -> set[Node]:
+    """The stored and literal tensors that may overlap another, as views of one weight do, or that repeat entries."""
+    spans, shared = [], set()
+    for node in nodes:
+        if node.name in ("stored", "literal") and storage_address(tensor := node.function()) and tensor.numel():
+            entries = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+            spans.append((tensor.data_ptr(), tensor.data_ptr() + entries * tensor.element_size(), node))
+            if entries < tensor.numel():
+                shared.add(node)
+    reached, furthest = 0, list[Node]()
+    for start, end, node in sorted(spans, key=lambda span: span[0]):
+        if start < reached:
+            shared.update([node, *furthest])
+        if end > reached:
+            reached, furthest = end, [node]
+    return shared
+
+
+def _behind_discrete_results(graph: Graph, program: Program) -> list[Node]:
+    """The nodes outside the program that give integers or booleans, such as a predicted class, which may be returned.
+
+    The indices that come with one of the program's maxima stay the same whenever its values can take a factor.
+    """
+    inside = set(graph.nodes)
+    discrete = [node for node in graph.order if node.kind is Kind.VARIABLE and node.dtype and not node.is_float]
+    indices = [node for node in discrete if producer(node) in inside]
+    return ancestors(discrete, given=[*indices, *(step.origin for step in program.steps)])
+
+
 class _Neurons:
     """The layers whose units could take factors, and which of those factors must be equal."""
 
     def __init__(self, graph: Graph, program: Program) -> None:
         self.units: list[_Units] = []
         self._count, self._ties = 1, [torch.zeros(2, 1, dtype=torch.long, device=HOST)]
-        self._readers = Counter(operand for node in graph.nodes for operand in node.operands)
-        self._readers.update([*graph.outputs, *ancestors(node for node, _ in graph.assumptions)])
-        # Two parameters may also share their memory, as after `b.weight.data = a.weight.data.T`.
-        places = {node: (storage_address(t := node.function()), t.storage_offset()) for node in graph.stored.values()}
-        holders = Counter(places.values())
-        self._readers.update(node for node, place in places.items() if place[0] and holders[place] > 1)
+        discrete, assumed = _behind_discrete_results(graph, program), ancestors(node for node, _ in graph.assumptions)
+        nodes = {*graph.nodes, *discrete}
+        self._readers = Counter(operand for node in nodes for operand in node.operands)
+        self._readers.update([*graph.outputs, *assumed, *_sharing_memory({*nodes, *assumed})])
         labels: dict[steps.Step, Tensor] = {}
         for node, group in groupby(program.steps, lambda step: step.origin):
             own = list(group)
@@ -88,8 +115,9 @@ class _Neurons:
             else:
                 entering = [labels[operand] for step in own for operand in step.operands if operand not in own]
                 labels.update(dict.fromkeys(own, self._started(node, entering).expand(node.shape)))
-        for output in program.outputs:
-            self._tie(labels[output], _FIXED)
+        read = {operand for node in discrete for operand in node.operands}
+        for step in (*program.outputs, *(step for step in program.steps if step.origin in read)):
+            self._tie(labels[step], _FIXED)
 
     def groups(self) -> Tensor:
         """For each label, a number that it shares with all labels that it is tied to."""
@@ -165,11 +193,11 @@ def rescale_neurons_(
 ) -> dict[str, Tensor]:
     """Multiplies neurons' incoming weights by random factors and divides their outgoing ones, in place.
 
-    The floating-point outputs in eval mode stay the same, so this shows whether a quantity depends on how the neurons
-    are scaled. The factors are powers of 2, which round nothing. A neuron is a unit or channel of a linear layer, a
-    convolution or a BatchNorm. It is rescaled if it reaches only linear layers and convolutions, through ReLU and its
-    leaky forms, pooling, reshaping, concatenation and sums. Neurons that are added up share a factor. Shared, masked
-    and parametrized weights stay as they are, and so do the neurons on both sides of them.
+    The outputs in eval mode stay the same, so this shows whether a quantity depends on how the neurons are scaled.
+    The factors are powers of 2, which round nothing. A neuron is a unit or channel of a linear layer, a convolution or
+    a BatchNorm. It is rescaled if it reaches only linear layers and convolutions, through ReLU and its leaky forms,
+    pooling, reshaping, concatenation and sums. Neurons that are added up share a factor. Shared, masked and
+    parametrized weights stay as they are, and so do the neurons on both sides of them.
 
     Args:
         model: Any module. Pass a `copy.deepcopy` to keep the original.

@@ -78,18 +78,57 @@ def test_grouped_and_transposed_convolutions_and_flattening():
     assert rescaled_names(model, torch.randn(1, 2, 4)) == ["0", "1", "2"]
 
 
-@pytest.mark.parametrize("kind", ["shared", "aliased", "masked", "parametrized"])
+@pytest.mark.parametrize(
+    "kind", ["shared", "aliased", "overlapping", "in a bias", "repeated", "masked", "parametrized"]
+)
 def test_a_weight_that_is_not_plain_keeps_the_neurons_on_both_sides(kind):
     layers = [nn.Linear(4, 4) for _ in range(5)]
     if kind == "shared":
         layers[4].weight = layers[3].weight
     elif kind == "aliased":
         layers[4].weight.data = layers[3].weight.data.T
+    elif kind == "overlapping":
+        memory = torch.randn(5, 4)
+        layers[3].weight.data, layers[4].weight.data = memory[:4], memory[1:]
+    elif kind == "in a bias":
+        layers[4].bias.data = layers[3].weight.data[2]
+    elif kind == "repeated":
+        layers[3].weight.data = torch.randn(4).expand(4, 4)
     elif kind == "masked":
         prune.l1_unstructured(layers[3], "weight", 0.5)
     else:
         parametrizations.weight_norm(layers[3])
     assert rescaled_names(nn.Sequential(*layers), torch.randn(2, 4)) == ["0", "1"]
+
+
+def test_a_view_of_a_weight_that_the_model_does_not_hold_counts_as_sharing_it():
+    net = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    row = net[0].weight.detach()[2]
+    assert rescaled_names(Function(lambda x, net: net(x) + row * x, net), torch.randn(2, 4)) == ["parts.0.1"]
+
+
+def test_weights_that_lie_side_by_side_in_one_vector_are_plain():
+    net = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(net.parameters()), net.parameters())
+    assert rescaled_names(net, torch.randn(2, 4)) == ["0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("discrete", "rescaled"),
+    [
+        (lambda hidden, logits, head: logits.argmax(1), ["parts.0", "parts.1"]),
+        (lambda hidden, logits, head: hidden > 0.1, ["parts.1"]),
+        (lambda hidden, logits, head: hidden.chunk(2, 1)[1].argmax(1), ["parts.1"]),
+        (lambda hidden, logits, head: head(hidden.clone()).max(1).indices, ["parts.1"]),
+    ],
+)
+def test_integer_and_boolean_outputs_stay_the_same(discrete, rescaled):
+    def forward(x, first, second, last, head):
+        hidden = first(x).relu()
+        logits = last(nn.functional.max_pool1d(second(hidden)[..., None], 1, return_indices=True)[0][..., 0])
+        return logits, discrete(hidden, logits, head)
+
+    assert rescaled_names(Function(forward, *(nn.Linear(4, 4) for _ in range(4))), torch.randn(2, 4)) == rescaled
 
 
 def test_refusals_leave_the_model_as_it_was():
