@@ -1,17 +1,17 @@
 """Finds a model's residual branches, and how much to shrink their layers so that depth does no harm."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_bounds import torch_access
-from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.errors import CannotMeasureError, UserCodeError, users_code
 from lightning_bounds.graph.adjacency import NORMS, find_layers
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.inputs import Arguments
@@ -19,6 +19,7 @@ from lightning_bounds.graph.nodes import Kind, ModuleTensor, Node, ancestors
 from lightning_bounds.graph.operators import named_arguments
 
 _SIDE = 16  # Of a made-up image.
+_WITHOUT_SUMS = nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 @dataclass(frozen=True)
@@ -79,15 +80,39 @@ def _branch(module: str, nodes: list[Node], weights: dict[Node, Node]) -> Branch
 def guessed_branches(module: nn.Module, path: str = "") -> list[str]:
     """The names of the modules with a residual sum, found without an example of the input.
 
-    The module is run on a made-up input that fits its first layer. If it rejects that, its parts are tried.
+    The module is run on made-up inputs that fit its layers. Until one goes through, the sums before each failure
+    count, and then the module's parts are tried.
     """
-    if type(module) is not nn.Sequential and any(module.children()):
-        for example in _made_up_inputs(module):
-            with suppress(CannotMeasureError), warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # They would be about a call that the user did not make.
-                branches = residual_branches(Network(module).trace(Arguments.of(example)))
-                return [_joined(path, branch.module) for branch in branches]
-    return [name for own, part in module.named_children() for name in guessed_branches(part, _joined(path, own))]
+    layers = [part for part in module.modules() if isinstance(part, nn.Linear | torch_access.Convolution)]
+    found: list[str] = []
+    for example in [] if type(module) in _WITHOUT_SUMS else _made_up_inputs(layers):
+        with suppress(CannotMeasureError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They would be about a call that the user did not make.
+            graph, is_whole = _traced_until_failure(module, layers, example)
+            found += [_joined(path, branch.module) for branch in residual_branches(graph)]
+            if is_whole:
+                return found
+    return found + [
+        name for own, part in module.named_children() for name in guessed_branches(part, _joined(path, own))
+    ]
+
+
+def _traced_until_failure(module: nn.Module, layers: Sequence[nn.Module], example: Tensor) -> tuple[Graph, bool]:
+    """The graph, and whether the module ran to its end. If it did not, the outputs are what its layers were given."""
+    given: list[Any] = []
+    is_whole = False
+
+    def run(x: Tensor) -> Any:
+        nonlocal is_whole
+        with suppress(UserCodeError), users_code("The model"):
+            outputs, is_whole = module(x), True
+            return outputs
+        return given
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(lambda _, arguments: given.extend(arguments)))
+        return Network(module, run).trace(Arguments.of(example)), is_whole
 
 
 def _joined(path: str, name: str) -> str:
@@ -95,12 +120,12 @@ def _joined(path: str, name: str) -> str:
     return (path or name) if not path or name.startswith("(") else f"{path}.{name}"
 
 
-def _made_up_inputs(module: nn.Module) -> Iterator[Tensor]:
-    first = next((m for m in module.modules() if isinstance(m, nn.Linear | torch_access.Convolution)), None)
-    if isinstance(first, nn.Linear):
-        shapes = [(2, first.in_features), (2, 2, first.in_features)]
-    elif first is not None:
-        shapes = [(2, first.in_channels, *[_SIDE] * len(first.kernel_size))]
-    else:
-        return
-    yield from (torch.ones(shape, dtype=first.weight.dtype, device=first.weight.device) for shape in shapes)
+def _made_up_inputs(layers: Sequence[Any]) -> Iterator[Tensor]:
+    """One of each shape that a layer takes, since the one that runs first need not be registered first."""
+    weights: dict[tuple[int, ...], Tensor] = {}
+    for layer in layers:
+        if isinstance(layer, nn.Linear):
+            weights |= {(2, layer.in_features): layer.weight, (2, 2, layer.in_features): layer.weight}
+        else:
+            weights[(2, layer.in_channels, *[_SIDE] * len(layer.kernel_size))] = layer.weight
+    return (weight.new_ones(shape) for shape, weight in weights.items())

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from lightning_bounds import init
 from tests.helpers.harness import training_state
+from tests.helpers.models import Function
 from tests.oracles.gaussian import stack
 
 WIDTH = 32
@@ -61,15 +62,34 @@ def test_branches_are_warned_of_before_anything_changes(kind, has_example):
     assert training_state(model) == before
 
 
-@pytest.mark.parametrize("name", ["no forward", "transformer", "resnet18"])
+class ResidualLayer(nn.Linear):
+    def forward(self, x):
+        return x + super().forward(x.relu())
+
+
+def stem_block_and_head(x, block, stem, head):
+    x = stem(x)
+    return head((x + block(x.relu())).flatten(1))
+
+
+WITHOUT_EXAMPLE = {
+    "no forward": lambda: nn.ModuleDict({"net": network("one layer", 1)}),
+    "transformer": lambda: nn.Sequential(nn.Embedding(5, 8), nn.TransformerEncoderLayer(8, 2, 16)),
+    "resnet18": lambda: pytest.importorskip("torchvision").models.resnet18(),
+    "subclass of a layer": lambda: nn.Sequential(layer(), ResidualLayer(WIDTH, WIDTH)),
+    "stem registered late": lambda: Function(stem_block_and_head, layer(), nn.Linear(3, WIDTH), layer()),
+    "head for one image size": lambda: Function(
+        stem_block_and_head, nn.Conv2d(2, 2, 1), nn.Conv2d(1, 2, 1), nn.Linear(2 * 28 * 28, 3)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_EXAMPLE)
 def test_branches_are_found_without_an_example(name):
-    model = {
-        "no forward": lambda: nn.ModuleDict({"net": network("one layer", 1)}),
-        "transformer": lambda: nn.Sequential(nn.Embedding(5, 8), nn.TransformerEncoderLayer(8, 2, 16)),
-        "resnet18": lambda: pytest.importorskip("torchvision").models.resnet18(),
-    }[name]()
+    model = WITHOUT_EXAMPLE[name]()
     with pytest.raises(UserWarning, match="residual branches"):
         initialise_in_silence(model)
+    assert not any(module._forward_pre_hooks for module in model.modules())
 
 
 def test_the_run_on_a_made_up_input_leaves_no_trace():
