@@ -139,6 +139,23 @@ def _largest_rise(trial: _Trial, nearby: Neighbourhood, loss_at: Callable[[Reade
     return float(beyond_rounding(found[0], found.max()))
 
 
+def _require_classes(outputs: list[Tensor], targets: Tensor) -> None:
+    """Cross-entropy accepts more than it is right for, and its Lipschitz constant is 1 only for probabilities."""
+    if len(outputs) > 1 or outputs[0].ndim < 2 or outputs[0].shape[1] < 2:
+        raise ConfigurationError(
+            "The default `loss`, cross-entropy, needs one output with a score for each of several classes, but the "
+            f"outputs have the shapes {[tuple(output.shape) for output in outputs]}. Pass `loss=`, such as "
+            "`binary_cross_entropy_with_logits` for a single score."
+        )
+    if targets.is_floating_point() and targets.shape == outputs[0].shape:
+        rounding = max(1e-6, torch.finfo(targets.dtype).eps)
+        if not bool((targets >= 0).all() & (as_float64(targets).sum(1) <= 1 + rounding).all()):
+            raise ConfigurationError(
+                "The default `loss`, cross-entropy, needs labels or class probabilities, but some `targets` are "
+                "negative or add up to more than 1. Pass `loss=` with its `loss_lipschitz=`."
+            )
+
+
 def measure_sharpness(
     model: nn.Module,
     inputs: Any,
@@ -184,6 +201,8 @@ def measure_sharpness(
 
     def loss_at(reader: Reader) -> Tensor:
         outputs = trial.outputs(reader)
+        if loss is nn.functional.cross_entropy:
+            _require_classes(outputs, targets)
         wanted = moved(
             cloned(targets), outputs[0].device, trial.dtype if targets.is_floating_point() else targets.dtype
         )

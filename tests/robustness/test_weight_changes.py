@@ -150,3 +150,17 @@ def test_mistakes_are_named():
         measure_sharpness(model, x, y[:2])
     with pytest.raises(TypeError, match="`targets`"):
         measure_sharpness(model, x, [0, 0, 0])
+
+
+def test_cross_entropy_is_refused_where_it_would_mean_nothing_or_be_steeper_than_stated():
+    x, single = torch.randn(3, 2), nn.Linear(2, 1)
+    for model, targets in ((single, torch.ones(3, 1)), (nn.Sequential(single, nn.Flatten(0)), torch.ones(3))):
+        with pytest.raises(ConfigurationError, match="binary_cross_entropy_with_logits"):
+            measure_sharpness(model, x, targets)
+        found = measure_sharpness(model, x, targets, loss=nn.functional.binary_cross_entropy_with_logits, steps=1)
+        assert -math.inf < found.log10_measured <= found.log10_upper
+    for targets in (torch.ones(3, 4), -torch.eye(3, 4)):
+        with pytest.raises(ConfigurationError, match="class probabilities"):
+            measure_sharpness(nn.Linear(2, 4), x, targets)
+    found = measure_sharpness(nn.Linear(2, 4), x, torch.randn(3, 4).softmax(1), steps=1)
+    assert -math.inf < found.log10_measured <= found.log10_upper
