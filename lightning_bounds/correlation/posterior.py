@@ -8,11 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_bounds.arguments import plain
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.isolation.devices import HOST, moved
 
 
-def correlated_layers_kl(moves: Iterable[Tensor], noise: float | Iterable[float], correlations: Iterable[Any]) -> float:
+def correlated_layers_kl(
+    moves: Iterable[Tensor], noise: float | Iterable[float], correlations: float | Iterable[Any]
+) -> float:
     """KL(posterior || prior) in nats, for a Gaussian posterior in which only adjacent layers are correlated.
 
     It is sum ||move_l||^2 / (2 s_l^2) - ln det(R) / 2. The prior has independent weights, both have the standard
@@ -23,7 +26,7 @@ def correlated_layers_kl(moves: Iterable[Tensor], noise: float | Iterable[float]
         moves: For each layer in order, the posterior's mean minus the prior's, in any shape.
         noise: The standard deviation s, for all layers or for each.
         correlations: For each two adjacent layers, the matrix of correlations between their flattened weights. Or a
-            number for each, which then fills its matrix; that form costs nothing for layers of any size.
+            number, for each pair or for all, which fills the matrix; that form costs nothing for layers of any size.
     Returns: The divergence. It is least without correlation.
     Raises:
         ConfigurationError: If no Gaussian has these correlations. For two layers of n and m weights, a number must be
@@ -32,7 +35,8 @@ def correlated_layers_kl(moves: Iterable[Tensor], noise: float | Iterable[float]
     >>> round(correlated_layers_kl([torch.ones(2), torch.zeros(2)], 1.0, [0.25]), 4)
     1.1438
     """
-    means, blocks = [_on_host(move) for move in moves], [_on_host(block) for block in correlations]
+    means, given = [_on_host(move) for move in moves], plain(correlations)
+    blocks = list(map(_on_host, given if isinstance(given, Iterable) else [given] * (len(means) - 1)))
     sizes = [mean.numel() for mean in means]
     scales = _on_host(list(noise) if isinstance(noise, Iterator) else noise)
     if not means or len(blocks) != len(means) - 1:

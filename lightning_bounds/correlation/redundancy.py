@@ -12,6 +12,8 @@ from lightning_bounds.graph.hidden_units import HiddenUnits
 _WEAK = 0.01
 # Or its offset is this many times its spread below 0, where the activation is flat.
 _SILENT = 10
+# An activation that levels off, as tanh and ReLU6 do, passes on no more for incoming weights longer than this.
+_LEVELS_OFF = 6
 _NEAR_COSINE = 0.99
 _MANY_SHARE, _MANY_UNITS = 0.2, 3
 # With fewer inputs, random units are often alike.
@@ -62,11 +64,12 @@ def redundant_units(
         centre, gamma = vectors.get("beta", 0.0), vectors.get("gamma", 1.0)
         gain = gamma / np.sqrt(vectors["variance"] + hidden.eps)
         offset, spread = (offset - vectors["mean"]) * gain + centre, np.abs(gamma)
-    strength = np.abs(gain) * units.incoming_length * units.outgoing_length
-    typical = math.sqrt(strength @ strength / len(strength))
+    length = np.abs(gain) * units.incoming_length
+    passed = (length if hidden.is_homogeneous else length.clip(max=_LEVELS_OFF)) * units.outgoing_length
+    typical = math.sqrt(passed @ passed / len(passed))
     if not 0 < typical < math.inf:  # As where a layer starts at 0, and nothing is known of its units yet.
         return None
-    is_dead = strength < _WEAK * typical
+    is_dead = length * units.outgoing_length < _WEAK * typical
     if hidden.saturates:
         is_dead |= centre < -_SILENT * spread
     many = max(_MANY_UNITS, _MANY_SHARE * len(is_dead))

@@ -142,3 +142,9 @@ def test_the_monitors_log_each_term_and_the_sums(monitor):
     assert logged["cross_layer_kl/net.0-net.2"] == pytest.approx(cross, rel=1e-4)
     assert logged["cross_layer/kl"] == pytest.approx(cross + next_cross, rel=1e-4)
     assert logged["within_layer/kl"] == pytest.approx(sum(logged[f"within_layer_kl/net.{i}"] for i in (0, 2, 4)))
+
+
+@pytest.mark.parametrize("number", [0.1, torch.tensor(0.1, dtype=torch.float64)])
+def test_one_correlation_serves_all_pairs(number):
+    moves = [torch.ones(2), torch.ones(1), torch.ones(3)]
+    assert correlated_layers_kl(moves, 1.0, number) == correlated_layers_kl(moves, 1.0, [0.1, 0.1])

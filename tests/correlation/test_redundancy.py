@@ -142,3 +142,10 @@ def test_the_finding_names_the_layer_and_comes_after_those_about_the_data():
     assert "net.1 (3 dead and 10 near-duplicates in 40 units)" in monitor.findings[-1].text
     kinds = [finding.kind for finding in findings(monitor.history, diagnosed=[Finding("shift", "")])]
     assert (kinds[0], kinds[-1]) == ("shift", "redundant_units")
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh(), nn.Sigmoid(), nn.ReLU6()])
+def test_saturated_units_do_not_make_the_others_look_dead(activation):
+    model = nn.Sequential(nn.Linear(12, 40), activation, nn.Linear(40, 5))
+    model[0].weight.data[:4] *= 1000
+    assert redundant(model) == {}
