@@ -25,7 +25,9 @@ def shown(is_wanted: bool) -> Iterator[None]:
         _began.reset(token)
 
 
-def tracked(items: Iterable[Item], description: str, total: int | None = None) -> Generator[Item, None, None]:
+def tracked(
+    items: Iterable[Item], description: str, total: int | None = None, unit: str = "batch"
+) -> Generator[Item, None, None]:
     """`items`, counted on a bar that disappears when they end. A broken terminal loses the bar and nothing else."""
     began, bar = _began.get(), None
     try:
@@ -34,7 +36,7 @@ def tracked(items: Iterable[Item], description: str, total: int | None = None) -
             if began is not None and time.monotonic() - began >= DELAY_SECONDS:
                 try:
                     if bar is None:
-                        bar = tqdm(desc=description, total=total, initial=done - 1, unit="batch", leave=False)
+                        bar = tqdm(desc=description, total=total, initial=done - 1, unit=unit, leave=False)
                     bar.update()
                 except (OSError, ValueError, ImportError):
                     began = None

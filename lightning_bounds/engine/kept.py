@@ -9,6 +9,7 @@ from lightning_bounds.graph.inputs import Arguments, example_count
 from lightning_bounds.graph.nodes import Kind, module_paths
 from lightning_bounds.graph.staleness import call_signature
 from lightning_bounds.paths.captured import CapturedPaths
+from lightning_bounds.program.lowering import needs_users_rule
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ def _surroundings(network: Network, example: Arguments) -> Any:
 
 
 class KeptCapture:
-    """Nothing is kept of a capture that depends on values, as one with a branch, a literal or a padding mask does."""
+    """Nothing is kept of a capture that depends on values, through a branch, a literal, a mask or a user's rule."""
 
     def __init__(self) -> None:
         self._graph: Graph | None = None
@@ -33,6 +34,8 @@ class KeptCapture:
         graph, paths, before = self._graph, self._paths, self._surroundings
         self._surroundings = _surroundings(network, example)
         if graph and paths and before == self._surroundings and flow_if_unchanged(network, graph) == paths.flow:
+            for own in (graph, paths.graph):
+                own.exchange_batch(example)  # The earlier one would stay on the device for this alone.
             return graph
         self._graph, self._paths, self._derived = None, None, {}
         return network.capture(example)
@@ -42,7 +45,7 @@ class KeptCapture:
         if graph is self._graph and self._paths is not None:
             return self._paths
         paths = CapturedPaths(network, graph, to_logits=True)
-        if paths.flow is not None and not (graph.depends_on_values or graph.masks):
+        if paths.flow is not None and not (graph.depends_on_values or graph.masks or needs_users_rule(graph)):
             self._graph, self._paths = graph, paths
         return paths
 
@@ -61,10 +64,9 @@ class KeptCapture:
         """`trace(inputs)`, for examples like the one that `single` was captured on."""
         if single is not self._paths or call_signature(inputs) != self._surroundings[0]:
             return trace(inputs)
-        if (count := example_count(inputs)) in self._derived:
-            return self._derived[count].on(inputs)  # type: ignore[no-any-return]
-        graph = trace(inputs)
-        if not graph.depends_on_values and graph.stored.keys() == single.graph.stored.keys():
-            self._derived[count] = graph.on(inputs)
-            return self._derived[count]  # type: ignore[no-any-return]
-        return graph
+        if (graph := self._derived.get(count := example_count(inputs))) is None:
+            graph = trace(inputs)
+            if graph.depends_on_values or graph.stored.keys() != single.graph.stored.keys():
+                return graph
+        self._derived[count] = graph.on(inputs)
+        return self._derived[count]  # type: ignore[no-any-return]

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from lightning_bounds import torch_access
+from lightning_bounds import progress, torch_access
 from lightning_bounds.dashboard.keys import NEVER_BELOW, for_loader
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.discovery.call import ModelCall
@@ -173,8 +173,9 @@ class Measurement:
 
     def start(self, *, only_check: bool = False) -> None:
         """Let each quantity make this rank's part, which after a check is the keys that it promises."""
-        with ExitStack() as self._while_starting:
-            for quantity in self.quantities:
+        counted = progress.tracked(self.quantities, "Computing quantities", len(self.quantities), "quantity")
+        with ExitStack() as self._while_starting, closing(counted):
+            for quantity in counted:
                 self._parts[quantity] = self._guarded(quantity, 0, self._part, quantity, only_check)
         self._while_starting = None
 

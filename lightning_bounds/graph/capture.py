@@ -19,7 +19,7 @@ from lightning_bounds.graph.indices import IndexOutOfRangeError
 from lightning_bounds.graph.inputs import Arguments, cloned, example_count, map_leaves, take_examples, tensors_in
 from lightning_bounds.graph.masked_means import MaskedMean, find_masked_means
 from lightning_bounds.graph.nodes import Evaluation, Kind, ModuleTensor, Node, RunNode, ancestors, evaluate
-from lightning_bounds.graph.operators import CASTS, RESHAPES, is_move
+from lightning_bounds.graph.operators import CASTS, RESHAPES, is_move, may_have_side_effects
 from lightning_bounds.graph.replay import Replay
 from lightning_bounds.graph.rows import keeps_rows_apart
 from lightning_bounds.graph.stand_ins import StandIns
@@ -117,6 +117,15 @@ class Graph:
     @cached_property
     def keeps_rows_apart(self) -> bool:
         return keeps_rows_apart(self.order)
+
+    @cached_property
+    def may_have_side_effects(self) -> bool:
+        """Whether a replay might draw random numbers, or run the user's code in a custom operator."""
+        return any(map(may_have_side_effects, self.nodes))
+
+    def exchange_batch(self, batch: Arguments) -> None:
+        """Let go of `batch` for a later one with the same kind of examples."""
+        vars(self)["batch"] = map_leaves(Tensor.detach, batch)
 
     def on(self, inputs: Arguments) -> "Graph":
         """The same graph for other inputs of the same shapes."""

@@ -106,8 +106,9 @@ class _Checks:
             outputs = self._network.run(self._pair, log)
         if len(log.calls) != len(recorded) or not all(map(_is_doubled, recorded, log.calls)):
             return False
-        # These operators write to no stored tensor, so their replay needs no isolation.
-        with users_code("The replay"), torch.no_grad(), full_precision():
+        # Torch's own operators for rows write to no stored tensor, so most replays need no isolation.
+        conditions = self._network.isolated if self._graph.may_have_side_effects else full_precision
+        with conditions(), torch.no_grad(), users_code("The replay"):
             return _all_agree([output[:1] for output in outputs], self._replay())
 
     def _passes_back_to_back(self, recorded: list[Call], log: CallLog) -> bool:

@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -37,7 +38,7 @@ class FlowLog(CallLog):
             if type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested:
                 earlier = self._origins[id(tensor)][1] if id(tensor) in self._origins else None
                 self._note_origin(tensor)
-                self.flow.append((earlier, tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
+                self.flow.append((earlier, type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device))
             else:
                 self.flow.append(object())
 
@@ -67,6 +68,8 @@ class FlowLog(CallLog):
                 described += kind, argument
             elif kind is float:
                 described += kind, argument.hex()  # 0.0 equals -0.0.
+            elif isinstance(argument, np.number):
+                described += kind, argument.tobytes()
             elif kind in _SEQUENCES:
                 described += kind, self._described(argument)
             elif kind is slice:

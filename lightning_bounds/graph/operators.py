@@ -73,6 +73,14 @@ def operator_of(overload: Any) -> Operator:
     )
 
 
+def may_have_side_effects(node: Node) -> bool:
+    """Whether the operator may draw random numbers, or is not torch's own."""
+    function = node.function
+    return isinstance(function, Operator) and (
+        torch.Tag.nondeterministic_seeded in function.tags or function.overload.namespace != "aten"
+    )
+
+
 def is_pointwise(node: Node) -> bool:
     """Whether torch declares that each entry of the result depends on that entry of the operands alone."""
     return isinstance(node.function, Operator) and _has_pointwise_variant(node.function.overload)

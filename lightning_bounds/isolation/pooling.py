@@ -9,22 +9,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_bounds.isolation.patches import assigned
+from lightning_bounds.isolation.patches import replaced
 
 # Below this, the few extra operators cost more than they save.
 _FEWEST_ENTRIES = 1 << 16
 
 
 def _pair(setting: Any) -> list[int]:
-    return [setting] * 2 if isinstance(setting, int) else [*setting, *setting][:2]
+    listed = list(setting) if isinstance(setting, tuple | list) else [setting]
+    return [int(number) for number in (listed * 2)[:2]]
 
 
-def _pooled(pool: nn.MaxPool2d, x: Tensor) -> Any:
-    if type(x) is not Tensor or not (x.is_cpu and x.is_floating_point() and x.is_contiguous()):
-        return nn.MaxPool2d.forward(pool, x)
-    if x.numel() < _FEWEST_ENTRIES or x.requires_grad or pool.ceil_mode or pool.return_indices:
-        return nn.MaxPool2d.forward(pool, x)
+def _is_worth_it(x: Tensor) -> bool:
+    is_plain = type(x) is Tensor and x.is_cpu and x.is_floating_point() and x.is_contiguous()
+    return is_plain and x.numel() >= _FEWEST_ENTRIES and not x.requires_grad
+
+
+def _pooled(pool: nn.MaxPool2d, input: Tensor) -> Any:
+    if pool.ceil_mode or pool.return_indices or not _is_worth_it(input):
+        return nn.MaxPool2d.forward(pool, input)
     sizes, strides, paddings, gaps = map(_pair, (pool.kernel_size, pool.stride, pool.padding, pool.dilation))
+    x, strides = input, strides or sizes
     if any(paddings):
         x = nn.functional.pad(x, [paddings[1]] * 2 + [paddings[0]] * 2, value=-math.inf)
     for axis, size, stride, gap in zip((-2, -1), sizes, strides, gaps, strict=True):
@@ -39,5 +44,5 @@ def quick_pooling(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             if type(module) is nn.MaxPool2d and "forward" not in vars(module):
-                stack.enter_context(assigned(module, "forward", partial(_pooled, module)))
+                stack.enter_context(replaced(module, "forward", partial(_pooled, module)))
         yield

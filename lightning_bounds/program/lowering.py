@@ -21,6 +21,7 @@ from lightning_bounds.program.steps import Bilinear, KernelAxis, Reduction, Step
 
 Rule = Callable[["Operation"], Step]
 RULES: dict[str, Rule] = {}
+_USERS_RULES: set[str] = set()
 _INEXACT_RULES: set[str] = set()
 
 
@@ -65,11 +66,17 @@ def register_rule(operator: Any, *, exact: bool = False) -> Callable[[Rule], Rul
     def register(function: Rule) -> Rule:
         rule(operator_name(overload))(function)
         KEPT_WHOLE.add(operator_name(overload))
+        _USERS_RULES.add(operator_name(overload))
         if not exact:
             _INEXACT_RULES.add(operator_name(overload))
         return function
 
     return register
+
+
+def needs_users_rule(graph: Graph) -> bool:
+    """Whether a rule from `register_rule` applies. Unlike the built-in ones, it may read values that change."""
+    return any(node.name in _USERS_RULES for node in graph.nodes)
 
 
 def is_constant(argument: Any) -> bool:

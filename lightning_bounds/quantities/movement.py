@@ -92,7 +92,8 @@ class Movement(Quantity):
         self.state = _LastMeasurement()
         self._copy: dict[str, Tensor] = {}
         self._copied_with: _LastMeasurement | None = None  # The state that describes `_copy`, unless it was restored.
-        self._outputs: tuple[ProbePoints, Tensor] | None = None  # Those of the weights in `_copy`.
+        # Those of the weights in `_copy`. This outlives the run, so it holds nothing on the device.
+        self._outputs: tuple[weakref.ref[ProbePoints], Tensor] | None = None
         self._owner: weakref.ref[nn.Module] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -127,7 +128,7 @@ class Movement(Quantity):
         finally:
             self._copy, self.state = {}, _LastMeasurement()  # Freed first, so that a CPU never holds two copies.
             outputs = measurement.outputs_at_points
-            self._outputs = None if outputs is None else (measurement.points, outputs)
+            self._outputs = None if outputs is None else (weakref.ref(measurement.points), outputs)
             self._copy = kept(values, now)
             outlines = [paths.digest for paths in captures]
             self.state = self._copied_with = _LastMeasurement(_fingerprint(list(self._copy.values())), outlines)
@@ -153,7 +154,7 @@ class Movement(Quantity):
     def _measured(self, measurement: Measurement, changed: dict[str, Tensor]) -> float:
         if not changed:
             return -math.inf
-        if self._outputs and self._outputs[0] is measurement.points and measurement.outputs_at_points is not None:
+        if self._outputs and self._outputs[0]() is measurement.points and measurement.outputs_at_points is not None:
             return log10_largest_change([(self._outputs[1], measurement.outputs_at_points)])
         chunks = measurement.points_in_chunks(with_gradients=False)
         return log10_output_change(chunks, measurement.shapes.of_points.graph, partial(OnDevice, copies=changed))

@@ -27,7 +27,7 @@ _MOST_KEPT_OUTPUTS = 1 << 15
 class Slopes(NamedTuple):
     """log10 of the steepest slopes found: from l-infinity to l1, and from l2 to l2.
 
-    `outputs` are a by-product: those of each example, in the device's widest type, unless there are too many.
+    `outputs` are a by-product: each example's, on the host in the device's widest type, unless there are too many.
     """
 
     log10_l1: float
@@ -58,7 +58,7 @@ def steepest_slopes(chunks: Sequence[Graph], single: Graph) -> Slopes:
         raise CannotMeasureError("The model's outputs or their gradient contain NaN or infinity.")
     lowered = steepest * (1 - _ROUNDING), float(in_l2[changes.argmax()]) * (1 - _L2_ROUNDING)
     log10_l1, log10_l2 = (math.log10(slope) if 0 < slope < math.inf else -math.inf for slope in lowered)
-    return Slopes(log10_l1, log10_l2, torch.cat(outputs) if outputs else None)
+    return Slopes(log10_l1, log10_l2, torch.cat(outputs).cpu() if outputs else None)
 
 
 def _source_values(points: Graph, dtype: torch.dtype) -> Tensor:

@@ -22,7 +22,7 @@ def ones(shape: Sequence[int]) -> Tensor:
 
 def transposed(function: Reduction, shape: Sequence[int], values: Tensor) -> Tensor:
     """The transpose of a linear function of tensors of that shape, applied to `values`."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():  # The first also undoes `below_autograd`.
         x = ones(shape).requires_grad_()
         return torch.autograd.grad(function(x), x, values)[0]
 

@@ -102,6 +102,15 @@ def test_between_measurements_one_batch_and_the_probe_points_stay_on_the_device(
     assert monitored - alone < 1.1 * (64 + 16) * 3 * 16 * 16 * 4
 
 
+@needs_simulator
+def test_after_the_run_the_monitor_holds_nothing_on_the_device():
+    gc.collect()
+    before, monitor = devices.simulator.state.live_bytes, lb.BoundsMonitor(summary=False)
+    assert two_epochs(DEVICE, convolutions, monitor, batch_size=8, side=4)[-1].keys() >= ALL_KEYS
+    gc.collect()
+    assert devices.simulator.state.live_bytes <= before
+
+
 def test_blocks_and_chunks_give_the_cpus_values(monkeypatch):
     monkeypatch.setattr("lightning_bounds.isolation.devices._SMALLEST_BLOCK", 200)
     found, expected = (

@@ -1,5 +1,10 @@
 """What a monitor keeps between measurements is used only while the model is the same computation."""
 
+import gc
+import math
+import weakref
+
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -12,6 +17,7 @@ from lightning_bounds.engine.kept import KeptCapture
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.adjacency import find_pairs
 from lightning_bounds.graph.capture import Network
+from lightning_bounds.graph.fidelity import flow_if_unchanged
 from lightning_bounds.graph.inputs import Arguments
 from lightning_bounds.graph.nodes import evaluate
 from lightning_bounds.paths.captured import CapturedPaths
@@ -155,6 +161,15 @@ def test_a_change_that_leaves_the_outputs_as_they_are_is_noticed(joined):
     assert through(kept, net)[2] is not first
 
 
+def test_numpy_numbers_are_compared_by_value():
+    kept, net = KeptCapture(), Wired()
+    net.shift, net.joined = np.int64(1), lambda a, b, gate: a + gate * b.roll(net.shift, 1)
+    first = through(kept, net)[2]
+    assert through(kept, net)[2] is first
+    net.shift = np.int64(2)
+    assert through(kept, net)[2] is not first
+
+
 def test_a_weight_that_starts_to_mix_examples_is_noticed():
     kept, net = KeptCapture(), Wired()
     net.joined = lambda a, b, gate: a + gate * b.flip(0)
@@ -179,6 +194,58 @@ def test_other_types_and_tensors_are_noticed(change):
     change(net)
     x = X.to(net.first.weight.dtype)
     assert torch.equal(through(kept, net, x)[0], net(x))
+
+
+def test_a_users_rule_is_asked_again():
+    schedule, kept, net = {"frequency": 2.0}, KeptCapture(), nn.Identity()
+
+    @torch.library.custom_op("tests::scheduled_wave", mutates_args=())
+    def wave(x: torch.Tensor) -> torch.Tensor:
+        return torch.sin(schedule["frequency"] * x)
+
+    lb.register_rule(wave)(lambda op: op.pointwise(op["x"], lipschitz=schedule["frequency"], at_zero=0.0))
+    network = Network(net, wave)
+    for schedule["frequency"] in (2.0, 50.0):
+        paths = kept.paths(network, kept.capture(network, Arguments.of(X)))
+        assert paths.log10_lipschitz_bound(None) == pytest.approx(math.log10(schedule["frequency"] * X.shape[1]))
+
+
+def test_a_parameter_that_becomes_a_buffer_is_noticed():
+    kept, net = KeptCapture(), Net().eval()
+    first, weight = through(kept, net)[2], net.middle.weight.detach()
+    del net.middle.weight
+    net.middle.register_buffer("weight", weight)
+    assert through(kept, net)[2] is not first
+
+
+@torch.library.custom_op("tests::jittered", mutates_args=())
+def jittered(x: torch.Tensor) -> torch.Tensor:
+    return x + torch.rand_like(x)
+
+
+DRAWING = {
+    "an activation": lambda a, b, gate: nn.functional.rrelu(a, training=True),
+    "on a weight": lambda a, b, gate: a + nn.functional.rrelu(gate - 1, training=True),
+    "a custom operator on a weight": lambda a, b, gate: a + jittered(gate),
+}
+
+
+@pytest.mark.parametrize("joined", DRAWING.values(), ids=DRAWING)
+def test_the_check_of_a_model_that_draws_numbers_leaves_the_generator_alone(joined):
+    network = Network(net := Wired())
+    net.joined, before = joined, torch.get_rng_state()
+    flow_if_unchanged(network, network.capture(X))
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("final", [nn.Identity(), nn.Softmax(1)])
+def test_earlier_batches_are_let_go(final):
+    kept, net, x = KeptCapture(), nn.Sequential(Net(), final).eval(), X.clone()
+    first, memory = through(kept, net, x)[2], weakref.ref(x.untyped_storage())
+    del x
+    assert through(kept, net, -X)[2] is first
+    gc.collect()
+    assert memory() is None
 
 
 def test_constants_are_read_again_once_the_weights_may_change():

@@ -1,6 +1,8 @@
+import copy
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -37,3 +39,17 @@ def test_other_settings_stay_with_torch(setting):
     expected = pool(x)
     with quick_pooling(pool):
         torch.testing.assert_close(pool(x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("setting", [(np.int64(2),), ((np.int64(2), 3), np.int32(1)), ([2],), (2, ())])
+def test_settings_and_inputs_come_in_any_form_that_torch_takes(setting):
+    x, pool = images(), nn.MaxPool2d(*setting)
+    expected = pool(x)
+    with quick_pooling(pool):
+        torch.testing.assert_close(pool(input=x), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_copy_of_the_model_pools_as_torch_does():
+    with quick_pooling(pool := nn.MaxPool2d(2)):
+        twin = copy.deepcopy(pool)
+    assert twin.forward.__func__ is nn.MaxPool2d.forward

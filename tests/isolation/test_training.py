@@ -88,4 +88,4 @@ def test_slow_work_shows_progress_unless_the_trainers_bar_is_off(has_bar, monkey
     monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
     fit(Classifier(), ClassGapMonitor(probe_size=30), max_epochs=1, enable_progress_bar=has_bar)
     shown = "".join(capsys.readouterr())
-    assert ("Reading labels" in shown, "Measuring:" in shown) == (has_bar, has_bar)
+    assert {text in shown for text in ("Reading labels", "Measuring:", "Computing quantities")} == {has_bar}
