@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lightning_bounds.discovery import network
 from lightning_bounds.discovery.advice import batch_fn_advice
@@ -21,7 +19,7 @@ from lightning_bounds.discovery.recording import Evaluating
 from lightning_bounds.discovery.state import with_carried_state
 from lightning_bounds.discovery.task import OWN_THRESHOLD, RANDOM_MODEL, reproduces, task_of, why_not_classes
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, UserCodeError
-from lightning_bounds.graph.inputs import Arguments, cloned, map_leaves, tensors_in
+from lightning_bounds.graph.inputs import Arguments, cloned, cloned_unless_in
 from lightning_bounds.graph.nodes import Node
 
 # How many levels of modules are searched for a loss inside them.
@@ -110,20 +108,6 @@ def _best_outcome(
     return _Outcome(None, output, NO_LOSS)
 
 
-def _kept_copy(value: Any, batch: Any) -> Any:
-    """A copy of `value`. The batch is kept anyway, so a tensor that it holds takes no memory twice."""
-
-    def layout(tensor: Tensor) -> tuple[Any, ...]:
-        return tensor.shape, tensor.dtype, tensor.device, tensor.layout == torch.strided and tensor.stride()
-
-    def kept(tensor: Tensor) -> Tensor:
-        alike = (own for own in tensors_in(batch) if layout(own) == layout(tensor) and own.layout == torch.strided)
-        same = next((own for own in alike if torch.equal(own, tensor)), None)
-        return cloned(tensor) if same is None else same
-
-    return map_leaves(kept, value)
-
-
 def infer_call(
     observer: StepObserver, evaluating: Evaluating, part: nn.Module | None, output_fn: OutputFn | None
 ) -> ModelCall:
@@ -133,7 +117,7 @@ def infer_call(
     output, task = outcome.scores and network.before_selections(outcome.scores)[-1], outcome.task
     model, inputs, description = network.observed_network(observer, output)
     assert output is not None
-    example = Arguments(tuple(_kept_copy(observer.value_of(node), observer.original_batch) for node in inputs), {})
+    example = Arguments(cloned_unless_in(observer.original_batch, tuple(map(observer.value_of, inputs))), {})
     if stateful := with_carried_state(observer, model, example):
         return ModelCall(
             stateful[0], description, stateful[1], observer.batch, None, _CARRIES_STATE, observer.original_batch

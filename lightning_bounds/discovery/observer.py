@@ -85,7 +85,7 @@ class StepObserver(TorchFunctionMode):
         self.batch = Node(unbound, name="batch", kind=Kind.VARIABLE)
         self.size = Node(example_count, (self.batch,), name="size")
         self.size.kind = Kind.CONSTANT  # `torch.zeros(len(x), 8)` is no input.
-        self.recording = Recording()
+        self.recording = Recording(self.original_batch)
         self.candidates: list[Candidate] = []
         self.values: dict[Node, Tensor] = {}
         # By a tensor's id, the node that made it, whatever was done to it in place later.

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.graph.closeness import agree
-from lightning_bounds.graph.inputs import Arguments, cloned, placed_tensors, settings_in
+from lightning_bounds.graph.inputs import LARGE_BYTES, Arguments, cloned, cloned_unless_in, placed_tensors, settings_in
 from lightning_bounds.isolation.patches import replaced, temporary
 from lightning_bounds.isolation.precision import autocast_devices
 
@@ -76,9 +76,13 @@ class RecordedCall:
 
 
 class Recording:
-    """The outermost calls of the hooked modules, with copies of their tensors."""
+    """The outermost calls of the hooked modules, with copies of their tensors.
 
-    def __init__(self) -> None:
+    `batch` is a copy of the step's batch that nothing edits. Its large tensors serve for arguments that equal them.
+    """
+
+    def __init__(self, batch: Any = None) -> None:
+        self.batch = batch
         self.calls: list[RecordedCall] = []
         self.depth = 0
 
@@ -86,7 +90,8 @@ class Recording:
         self.depth += 1
         if self.depth == 1:
             in_training_mode = [part for part in module.modules() if part.training]
-            self.calls.append(RecordedCall(module, cloned(arguments), in_training_mode, bool(autocast_devices())))
+            arguments = cloned_unless_in(self.batch, arguments, LARGE_BYTES)
+            self.calls.append(RecordedCall(module, arguments, in_training_mode, bool(autocast_devices())))
 
     def after(self, module: nn.Module, output: Any) -> None:
         self.depth -= 1

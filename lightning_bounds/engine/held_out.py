@@ -1,6 +1,8 @@
 """Batches of validation or test data, with the scores that the user's own step gave them."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +20,7 @@ from lightning_bounds.engine.ranks import is_spread_over_ranks, padding_in_batch
 from lightning_bounds.engine.splits import Probe
 from lightning_bounds.engine.steps import WrappedStep, evaluating
 from lightning_bounds.errors import CannotMeasureError, UserCodeError
-from lightning_bounds.graph.inputs import cloned, example_count, take_examples
+from lightning_bounds.graph.inputs import LARGE_BYTES, cloned, cloned_unless_in, example_count, take_examples
 from lightning_bounds.targets.outcomes import Outcomes
 
 
@@ -42,6 +44,15 @@ class HeldOutBatch:
     @property
     def examples(self) -> int:
         return example_count(self.batch) - self.padding
+
+    @contextmanager
+    def set_aside(self, users_batch: Any) -> Iterator[None]:
+        """While nothing reads the batch, its large tensors take no memory beside the user's equal ones."""
+        self.batch = cloned_unless_in(users_batch, self.batch, LARGE_BYTES)
+        try:
+            yield
+        finally:
+            self.batch = cloned(self.batch)
 
     @cached_property
     def _scores(self) -> tuple[Tensor, Tensor]:
@@ -89,12 +100,13 @@ class HeldOutPass:
         is_first = not self.examples_seen[loader]
         name = "test_step" if self._trainer.testing else "validation_step"
         if is_first and self._discovery.has_to_observe(loader):
-            self._batch, self._recording = cloned(batch), self._discovery.observe(name, batch, loader)
+            self._recording = self._discovery.observe(name, batch, loader)
+            self._batch = self._recording.batch
         elif (is_first or wants_scores) and isinstance(call := self._discovery.known(loader), ModelCall):
             self._discovery.cancel()
             self._batch = cloned(batch)
             if not trainer_access.is_compiled(self._trainer):
-                self._recording = calls = Recording()
+                self._recording = calls = Recording(self._batch)
                 hooks = partial(hooked, self._trainer.lightning_module, call.modules, calls.before, calls.after)
                 self._step = WrappedStep(self._trainer, name, hooks)
 

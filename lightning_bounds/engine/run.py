@@ -1,7 +1,7 @@
 """One monitor's part in one `fit`, `validate` or `test`: what happens at each point of the loop."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -235,8 +235,10 @@ class MonitorRun:
             held_out = attempt(self._held_out.after_step, batch, loader)
             error = held_out if isinstance(held_out, Exception) else None
             if self._is_pass_measured:
-                # Weight averaging has its weights in place here, but maybe not at the end of the pass.
-                self._measurement = self._measurement or self._started(None if loader else error)
+                if self._measurement is None:
+                    # Weight averaging has its weights in place here, but maybe not at the end of the pass.
+                    with nullcontext() if isinstance(held_out, Exception) else held_out.set_aside(batch):
+                        self._measurement = self._started(None if loader else error)
                 self._measurement.add(loader, held_out)
             elif error is not None and not is_verdict(error):
                 self.reporter.tell(*explained({"check of the model's call": error}))

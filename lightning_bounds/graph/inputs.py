@@ -15,6 +15,8 @@ from lightning_bounds.isolation.state import ATOMS
 
 Place = tuple[Any, ...]
 _PLAIN_SEQUENCES = (tuple, list)
+# From this size on, saving a copy of a tensor is worth a comparison, which waits for its device.
+LARGE_BYTES = 4 << 20
 
 
 class Opaque:
@@ -114,6 +116,23 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, leaf_type: Any = Tenso
 
 def cloned(tree: Any) -> Any:
     return map_leaves(lambda tensor: tensor.detach().clone(), tree)
+
+
+def cloned_unless_in(batch: Any, tree: Any, least_bytes: int = 0) -> Any:
+    """A copy of `tree`, in which each tensor of at least that size that equals one of `batch` is that one."""
+
+    def layout(tensor: Tensor) -> tuple[Any, ...] | None:
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        return (tensor.shape, tensor.dtype, tensor.device, tensor.stride()) if is_dense else None
+
+    def kept(tensor: Tensor) -> Tensor:
+        if tensor.numel() * tensor.element_size() >= least_bytes and (wanted := layout(tensor)):
+            for own in tensors_in(batch):
+                if layout(own) == wanted and torch.equal(own, tensor):
+                    return own
+        return tensor.detach().clone()
+
+    return map_leaves(kept, tree)
 
 
 def host_copy(tree: Any) -> Any:

@@ -73,7 +73,7 @@ def slow(*values):
         (convolutions, False, 16, 16),
         slow(full_resnet, False, 4, 32),
         slow(full_resnet, False, 32, 32),
-        *(slow(full_resnet, True, *size) for size in ((32, 32), (4, 128), (16, 128))),
+        *(slow(full_resnet, True, *size) for size in ((32, 32), (4, 128), (16, 128), (32, 224))),
     ],
 )
 def test_the_peak_memory_is_near_that_of_training(build, is_frozen, batch_size, side):
@@ -82,6 +82,29 @@ def test_the_peak_memory_is_near_that_of_training(build, is_frozen, batch_size, 
     monitored = peak_bytes(lambda: two_epochs(DEVICE, build, monitor, **options))
     assert monitor.history[-1].keys() >= ALL_KEYS
     assert monitored <= 1.25 * alone
+
+
+@needs_simulator
+def test_beside_the_models_own_passes_the_monitor_holds_two_large_batches(monkeypatch):
+    for module in ("discovery.recording", "engine.held_out"):
+        monkeypatch.setattr(f"lightning_bounds.{module}.LARGE_BYTES", 1 << 16)
+    held = []
+
+    def note(pool, inputs):
+        if len(inputs[0]) == 256:
+            held.append(devices.simulator.state.live_bytes)
+
+    def build():
+        (pool := nn.AdaptiveAvgPool2d(1)).register_forward_pre_hook(note)
+        return nn.Sequential(pool, nn.Flatten(), nn.Linear(3, 3))
+
+    most = []
+    for callback in (Callback(), lb.BoundsMonitor(summary=False)):
+        gc.collect()
+        held.clear()
+        two_epochs(DEVICE, build, callback, batch_size=256, side=16, batches=2)
+        most.append(max(held))
+    assert most[1] - most[0] < 1.1 * (2 * 256 + 16) * 3 * 16 * 16 * 4
 
 
 @needs_simulator
@@ -104,11 +127,15 @@ def test_between_measurements_one_batch_and_the_probe_points_stay_on_the_device(
 
 @needs_simulator
 def test_after_the_run_the_monitor_holds_nothing_on_the_device():
-    gc.collect()
-    before, monitor = devices.simulator.state.live_bytes, lb.BoundsMonitor(summary=False)
-    assert two_epochs(DEVICE, convolutions, monitor, batch_size=8, side=4)[-1].keys() >= ALL_KEYS
-    gc.collect()
-    assert devices.simulator.state.live_bytes <= before
+    held, callbacks = [], (Callback(), lb.BoundsMonitor(summary=False))
+    for callback in callbacks:  # Lightning leaves the optimizer's tensors behind any callback's `log`.
+        gc.collect()
+        before = devices.simulator.state.live_bytes
+        two_epochs(DEVICE, convolutions, callback, batch_size=8, side=4)
+        gc.collect()
+        held.append(devices.simulator.state.live_bytes - before)
+    assert callbacks[1].history[-1].keys() >= ALL_KEYS
+    assert held[1] == held[0]
 
 
 def test_blocks_and_chunks_give_the_cpus_values(monkeypatch):

@@ -1,6 +1,5 @@
 """Connects the class gap's passes with the diagnosis."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -8,7 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from lightning_bounds.classwise.tally import OutcomeCounts
 from lightning_bounds.diagnosis.copies import are_repeats_natural
@@ -25,7 +23,7 @@ from lightning_bounds.engine.sources import MAX_HELD_OUT_EXAMPLES, example_input
 from lightning_bounds.engine.steps import evaluating
 from lightning_bounds.graph.inputs import example_count
 from lightning_bounds.graph.nodes import ancestors
-from lightning_bounds.quantities.class_gap.log import ExampleLog
+from lightning_bounds.quantities.class_gap.log import ExampleLog, InputSummary
 from lightning_bounds.quantities.class_gap.records import Records, SplitExamples
 from lightning_bounds.quantities.classes import FollowedClasses
 from lightning_bounds.targets.outcomes import Outcomes
@@ -104,13 +102,13 @@ def held_out_log(
     return kind(source, MAX_HELD_OUT_EXAMPLES // measurement.ranks.count, cache(training_fingerprints))
 
 
-def needed_inputs(log: ExampleLog | None, call: ModelCall, batch: Any, trainer: Trainer) -> Sequence[Tensor]:
-    """The batch's inputs, if the log has not seen them yet. Call this before the model can edit the batch."""
+def needed_inputs(log: ExampleLog | None, call: ModelCall, batch: Any, trainer: Trainer) -> InputSummary | None:
+    """A summary of the batch's inputs, unless the log has one. Call this before the model can edit the batch."""
     if log is None or not log.needs_inputs(example_count(batch)):
-        return []
+        return None
     steps = ancestors([call.inputs] if call.inputs else [])
     with nullcontext() if all(step.name in _WITHOUT_EFFECTS for step in steps) else evaluating(trainer):
-        return example_inputs(call, batch)
+        return log.summary_of(example_inputs(call, batch))
 
 
 def as_split(name: str, counts: OutcomeCounts, examples: SplitExamples | None) -> Split:

@@ -40,6 +40,16 @@ class _Summaries:
         return self.fingerprints[places] if (self.positions[places] == positions).all() else None
 
 
+@dataclass(frozen=True)
+class InputSummary:
+    """What a log keeps of one batch's inputs: a fingerprint of each example, and profiles of the `chosen` ones."""
+
+    fingerprints: Tensor
+    chosen: Integers
+    profiles: Tensor | None
+    shape: tuple[int, ...]
+
+
 @dataclass
 class _Pending:
     """Batches that have not been moved to the host yet. Rows are counted through all of them."""
@@ -88,7 +98,7 @@ class ExampleLog:
         summaries: _Summaries | None = self._source.summaries
         return None if summaries is None else summaries.fingerprints_at(self._source.positions(self._batches, examples))
 
-    def add(self, outcomes: Outcomes, examples: int, batch_inputs: Sequence[Tensor]) -> None:
+    def add(self, outcomes: Outcomes, examples: int, batch_inputs: InputSummary | None) -> None:
         """Take in a batch of `examples` examples with one class each, and their inputs if it `needs_inputs`."""
         assert outcomes.logits is not None
         labels = outcomes.subjects
@@ -98,7 +108,7 @@ class ExampleLog:
         self._add(classes, torch.vstack([outcomes.losses, probabilities.T]), outcomes.rows, examples, batch_inputs)
 
     def _add(
-        self, classes: Tensor, numbers: Tensor, rows: Tensor | None, examples: int, batch_inputs: Sequence[Tensor]
+        self, classes: Tensor, numbers: Tensor, rows: Tensor | None, examples: int, batch_inputs: InputSummary | None
     ) -> None:
         pending = self._pending
         positions, known = self._source.positions(self._batches, examples), self._known_fingerprints(examples)
@@ -106,8 +116,8 @@ class ExampleLog:
             self.obstacle = "the step picks the rows that it scores"
             rows, examples = torch.arange(classes.shape[1], device=classes.device), classes.shape[1]
             positions = known = np.full(examples, UNKNOWN)
-        if known is None:
-            self._summarise(batch_inputs)
+        if known is None and batch_inputs is not None:
+            self._keep(batch_inputs)
         pending.positions.append(positions)
         pending.known_fingerprints.append(np.full(examples, UNKNOWN) if known is None else known)
         pending.integers.append(torch.cat([rows[None] + pending.rows, classes]))
@@ -117,22 +127,28 @@ class ExampleLog:
         if pending.rows >= _PENDING_EXAMPLES:
             self._move_to_host()
 
-    def _summarise(self, tensors: Sequence[Tensor]) -> None:
+    def summary_of(self, tensors: Sequence[Tensor]) -> InputSummary | None:
+        """For the next batch's inputs, which then need not be held while the model runs."""
         if not tensors:
-            return
-        pending = self._pending
-        rows = pending.rows + np.arange(len(tensors[0]))
-        pending.hashed_rows.append(rows)
-        pending.fingerprints.append(inputs.fingerprints(tensors))
+            return None
+        chosen = slice(0)
         if self._source.summaries is None and self._profiled < MAX_PROFILES:
             order = self._source.order
             stride = math.ceil(((self.size or 0) if order is None else len(order)) / MAX_PROFILES) or 1
-            chosen = slice(-(self._rows + pending.rows) % stride, None, stride)
-            if len(rows[chosen]):
-                pending.profiled_rows.append(rows[chosen])
-                pending.profiles.append(inputs.profiles(tensors[0][chosen]))
-                self._profiled += len(rows[chosen])
-                self._shapes.add(tuple(tensors[0].shape[1:]))
+            chosen = slice(-(self._rows + self._pending.rows) % stride, None, stride)
+        rows = np.arange(len(tensors[0]))[chosen]
+        profiles = inputs.profiles(tensors[0][chosen]) if len(rows) else None
+        return InputSummary(inputs.fingerprints(tensors), rows, profiles, tuple(tensors[0].shape[1:]))
+
+    def _keep(self, summary: InputSummary) -> None:
+        pending = self._pending
+        pending.hashed_rows.append(pending.rows + np.arange(len(summary.fingerprints)))
+        pending.fingerprints.append(summary.fingerprints)
+        if summary.profiles is not None:
+            pending.profiled_rows.append(pending.rows + summary.chosen)
+            pending.profiles.append(summary.profiles)
+            self._profiled += len(summary.chosen)
+            self._shapes.add(summary.shape)
 
     def _paths(self, positions: Integers) -> Any:
         paths = np.empty(len(positions), dtype=object)

@@ -11,7 +11,7 @@ from torch import Tensor
 from lightning_bounds.classwise.losses import GroupedLosses
 from lightning_bounds.classwise.tally import Group
 from lightning_bounds.diagnosis.examples import UNKNOWN, Columns, ExampleRecord
-from lightning_bounds.quantities.class_gap.log import ExampleLog
+from lightning_bounds.quantities.class_gap.log import ExampleLog, InputSummary
 
 _PENDING_BATCHES = 64
 
@@ -19,7 +19,7 @@ _PENDING_BATCHES = 64
 class LossLog(ExampleLog):
     """An example's prediction and target are kept as the bits of a float32, in place of its prediction and rival."""
 
-    def add_results(self, results: Sequence[Tensor], examples: int, batch_inputs: Sequence[Tensor]) -> None:
+    def add_results(self, results: Sequence[Tensor], examples: int, batch_inputs: InputSummary | None) -> None:
         """Take in the `losses_of` a batch, of which all after the first `examples` are padding."""
         losses, *compared = (result.detach().float() for result in results)
         count = len(losses)
