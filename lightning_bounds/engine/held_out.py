@@ -20,7 +20,14 @@ from lightning_bounds.engine.ranks import is_spread_over_ranks, padding_in_batch
 from lightning_bounds.engine.splits import Probe
 from lightning_bounds.engine.steps import WrappedStep, evaluating
 from lightning_bounds.errors import CannotMeasureError, UserCodeError
-from lightning_bounds.graph.inputs import LARGE_BYTES, cloned, cloned_unless_in, example_count, take_examples
+from lightning_bounds.graph.inputs import (
+    LARGE_BYTES,
+    cloned,
+    cloned_unless_in,
+    example_count,
+    take_examples,
+    tensors_in,
+)
 from lightning_bounds.targets.outcomes import Outcomes
 
 
@@ -48,6 +55,9 @@ class HeldOutBatch:
     @contextmanager
     def set_aside(self, users_batch: Any) -> Iterator[None]:
         """While nothing reads the batch, its large tensors take no memory beside the user's equal ones."""
+        if all(tensor.numel() * tensor.element_size() < LARGE_BYTES for tensor in tensors_in(self.batch)):
+            yield
+            return
         self.batch = cloned_unless_in(users_batch, self.batch, LARGE_BYTES)
         try:
             yield

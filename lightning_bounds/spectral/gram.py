@@ -30,7 +30,7 @@ def shares(logs: Tensor) -> Tensor:
 
 def scale_error(logs: Tensor) -> float:
     """The relative error of numbers whose logarithms took a few operations on `logs` and on logarithms of floats."""
-    return 8 * EPS * (1000 + torch.linalg.vector_norm(logs.nan_to_num(neginf=0.0), math.inf).item())
+    return 8 * EPS * (1000 + float(torch.linalg.vector_norm(logs.nan_to_num(neginf=0.0), math.inf)))
 
 
 @dataclass(frozen=True, slots=True)
