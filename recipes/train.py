@@ -2,14 +2,43 @@
 
 import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from lightning.pytorch import Callback
 from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.data import DataLoader
 
 from common import data, models
 from common.options import Count, Run, main
 from lightning_bounds import BoundsMonitor, CannotMeasureError, figures
+from lightning_bounds.reporting.files import PAGE
+
+
+def fit_and_show(
+    run: Run,
+    name: str,
+    module: models.Classifier,
+    splits: data.Splits,
+    loaders: Sequence[DataLoader[Any]],
+    epochs: int,
+    other_monitors: Sequence[Callback] = (),
+) -> None:
+    """Train with BoundsMonitor, save its history and figures, and say where the curves and the report are."""
+    monitor = BoundsMonitor(class_names=splits.class_names)
+    logger = TensorBoardLogger(run.output, name=name, default_hp_metric=False)
+    trainer = run.trainer(max_epochs=epochs, callbacks=[*other_monitors, monitor], logger=logger)
+    trainer.fit(module, *loaders)
+
+    run.save_csv("history", monitor.history)
+    for figure in figures.__all__:
+        with suppress(CannotMeasureError):  # A figure is left out where the model has none of its values.
+            getattr(figures, figure)(monitor.history).savefig(run.output / f"{figure}.png")
+    print(f"Validation accuracy: {trainer.callback_metrics['accuracy/validation']:.1%}. To see the curves, run:")
+    print(shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", str(run.output)]))
+    print(f"Open the report in a browser: {Path(logger.log_dir, PAGE)}")
 
 
 def train(
@@ -37,17 +66,7 @@ def train(
     """
     splits = data.load(dataset, data_dir, image_size)
     module = models.Classifier(models.build(model, splits.shape, len(splits.class_names), image_size), learning_rate)
-    monitor = BoundsMonitor(class_names=splits.class_names)
-    logger = TensorBoardLogger(run.output, name=f"{dataset}-{model}", default_hp_metric=False)
-    trainer = run.trainer(max_epochs=epochs, callbacks=[monitor], logger=logger)
-    trainer.fit(module, *splits.loaders(batch_size, workers))
-
-    run.save_csv("history", monitor.history)
-    for name in figures.__all__:
-        with suppress(CannotMeasureError):  # A figure is left out where the model has none of its values.
-            getattr(figures, name)(monitor.history).savefig(run.output / f"{name}.png")
-    print(f"Validation accuracy: {trainer.callback_metrics['accuracy/validation']:.1%}. To see the curves, run:")
-    print(shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", str(run.output)]))
+    fit_and_show(run, f"{dataset}-{model}", module, splits, splits.loaders(batch_size, workers), epochs)
 
 
 if __name__ == "__main__":

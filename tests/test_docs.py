@@ -45,11 +45,28 @@ def test_the_readme_lists_every_recipe():
     assert [file.name for file in ROOT.glob("recipes/*.py") if file.name not in PAGES[ROOT / "README.md"]] == []
 
 
+def anchor_of(title):
+    return re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+
+
+def figures_in(text):
+    return set(re.findall(r"(?<![\w-])\d(?:[\d,./]*\d)?%?", re.sub(r"\]\(.*?\)", "", text)))
+
+
+def test_each_figure_of_the_readme_stands_in_the_section_of_the_results_that_it_links_to():
+    sections = {anchor_of(part.split("\n")[0]): part for part in PAGES[ROOT / "docs/results.md"].split("\n## ")}
+    headlines = PAGES[ROOT / "README.md"].split("\n## Headline figures\n")[1].split("\n## ")[0]
+    claims = [claim for claim in re.split(r"\n(?! )", headlines) if figures_in(claim)]
+    assert len(claims) >= 5
+    for claim in claims:
+        (anchor,) = re.findall(r"docs/results.md#([\w-]+)", claim)
+        assert figures_in(claim) <= figures_in(sections[anchor]), claim
+
+
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
             target = (page.parent / path).resolve() if path else page
             assert target.exists(), (page.name, path)
             titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
-            anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
-            assert not anchor or anchor in anchors, (page.name, anchor)
+            assert not anchor or anchor in map(anchor_of, titles), (page.name, anchor)

@@ -118,6 +118,7 @@ def test_tensorboard_and_csv_get_the_values_and_names_stay_text(tmp_path):
     assert names[0] in console.export_text()
 
 
+@pytest.mark.slow
 def test_20000_classes_get_a_bounded_number_of_tags():
     train, val, logger = blobs(6000, 1, 20_000), blobs(2000, 2, 20_000), MemoryLogger()
     module, monitor = Classifier(mlp(20_000)), BoundsMonitor(train_loader=loaders(train)[0])

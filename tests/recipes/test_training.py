@@ -25,12 +25,15 @@ from common import data
 ROOT = Path(__file__).parents[2]
 
 
-def test_quickstart_prints_a_table_and_fills_tensorboard(tmp_path):
-    command = [sys.executable, ROOT / "recipes/quickstart.py", "--epochs", "3"]
+def test_quickstart_names_its_planted_faults_and_its_report_and_fills_tensorboard(tmp_path):
+    command = [sys.executable, ROOT / "recipes/quickstart.py", "--epochs", "10"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert (tmp_path / "runs/quickstart/class_gap_bars.png").exists()
     assert re.search(r"lipschitz/log10_upper .* bound", printed)
-    assert printed.rstrip().endswith("tensorboard.main --logdir runs/quickstart")
+    for start in ("Guarantee. With 95%", "Label noise. ", "Leakage. 20 of", "Rare class. eight"):
+        assert f"\n{start}" in printed
+    assert "tensorboard.main --logdir runs/quickstart\n" in printed
+    assert (tmp_path / printed.split()[-1]).read_text("utf-8").startswith("<!")
     events = EventAccumulator(str(tmp_path / "runs/quickstart/digits-mlp/version_0")).Reload()
     for tag in ("cross_layer/alignment", "lipschitz/log10_upper", "class_gap_error/eight"):
         assert [event.step for event in events.Scalars(tag)] == [
@@ -75,6 +78,7 @@ def test_missing_data_says_how_to_get_it(run, monkeypatch):
         run(train.train, "history", "--dataset", "folder")
 
 
+@pytest.mark.slow
 def test_certify(run, tmp_path):
     plain, penalised = run(
         certify.certify, "certified", "--dataset", "digits", "--strengths", [0, 0.2], "--radius", 0.02
@@ -105,6 +109,7 @@ def test_prune(run):
     )
 
 
+@pytest.mark.slow
 def test_the_benchmarks_run(run, tmp_path):
     arguments = "--dataset", "digits", "--networks", "[mlp]", "--epochs", 1, "--memory_epochs", 2
     budgets = "--budgets", "[0.0001]", "--budget_epochs", 3
