@@ -221,9 +221,10 @@ def log10_sharpness_bound(
 ) -> float:
     """log10 of the most that the loss changes when each weight w moves by up to `rho * abs(w) + radius`. A bound.
 
-    The weights are the effective ones, biases included, with each BatchNorm folded into a scale and a shift. Growing
-    every weight is the worst case, so the bound is that of `log10_path_metric_bound` to the grown weights.
-    `measure_sharpness` gives it beside a measurement.
+    The weights are the effective ones, biases included, with each BatchNorm folded into a scale and a shift. What
+    is computed from parameters alone, as under weight normalisation, moves as one weight. Growing every weight is the
+    worst case, so the bound is that of `log10_path_metric_bound` to the grown weights. `measure_sharpness` gives it
+    beside a measurement.
 
     Args:
         model: A module that has a path-norm.
