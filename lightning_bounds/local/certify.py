@@ -1,7 +1,6 @@
 """Certificates around each example."""
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from lightning_bounds.arguments import checked_number, plain
 from lightning_bounds.errors import ConfigurationError
 from lightning_bounds.graph.capture import Network
 from lightning_bounds.local.examples import Examples
+from lightning_bounds.local.limits import InputRange, checked_threat
 from lightning_bounds.local.verifier import METHODS, Method, Verdicts, Verifier
 from lightning_bounds.paths.captured import CapturedPaths
-from lightning_bounds.robustness.threat import Norm, Threat
+from lightning_bounds.robustness.threat import Norm
 
 
 def certify(
@@ -23,7 +23,7 @@ def certify(
     radius: float | Tensor,
     *,
     norm: Norm = "linf",
-    input_range: Sequence[float] | None = None,
+    input_range: InputRange | None = None,
     method: Method = "linear",
     effort: float = 1.0,
 ) -> Verdicts:
@@ -37,9 +37,11 @@ def certify(
         model: A classifier made of supported operators. It gives logits, or one logit for two classes.
         inputs: A batch: a tensor, or a tuple or dict of arguments. Only the first floating-point tensor moves.
         targets: The class of each example.
-        radius: In the units of the model's input; one number, or one per example.
+        radius: In the units of the model's input; one number, a vector with one per example, or, in l-infinity, a
+            tensor with more axes that broadcasts against the inputs.
         norm: "linf" or "l2".
-        input_range: The lowest and highest value of an input, such as (0, 1). By default there is no limit.
+        input_range: The lowest and highest value of an input, such as (0, 1). Each may be a tensor that broadcasts
+            against the inputs. By default there is no limit.
         method: "intervals" (Gowal et al. 2018), "linear" relaxations (CROWN, Zhang et al. 2018), or "splitting"
             (beta-CROWN, Wang et al. 2021). Each includes those before it.
         effort: Multiplies the limits on the work for each example.
@@ -58,11 +60,11 @@ def certify(
     """
     if plain(method) not in METHODS:
         raise ConfigurationError(f'`method` must be "intervals", "linear" or "splitting", got {method!r}.')
-    threat, effort = Threat(norm, input_range, None, None), checked_number("effort", effort, above=0)
+    (threat, ends), effort = checked_threat(norm, input_range), checked_number("effort", effort, above=0)
     network = Network(model)
     paths = CapturedPaths(network, network.capture(inputs), to_logits=True)
     verifier = Verifier(network, paths, effort)
-    examples = Examples.checked(paths, network.arguments(inputs), radius, threat)
+    examples = Examples.checked(paths, network.arguments(inputs), radius, threat, ends)
     verdicts = verifier.verdicts(examples, torch.as_tensor(targets), plain(method))
     if verdicts.note is not None:
         warnings.warn(verdicts.note, stacklevel=2)

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_bounds.errors import CannotMeasureError, ConfigurationError
-from lightning_bounds.graph.inputs import Arguments, example_count, map_leaves, take_examples, tensors_in
+from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.graph.inputs import Arguments, map_leaves, take_examples, tensors_in
 from lightning_bounds.isolation.devices import moved
 from lightning_bounds.local.layers.base import Box, Layer
+from lightning_bounds.local.limits import fitted_ends, fitted_radii, rounded_inward
 from lightning_bounds.local.network import LayeredNetwork, moving_input
 from lightning_bounds.local.region import region_around
 from lightning_bounds.paths.captured import CapturedPaths
-from lightning_bounds.robustness.threat import Region, Threat, checked_radii
+from lightning_bounds.robustness.threat import Region, Threat
 
 # A point is a counterexample only if it is within the radius, which float32 may round up.
 _INSIDE = 1 - 2**-20
@@ -21,27 +22,31 @@ _INSIDE = 1 - 2**-20
 
 @dataclass(frozen=True)
 class Examples:
-    """The model's `inputs`, of which the tensor at `position` may move by `radii` under `threat`."""
+    """The model's `inputs`, of which the tensor at `position` may move by `radii` under `threat`.
+
+    `ends` take the place of the threat's range where that differs between entries. See `limits` for the shapes.
+    """
 
     inputs: Arguments
     position: int
     radii: Tensor
     threat: Threat
+    ends: Tensor | None = None
 
     @classmethod
-    def checked(cls, paths: CapturedPaths, inputs: Arguments, radius: Any, threat: Threat) -> "Examples":
-        """Refuses radii that do not fit, inputs outside the threat's range, and other shapes than were captured."""
-        count, radii, graph = example_count(inputs), checked_radii(radius, "radius"), paths.graph
-        if radii.shape not in ((), (count,)):
-            raise ConfigurationError(
-                f"`radius` must be one number, or one for each of the {count} examples; got shape {tuple(radii.shape)}."
-            )
+    def checked(
+        cls, paths: CapturedPaths, inputs: Arguments, radius: Any, threat: Threat, ends: Tensor | None = None
+    ) -> "Examples":
+        """Refuses limits that do not fit, inputs outside the range, and other shapes than were captured."""
+        graph = paths.graph
         found, captured = ([tuple(x.shape[1:]) for x in tensors] for tensors in (tensors_in(inputs), graph.inputs))
         if found != captured:
             raise CannotMeasureError(f"The examples have shapes {found}, but the model was captured on {captured}.")
-        examples = cls(inputs, graph.inputs.index(moving_input(paths)), radii.expand(count), threat)
-        threat.require_admits(examples.moving)
-        return examples
+        position = graph.inputs.index(moving_input(paths))
+        moving = tensors_in(inputs)[position].detach()
+        radii = fitted_radii(radius, moving, threat.norm)
+        threat.require_admits(moving)
+        return cls(inputs, position, radii, threat, None if ends is None else fitted_ends(ends, moving))
 
     def __len__(self) -> int:
         return len(self.radii)
@@ -52,7 +57,8 @@ class Examples:
 
     def take(self, rows: Tensor | slice) -> "Examples":
         on_host = rows.cpu() if isinstance(rows, Tensor) else rows
-        return replace(self, inputs=take_examples(self.inputs, on_host), radii=self.radii[on_host])  # type: ignore[arg-type]
+        ends = None if self.ends is None else self.ends[on_host]
+        return replace(self, inputs=take_examples(self.inputs, on_host), radii=self.radii[on_host], ends=ends)  # type: ignore[arg-type]
 
     def at(self, points: Tensor) -> Arguments:
         """The inputs, with `points` in the place of the moving one."""
@@ -61,18 +67,34 @@ class Examples:
 
     def given(self, network: LayeredNetwork) -> dict[Layer, Box]:
         """The boxes that a pass over the network starts from."""
-        outward = network.rounding is not None
-        region = region_around(self.moving, self.radii, self.threat, network.dtype, outward=outward)
+        # A radius that underflowed would leave out points of the exact region.
+        radii = self.radii.clamp(min=torch.finfo(network.dtype).tiny).where(self.radii > 0, 0.0)
+        limits = self._flat_limits(radii, network.dtype)
+        region = region_around(self.moving, *limits, self.threat, outward=network.rounding is not None)
         return network.given(region, self.inputs)
 
-    @property
-    def inner_radii(self) -> Tensor:
-        return self.radii * _INSIDE
+    def _flat_limits(self, radii: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+        x = self.moving
+        radii = moved(radii, x.device, dtype)
+        ends = (
+            None if self.ends is None else moved(self.ends, x.device, dtype).expand(*x.shape, 2).reshape(len(x), -1, 2)
+        )
+        return radii if radii.ndim == 1 else radii.expand(x.shape).flatten(1), ends
+
+    def search_limits(self) -> tuple[Tensor, Tensor | None]:
+        """The radii and ends of the `Region` in which to look for counterexamples, on the inputs' device."""
+        return self._flat_limits(self.radii * _INSIDE, torch.promote_types(self.moving.dtype, torch.float32))
 
     def nearest_allowed(self, points: Tensor) -> Tensor:
         """Inputs for the model that are allowed, and close to these flat points."""
-        x = self.moving
-        std = self.threat.normalisation(x)[1]
+        x, threat = self.moving, self.threat
+        std = threat.normalisation(x)[1]
         offsets = ((points.view_as(x) - x) * std).to(std.dtype).reshape(len(x), -1).nan_to_num()
-        region = Region(self.threat, x, moved(self.inner_radii, x.device, std.dtype))
-        return region.points(region.stepped(offsets, torch.zeros_like(offsets), 0.0))
+        region = Region(threat, x, *self.search_limits())
+        points = region.points(region.stepped(offsets, torch.zeros_like(offsets), 0.0))
+        if threat.is_normalised:
+            return points
+        # The offset to an end of the range is rounded, and so is the end itself.
+        ends = self.radii.new_tensor([threat.lowest, threat.highest]) if self.ends is None else self.ends
+        lowest, highest = moved(rounded_inward(ends, x.dtype), x.device, x.dtype).unbind(-1)
+        return points.clamp(lowest.minimum(x), highest.maximum(x))

@@ -1,7 +1,7 @@
 """A Lipschitz bound that holds around each example."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,11 +11,11 @@ from lightning_bounds.graph.capture import Network
 from lightning_bounds.isolation.devices import HOST, float64_device, moved, widest_float
 from lightning_bounds.local.examples import Examples
 from lightning_bounds.local.layers.base import Layer, Slopes
+from lightning_bounds.local.limits import InputRange, checked_threat
 from lightning_bounds.local.network import LayeredNetwork, plain_arithmetic
 from lightning_bounds.local.passes import BATCH_ENTRIES, State
 from lightning_bounds.local.tightening import full_work, tightened
 from lightning_bounds.paths.captured import CapturedPaths
-from lightning_bounds.robustness.threat import Threat
 
 # The work for each example: on the box before one gate, and on the gradients.
 ALLOWANCE = 1 << 26
@@ -94,7 +94,7 @@ def _input_slopes(network: LayeredNetwork, state: State, start: Slopes) -> Slope
 
 
 def log10_local_lipschitz_bound(
-    model: nn.Module, inputs: Any, radius: float | Tensor, *, input_range: Sequence[float] | None = None
+    model: nn.Module, inputs: Any, radius: float | Tensor, *, input_range: InputRange | None = None
 ) -> Tensor:
     """For each example, log10 of an L with `||f(x) - f(x')||_1 <= L * ||x - x'||_inf` within `radius` of it. A bound.
 
@@ -104,8 +104,10 @@ def log10_local_lipschitz_bound(
     Args:
         model: A module made of supported operators. It is taken in eval mode.
         inputs: A batch: a tensor, or a tuple or dict of arguments. Only the first floating-point tensor moves.
-        radius: In l-infinity and the units of the model's input; one number, or one per example.
-        input_range: The lowest and highest value of an input, such as (0, 1). By default there is no limit.
+        radius: In l-infinity and the units of the model's input; one number, a vector with one per example, or a
+            tensor with more axes that broadcasts against the inputs.
+        input_range: The lowest and highest value of an input, such as (0, 1). Each may be a tensor that broadcasts
+            against the inputs. By default there is no limit.
 
     Returns:
         One number per example, in float64: on the device of the inputs, or on the CPU if that has no float64.
@@ -118,7 +120,7 @@ def log10_local_lipschitz_bound(
     >>> log10_local_lipschitz_bound(model, torch.tensor([[1.0, -1.0], [1.0, 0.0]]), 0.5).round(decimals=4).tolist()
     [1.0, 2.0]
     """
-    threat, network = Threat("linf", input_range, None, None), Network(model)
+    (threat, ends), network = checked_threat("linf", input_range), Network(model)
     paths = CapturedPaths(network, network.capture(inputs))
-    examples = Examples.checked(paths, network.arguments(inputs), radius, threat)
+    examples = Examples.checked(paths, network.arguments(inputs), radius, threat, ends)
     return local_bounds(paths, examples).to(float64_device(examples.moving.device))

@@ -7,7 +7,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lightning_bounds.isolation.devices import moved
 from lightning_bounds.local.layers.base import Box, Rows, dot
 from lightning_bounds.local.rounding import Rounding
 from lightning_bounds.robustness.threat import Threat
@@ -65,23 +64,22 @@ def halves(region: Box, entries: Tensor) -> tuple[Box, Box]:
     return replace(region, high=high), replace(region, low=low)
 
 
-def region_around(inputs: Tensor, radii: Tensor, threat: Threat, dtype: torch.dtype, *, outward: bool = True) -> Box:
-    """What `threat` allows around each row of `inputs`, flat and in the model's units. `radii` are in raw units.
+def region_around(inputs: Tensor, radii: Tensor, ends: Tensor | None, threat: Threat, *, outward: bool = True) -> Box:
+    """What `threat` allows around each row of `inputs`: flat, in the model's units, and in the type of `radii`.
 
-    With `outward`, it also holds the points that an attacker gets by rounding to the type of `inputs`.
+    `radii` and `ends` are as for the attack's `Region`. With `outward`, it also holds the points that an attacker gets
+    by rounding to the type of `inputs`.
     """
-    x, radii = inputs.reshape(len(inputs), -1).to(dtype), moved(radii, inputs.device, dtype).reshape(-1, 1)
+    dtype = radii.dtype
+    x, radii = inputs.reshape(len(inputs), -1).to(dtype), radii.reshape(len(inputs), -1)
     mean, std = (part.expand(1, *inputs.shape[1:]).reshape(1, -1).to(dtype) for part in threat.normalisation(inputs))
     share = 4 * max(torch.finfo(inputs.dtype).eps, torch.finfo(dtype).eps) * outward
     reach = radii / std if threat.is_normalised else radii
     reach = x.abs().add_(reach).mul_(share).add_(reach) if outward else reach
-    low, high = x - reach, x + reach
-    if math.isfinite(threat.lowest):
-        end = (threat.lowest - mean - share * (abs(threat.lowest) + mean.abs())) / std
-        low = low.clamp_(min=end).clamp_(max=x)
-    if math.isfinite(threat.highest):
-        end = (threat.highest - mean + share * (abs(threat.highest) + mean.abs())) / std
-        high = high.clamp_(max=end).clamp_(min=x)
+    lowest, highest = (threat.lowest, threat.highest) if ends is None else ends.unbind(2)
+    below, above = (share * (mean.abs() + abs(end)) if outward else 0.0 for end in (lowest, highest))
+    low = (x - reach).clamp_(min=(-mean + lowest - below) / std).clamp_(max=x)
+    high = (x + reach).clamp_(max=(-mean + highest + above) / std).clamp_(min=x)
     if threat.norm == "linf":
         return Box(low, high)
     # The least distance keeps its square from underflowing.

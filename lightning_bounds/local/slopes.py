@@ -37,12 +37,14 @@ def local_slopes(batch: Graph, single: Graph, examples: Examples, restarts: int,
     with differentiable_kernels(has_recurrence=batch.has_recurrence):
         best_x = examples.moving.clone()
         std = examples.threat.normalisation(best_x)[1]
-        radii = moved(examples.inner_radii, best_x.device, std.dtype)
-        region, size = Region(examples.threat, best_x.clone(), radii), best_x.to(std.dtype).abs().mean()
-        reach = (radii.view(-1, *[1] * (best_x.ndim - 1)) / std).clamp(min=1e-3 * size.masked_fill(size == 0, 1.0))
+        radii, range_ends = examples.search_limits()
+        region, size = Region(examples.threat, best_x.clone(), radii, range_ends), best_x.to(std.dtype).abs().mean()
+        reach = (radii.reshape(count, -1).amax(1).view(-1, *[1] * (best_x.ndim - 1)) / std).clamp(
+            min=1e-3 * size.masked_fill(size == 0, 1.0)
+        )
         with torch.no_grad():
             best_signs = torch.ones_like(outputs_at(best_x.to(std.dtype)))
-        best = torch.zeros_like(radii)
+        best = radii.new_zeros(count)
         for restart in range(restarts):
             offsets = region.random_offsets(generator) if restart else region.centre()
             signs = torch.randn(best_signs.shape[1], generator=generator, device="cpu").sign().to(best_signs)

@@ -245,10 +245,11 @@ class Verifier:
                 victim.source.clone().requires_grad_(), torch.arange(len(rows), device=rows.device)
             ).requires_grad:
                 return
-            result = Attack().run(victim, batch.labels[rows], examples.inner_radii, examples.threat)
+            radii, ends = examples.search_limits()
+            result = Attack().run(victim, batch.labels[rows], radii, examples.threat, ends)
         self._fast.work += 3 * STEPS * RESTARTS * len(rows) * self._fast.row_cost(self._fast.output)
-        broken = rows[~result.is_robust]
-        batch.is_broken[broken], batch.points[broken] = True, result.points[~result.is_robust]
+        if len(broken := (~result.is_robust).nonzero()[:, 0]):
+            self._confirm(batch, rows[broken], result.points[broken])
 
     def _split(self, batch: _Batch, rows: Tensor, has_few_inputs: bool) -> None:
         network = self._precise

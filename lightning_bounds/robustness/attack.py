@@ -51,8 +51,10 @@ class Attack:
         for name, least in (("steps", 1), ("restarts", 1), ("seed", 0)):
             object.__setattr__(self, name, checked_integer(name, getattr(self, name), least=least))
 
-    def run(self, victim: Victim, targets: Tensor, radii: Tensor, threat: Threat) -> AttackResult:
-        """Attack each example of `victim` within its radius. Call this within `differentiating`."""
+    def run(
+        self, victim: Victim, targets: Tensor, radii: Tensor, threat: Threat, ends: Tensor | None = None
+    ) -> AttackResult:
+        """Attack each example of `victim` within its `Region`. Call this within `differentiating`."""
         source = victim.source
         everything = torch.arange(len(source), device=source.device)
         with torch.no_grad():
@@ -60,14 +62,16 @@ class Attack:
         is_correct, classes = logits.argmax(1) == labels, logits.shape[1]
         others = logits.clamp(min=torch.finfo(logits.dtype).min).scatter(1, labels[:, None], -torch.inf)
         rivals = others.topk(min(self.restarts, classes - 1)).indices
-        radii = moved(radii, source.device, torch.promote_types(source.dtype, torch.float32)).expand(len(source))
-        result = AttackResult(source.clone(), is_correct, is_correct.clone(), is_correct & (radii > 0), classes)
+        radii = moved(radii, source.device, torch.promote_types(source.dtype, torch.float32))
+        radii = radii.expand(len(source), *radii.shape[1:])
+        can_move = (radii > 0).reshape(len(source), -1).any(1)
+        result = AttackResult(source.clone(), is_correct, is_correct.clone(), is_correct & can_move, classes)
         generator = torch.Generator().manual_seed(self.seed)
         for restart in range(self.restarts):
-            rows = everything[result.is_robust & (radii > 0)]
+            rows = everything[result.is_robust & can_move]
             if len(rows) == 0:
                 break
-            region = Region(threat, source[rows], radii[rows])
+            region = Region(threat, source[rows], radii[rows], None if ends is None else ends[rows])
             start = region.random_offsets(generator) if restart else region.centre()
             visit, rank = divmod(restart, rivals.shape[1])
             class_pairs = torch.stack([labels, rivals[:, rank]], dim=1)

@@ -15,7 +15,8 @@ Norm = Literal["linf", "l2"]
 PerChannel = float | Sequence[float] | Tensor
 
 
-def _numbers(name: str, value: Any, expected: str) -> Tensor:
+def checked_numbers(name: str, value: Any, expected: str) -> Tensor:
+    """A number or any array of them, in float64 on the host."""
     try:
         if not isinstance(plain(value), bool):
             values = value.cpu() if isinstance(value, Tensor) else plain_values(value)
@@ -26,7 +27,7 @@ def _numbers(name: str, value: Any, expected: str) -> Tensor:
 
 
 def checked_radii(epsilon: Any, name: str = "epsilon") -> Tensor:
-    radii = _numbers(name, epsilon, expected := "a finite number of at least 0, such as 8 / 255")
+    radii = checked_numbers(name, epsilon, expected := "a finite number of at least 0, such as 8 / 255")
     if not bool(((radii >= 0) & (radii < math.inf)).all()):
         raise ConfigurationError(f"`{name}` must be {expected}, got {epsilon!r}.")
     return radii
@@ -42,13 +43,13 @@ class Threat:
             raise ConfigurationError(f'`norm` must be "linf" or "l2", got {norm!r}.')
         self.norm: Norm = plain(norm)
         expected = "(lowest, highest), such as (0, 1), or None"
-        ends = _numbers("input_range", (-math.inf, math.inf) if input_range is None else input_range, expected)
+        ends = checked_numbers("input_range", (-math.inf, math.inf) if input_range is None else input_range, expected)
         if ends.shape != (2,) or not ends[0] < ends[1]:
             raise ConfigurationError(f"`input_range` must be {expected}, got {input_range!r}.")
         self.lowest, self.highest = float(ends[0]), float(ends[1])
         self.is_normalised = mean is not None or std is not None
-        self._mean = _numbers("mean", 0.0 if mean is None else mean, "a number, or one per channel")
-        self._std = _numbers("std", 1.0 if std is None else std, "a number, or one per channel")
+        self._mean = checked_numbers("mean", 0.0 if mean is None else mean, "a number, or one per channel")
+        self._std = checked_numbers("std", 1.0 if std is None else std, "a number, or one per channel")
         if not bool(self._mean.isfinite().all() & ((self._std > 0) & (self._std < math.inf)).all()):
             raise ConfigurationError(f"`mean` must be finite, and `std` finite and above 0; got {mean!r} and {std!r}.")
 
@@ -92,18 +93,22 @@ class Threat:
 
 
 class Region:
-    """The offsets, in raw units and one row per example, that a threat allows around some inputs."""
+    """The offsets, in raw units and one row per example, that a threat allows around some inputs.
 
-    def __init__(self, threat: Threat, inputs: Tensor, radii: Tensor) -> None:
+    In l-infinity, `radii` may be (examples, entries). `ends`, as (examples, entries, 2), replace the threat's range.
+    """
+
+    def __init__(self, threat: Threat, inputs: Tensor, radii: Tensor, ends: Tensor | None = None) -> None:
         mean, std = threat.normalisation(inputs)
         self._norm, self._shape = threat.norm, inputs.shape[1:]
         self._inputs = inputs.reshape(len(inputs), -1)
         self._std = std.expand(1, *self._shape).reshape(1, -1)
-        self._radii = radii.to(std).reshape(-1, 1)
+        self._radii = radii.to(std) if radii.ndim == 2 else radii.to(std).reshape(-1, 1)
+        lowest, highest = (threat.lowest, threat.highest) if ends is None else ends.to(std).unbind(2)
         raw = (inputs.to(std) * std + mean).reshape(len(inputs), -1)
         # An input may always stay where it is, also if rounding has put it outside the range.
-        self._low = torch.maximum((threat.lowest - raw).clamp(max=0), -self._radii)
-        self._high = torch.minimum((threat.highest - raw).clamp(min=0), self._radii)
+        self._low = torch.maximum((lowest - raw).clamp(max=0), -self._radii)
+        self._high = torch.minimum((highest - raw).clamp(min=0), self._radii)
 
     def centre(self) -> Tensor:
         return torch.zeros_like(self._low)
