@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from lightning_bounds.errors import CannotMeasureError
+from lightning_bounds.local.layers.linear import Weighted
 from lightning_bounds.local.network import LayeredNetwork
-from lightning_bounds.local.passes import Objective
+from lightning_bounds.local.passes import BATCH_ENTRIES, Objective, State
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.logits import require_logits
 
@@ -31,3 +32,16 @@ def margins(network: LayeredNetwork, labels: Tensor, logits: int) -> Objective:
     entries = torch.cat(torch.broadcast_tensors(own, others + (others >= own)), 2)
     signs = torch.tensor([1.0, -1.0], dtype=network.dtype, device=labels.device)
     return Objective(network.output, entries, signs.expand_as(entries))
+
+
+def interval_margins(network: LayeredNetwork, labels: Tensor, logits: int, state: State) -> Tensor:
+    """Lower bounds on the `margins`, from the box before the last layer."""
+    last = network.output
+    is_matrix = isinstance(last, Weighted) and last.mapping is not None and last.mapping.is_matrix
+    if not (is_matrix and logits > 1 and logits**2 <= min(width := last.operands[0].size, BATCH_ENTRIES // width)):
+        return network.lower_bounds(margins(network, labels, logits), state, by_intervals=True)
+    # With few classes, one matrix product for every label's margins is faster than coefficients for each example.
+    _, entries, signs = margins(network, torch.arange(logits, device=labels.device), logits)
+    every = Objective(last, entries.reshape(1, -1, 2), signs.reshape(1, -1, 2))
+    bounds = network.sweep(every, state, by_intervals=True).view(len(labels), logits, -1)
+    return bounds[torch.arange(len(labels), device=labels.device), labels]

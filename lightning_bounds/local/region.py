@@ -76,10 +76,14 @@ def region_around(inputs: Tensor, radii: Tensor, ends: Tensor | None, threat: Th
     share = 4 * max(torch.finfo(inputs.dtype).eps, torch.finfo(dtype).eps) * outward
     reach = radii / std if threat.is_normalised else radii
     reach = x.abs().add_(reach).mul_(share).add_(reach) if outward else reach
+
+    def in_model_units(end: Tensor | float, side: int) -> Tensor:
+        slack = share * (mean.abs() + (end.abs() if isinstance(end, Tensor) else abs(end))) if outward else 0.0
+        return (end - mean + side * slack) / std
+
     lowest, highest = (threat.lowest, threat.highest) if ends is None else ends.unbind(2)
-    below, above = (share * (mean.abs() + abs(end)) if outward else 0.0 for end in (lowest, highest))
-    low = (x - reach).clamp_(min=(-mean + lowest - below) / std).clamp_(max=x)
-    high = (x + reach).clamp_(max=(-mean + highest + above) / std).clamp_(min=x)
+    low = (x - reach).clamp_(min=in_model_units(lowest, -1)).clamp_(max=x)
+    high = (x + reach).clamp_(max=in_model_units(highest, 1)).clamp_(min=x)
     if threat.norm == "linf":
         return Box(low, high)
     # The least distance keeps its square from underflowing.

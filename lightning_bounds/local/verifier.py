@@ -15,7 +15,7 @@ from lightning_bounds.isolation.devices import has_float64
 from lightning_bounds.isolation.model import full_precision, untouched
 from lightning_bounds.local.examples import Examples
 from lightning_bounds.local.layers.base import Layer, Rows
-from lightning_bounds.local.margins import logit_count, margins
+from lightning_bounds.local.margins import interval_margins, logit_count, margins
 from lightning_bounds.local.network import LayeredNetwork, plain_arithmetic
 from lightning_bounds.local.passes import Objective, State
 from lightning_bounds.local.region import lowest_point
@@ -39,6 +39,8 @@ _COSTLY, _TRIALS = 1 / 2, 3
 # How far a bound is from the margin at the example, in units of that margin. Below 1, it certifies.
 _NEAR_MISS, _WORTH_SPLITTING, _HOPELESS = 1.1, 8.0, 100.0
 _FEW_INPUTS = 16
+# What splitting leaves undecided is attacked again, towards more classes, with one restart for so many allowed parts.
+_PARTS_PER_RESTART = 32
 _GIVEN_UP = (
     f"This network is too large or too deep to certify at this radius: on its first {_TRIALS} correctly classified "
     f"examples, the bounds were over {_HOPELESS:g} times too wide. The others were not tried. Train with "
@@ -198,12 +200,13 @@ class Verifier:
                     before = self.work
                     self._split(batch, some, has_few_inputs)
                     self.splitting_allowance -= self.work - before
+            if (restarts := self._most_parts // _PARTS_PER_RESTART) > RESTARTS and len(failed := left()):
+                self._attack(batch, failed, restarts)
 
     def _first_bounds(self, batch: _Batch, rows: Tensor, method: Method) -> None:
         network = self._fast
         state = network.intervals(batch.examples.take(rows).given(network))
-        objective = margins(network, batch.labels[rows], self._logits)
-        batch.enter(rows, network.lower_bounds(objective, state, by_intervals=True))
+        batch.enter(rows, interval_margins(network, batch.labels[rows], self._logits, state))
         kept = batch.is_undecided(rows, _HOPELESS if self._is_too_large else torch.inf).nonzero()[:, 0]
         if method != "intervals" and len(kept):
             state = state.take(kept)
@@ -236,7 +239,7 @@ class Verifier:
                 batch.suspects[rows[examples[worst]]] = points.to(batch.suspects.dtype)
         batch.enter(rows, bounds)
 
-    def _attack(self, batch: _Batch, rows: Tensor) -> None:
+    def _attack(self, batch: _Batch, rows: Tensor, restarts: int = RESTARTS) -> None:
         """No splitting can certify what an attack breaks, and the attack is far cheaper."""
         examples, model = batch.examples.take(rows), self._network.root
         with untouched(model), differentiating(model):
@@ -246,8 +249,8 @@ class Verifier:
             ).requires_grad:
                 return
             radii, ends = examples.search_limits()
-            result = Attack().run(victim, batch.labels[rows], radii, examples.threat, ends)
-        self._fast.work += 3 * STEPS * RESTARTS * len(rows) * self._fast.row_cost(self._fast.output)
+            result = Attack(restarts=restarts).run(victim, batch.labels[rows], radii, examples.threat, ends)
+        self._fast.work += 3 * STEPS * restarts * len(rows) * self._fast.row_cost(self._fast.output)
         if len(broken := (~result.is_robust).nonzero()[:, 0]):
             self._confirm(batch, rows[broken], result.points[broken])
 

@@ -188,6 +188,7 @@ def around_examples(device):
     model, x, labels = problem(device)
     radii = torch.linspace(0, 2, 8).to(device)
     verdicts = [lb.certify(model, x, labels, radii, norm=n, method="splitting", effort=0.02) for n in ("linf", "l2")]
+    verdicts.append(lb.certify(model, x, labels, x.abs(), input_range=(x - 1, 9), method="splitting", effort=0.02))
     loss = with_gradients(partial(lb.certified_loss, targets=labels, radius=0.1, input_range=(-9, 9)), device)
     flags = [(found.is_certified, found.is_broken) for found in verdicts]
     return flags, loss, 10 ** lb.log10_local_lipschitz_bound(model, x, radii)

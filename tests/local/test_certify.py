@@ -226,3 +226,24 @@ def test_resnet18_is_given_up():
     model, x = torchvision.models.resnet18().eval(), torch.rand(8, 3, 224, 224)
     with pytest.warns(UserWarning, match="too large or too deep"):
         assert not certify(model, x, model(x).argmax(1), 1 / 255, method="splitting").is_certified.any()
+
+
+def test_what_stays_undecided_is_attacked_towards_the_unlikelier_classes():
+    def logits(x):
+        # Only the least likely class can win, and a linear bound stops at the product, so it points nowhere.
+        return (x[:, :1] * x[:, 1:2]) * torch.tensor([0.0, 0, 0, 0, 1]) + torch.tensor([3.0, 2, 2, 2, 0])
+
+    model, x, labels = Function(logits), torch.ones(1, 20), torch.zeros(1)
+    assert not certify(model, x, labels, 1.0, method="splitting", effort=1 / 8).is_broken.any()
+    assert certify(model, x, labels, 1.0, method="splitting").is_broken.all()
+
+
+@pytest.mark.parametrize("classes", [2, 4, 5])
+def test_intervals_fold_each_labels_margins_into_the_last_layer(classes):
+    model, x = mlp(6, 16, classes).double(), torch.randn(200, 6, dtype=torch.float64)
+    first, last, labels = model[0], model[2], model(x).argmax(1)
+    low, high = ((first(x) + side * 0.05 * first.weight.abs().sum(1)).relu()[:, None] for side in (-1, 1))
+    weight, bias = last.weight[labels, None] - last.weight, last.bias[labels, None] - last.bias
+    expected = (torch.minimum(weight * low, weight * high).sum(2) + bias >= 0).all(1)
+    assert 0 < expected.sum() < len(x)
+    assert torch.equal(certify(model, x, labels, 0.05, method="intervals").is_certified, expected)

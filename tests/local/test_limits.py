@@ -40,7 +40,7 @@ def test_a_linear_classifier_is_decided_by_its_worst_corner(radius_shape, range_
 
 
 @pytest.mark.parametrize("given_as", ["radius", "range"])
-@pytest.mark.parametrize(("inputs", "width"), [(3, 0.6), (20, 0.2)])
+@pytest.mark.parametrize(("inputs", "width"), [(3, 0.6), pytest.param(20, 0.2, marks=pytest.mark.slow)])
 def test_splitting_a_box_agrees_with_an_exact_solver(inputs, width, given_as, monkeypatch):
     model = nn.Sequential(nn.Linear(inputs, 8), nn.ReLU(), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
     x = torch.rand(100, inputs)

@@ -29,7 +29,9 @@ def taken(values: Tensor, rows: Rows) -> Tensor:
 
 
 def dot(coefficients: Tensor, values: Tensor) -> Tensor:
-    """(examples, rows, entries) times (examples, entries), summed over the entries."""
+    """(examples, rows, entries) times (examples, entries), summed over the entries. One example's rows serve all."""
+    if len(coefficients) == 1:
+        return values @ coefficients[0].T
     return (values[:, None] @ coefficients.mT)[:, 0]
 
 

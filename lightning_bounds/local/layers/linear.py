@@ -237,7 +237,9 @@ class Weighted(Layer):
         if self.tail.shift is not None:
             constant = signs * self.tail.shift[entries]
         if noise is not None:
-            constant = constant - noise.gather(1, entries.flatten(1)).view_as(entries)
+            constant = constant - noise.gather(1, entries.flatten(1).expand(len(noise), -1)).view(
+                -1, *entries.shape[1:]
+            )
         factors = signs if self.tail.scale is None else signs * self.tail.scale[entries]
         rows = torch.nn.functional.embedding_bag(
             entries.flatten(0, 1), self.mapping.weight, mode="sum", per_sample_weights=factors.flatten(0, 1)
