@@ -218,7 +218,8 @@ def diagnose(
     per_class: Count = 300,
     data_dir: Path = Path("data"),
 ) -> None:
-    """
+    """What to study.
+
     Args:
         study: What to plant.
         models: The MLP sees the images as they are, and the CNN trains on random crops and flips.

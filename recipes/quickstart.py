@@ -37,6 +37,9 @@ def quickstart(run: Run, epochs: Count = 30) -> None:
         epochs: Passes over the training data.
     """
     print(PLANTED)
+    torch.set_num_threads(
+        1
+    )  # So small a network gains nothing from more, and on a busy machine they wait for each other.
     splits = with_faults(data.load("digits"))
     module = models.Classifier(models.build("mlp", splits.shape, len(splits.class_names)))
     guarantee = ErrorBoundMonitor(class_names=splits.class_names)

@@ -7,14 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LambdaCallback, TQDMProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import DataLoader
 
 from common import data, models
 from common.options import Count, Run, main
 from lightning_bounds import BoundsMonitor, CannotMeasureError, figures
-from lightning_bounds.reporting.files import PAGE
 
 
 def fit_and_show(
@@ -22,23 +22,28 @@ def fit_and_show(
     name: str,
     module: models.Classifier,
     splits: data.Splits,
-    loaders: Sequence[DataLoader[Any]],
+    loaders: tuple[DataLoader[Any], DataLoader[Any]],
     epochs: int,
     other_monitors: Sequence[Callback] = (),
 ) -> None:
     """Train with BoundsMonitor, save its history and figures, and say where the curves and the report are."""
     monitor = BoundsMonitor(class_names=splits.class_names)
     logger = TensorBoardLogger(run.output, name=name, default_hp_metric=False)
-    trainer = run.trainer(max_epochs=epochs, callbacks=[*other_monitors, monitor], logger=logger)
+
+    def show_accuracy(trainer: Trainer, _: object) -> None:
+        print(f"Validation accuracy: {trainer.callback_metrics['accuracy/validation']:.1%}. To see the curves, run:")
+        print(shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", str(run.output)]))
+
+    # The output ends with the monitors' findings and the report's path. A rich progress bar would stay below those.
+    bars = [TQDMProgressBar()] if run.progress else []
+    callbacks = [*bars, LambdaCallback(on_train_end=show_accuracy), *other_monitors, monitor]
+    trainer = run.trainer(max_epochs=epochs, callbacks=callbacks, logger=logger)
     trainer.fit(module, *loaders)
 
     run.save_csv("history", monitor.history)
     for figure in figures.__all__:
         with suppress(CannotMeasureError):  # A figure is left out where the model has none of its values.
             getattr(figures, figure)(monitor.history).savefig(run.output / f"{figure}.png")
-    print(f"Validation accuracy: {trainer.callback_metrics['accuracy/validation']:.1%}. To see the curves, run:")
-    print(shlex.join([sys.executable, "-m", "tensorboard.main", "--logdir", str(run.output)]))
-    print(f"Open the report in a browser: {Path(logger.log_dir, PAGE)}")
 
 
 def train(

@@ -1,3 +1,5 @@
+import ast
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -39,3 +41,15 @@ def test_another_word_is_refused_with_the_choices(parsed, capsys):
     with pytest.raises(SystemExit):
         parsed("--model=vgg")
     assert "ResNet-18" in capsys.readouterr().err.partition("error")[2]
+
+
+def test_each_recipes_help_has_a_title_and_a_text_for_each_option():
+    files = list(Path(options.__file__).parents[1].glob("*.py"))
+    assert len(files) > 20
+    for file in files:
+        *statements, guard = ast.parse(file.read_text("utf-8")).body
+        name = guard.body[-1].value.args[0].id  # Of the function that is passed to `main`.
+        (recipe,) = (statement for statement in statements if getattr(statement, "name", None) == name)
+        title, _, texts = ast.get_docstring(recipe).partition("Args:")
+        assert title.strip(), file
+        assert all(f"{option.arg}: " in texts for option in recipe.args.args[1:]), file

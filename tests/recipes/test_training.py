@@ -34,6 +34,7 @@ def test_quickstart_names_its_planted_faults_and_its_report_and_fills_tensorboar
         assert f"\n{start}" in printed
     assert "tensorboard.main --logdir runs/quickstart\n" in printed
     assert (tmp_path / printed.split()[-1]).read_text("utf-8").startswith("<!")
+    assert printed.count("bounds_report.html") == 1
     events = EventAccumulator(str(tmp_path / "runs/quickstart/digits-mlp/version_0")).Reload()
     for tag in ("cross_layer/alignment", "lipschitz/log10_upper", "class_gap_error/eight"):
         assert [event.step for event in events.Scalars(tag)] == [
