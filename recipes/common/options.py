@@ -1,16 +1,13 @@
 """One way for every recipe to take options, and to put its results into one folder."""
 
-import csv
 import inspect
 import logging
 import sys
-import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, EnumMeta
 from functools import update_wrapper
-from numbers import Number
 from pathlib import Path
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -27,6 +24,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from lightning_bounds.dashboard.drawing import COLOURS
+from lightning_bounds.reporting.spreadsheet import as_csv
 
 T = TypeVar("T")
 
@@ -40,16 +38,6 @@ __all__ = ["Count", "RecipeError", "Run", "main"]
 
 class RecipeError(Exception):
     """Ends a recipe with a message in place of a traceback."""
-
-
-def _spreadsheet_cell(value: Any) -> Any:
-    """Numbers stay numbers, and anything else stays text, such as a class named "=1+1"."""
-    if value is None or isinstance(value, Number):
-        return value
-    text = str(value)
-    # Spreadsheets may skip white space before a formula, and some take full-width signs for the ordinary ones.
-    is_formula = unicodedata.normalize("NFKC", text).lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_formula or text.startswith(("\t", "\r", "\n")) else text
 
 
 @dataclass
@@ -77,10 +65,9 @@ class Run:
 
     def save_csv(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Save the rows. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
-        with (self.output / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-            columns = list(dict.fromkeys(key for row in rows for key in row))
-            lines: list[list[Any]] = [columns, *([row.get(column) for column in columns] for row in rows)]
-            csv.writer(file).writerows(map(_spreadsheet_cell, line) for line in lines)
+        columns = list(dict.fromkeys(key for row in rows for key in row))
+        text = as_csv([columns, *([row.get(column) for column in columns] for row in rows)])
+        (self.output / f"{name}.csv").write_text(text, encoding="utf-8", newline="")
 
     def report(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Print the rows as a table, and save them."""

@@ -109,3 +109,28 @@ def test_the_tidy_table_has_one_row_for_each_value():
     assert lb.history_table([])["value"].shape == (0,)
     with pytest.raises(lb.ConfigurationError, match="a monitor's `history` or the folders"):
         lb.history_table(lb.BoundsMonitor())
+
+
+def test_the_table_keeps_names_from_being_formulas():
+    run([saved("=run", text="=1+"), saved("b")], table=Path("table.csv"))
+    with open("table.csv", encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["run"] for row in rows} == {"'=run", "b"}
+    assert {row["item"] for row in rows if "=" in row["item"]} == {"'=1+", "'=1+0", "'=1+1", "'=1+2"}
+    assert min(float(row["value"]) for row in rows) < 0
+
+
+def test_the_tidy_table_takes_the_history_of_an_audit():
+    values = {"lipschitz/log10_upper": 3.0, "class_gap_error/cat": 0.1, "test_class_gap_error/cat": 0.2}
+    table = lb.history_table(
+        [
+            {"checkpoint": "a.ckpt", "stage": "validate", "epoch": 4, "step": 50, **values},
+            {"checkpoint": None, "stage": "test", "epoch": None, "step": None, "test_error_bound/upper": 0.3},
+        ]
+    )
+    assert list(zip(*(table[name] for name in ("run", "stage", "step", "key", "kind", "value")), strict=True)) == [
+        ("a.ckpt", "validate", 50, "lipschitz/log10_upper", "bound", 3.0),
+        ("a.ckpt", "validate", 50, "class_gap_error/cat", "measurement", 0.1),
+        ("a.ckpt", "test", 50, "class_gap_error/cat", "measurement", 0.2),
+        ("", "test", -1, "error_bound/upper", "bound", 0.3),
+    ]

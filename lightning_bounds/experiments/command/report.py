@@ -1,23 +1,15 @@
 """`lightning-bounds report`: a page from the folder of one run, or a comparison of several."""
 
-import csv
-import io
 from collections.abc import Sequence
 from pathlib import Path
 
 from lightning_bounds.dashboard.report.comparison import render_comparison
-from lightning_bounds.dashboard.report.data import RunResults
 from lightning_bounds.dashboard.report.page import render_page
 from lightning_bounds.reporting.files import read_runs, save_page
+from lightning_bounds.reporting.spreadsheet import as_csv
 from lightning_bounds.reporting.tidy import tidy
 
 DEFAULT_OUTPUT = Path("report.html")
-
-
-def _as_csv(runs: Sequence[RunResults]) -> str:
-    columns, text = tidy(runs), io.StringIO()
-    csv.writer(text).writerows([columns, *zip(*(column.tolist() for column in columns.values()), strict=True)])
-    return text.getvalue()
 
 
 def run(
@@ -35,4 +27,6 @@ def run(
     page = render_page(runs[0]) if len(runs) == 1 else render_comparison(runs)
     print(f"Report: {save_page(page, output or DEFAULT_OUTPUT).absolute()}")
     if table is not None:
-        print(f"Table: {save_page(_as_csv(runs), table).absolute()}")
+        columns = tidy(runs)
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        print(f"Table: {save_page(as_csv([columns, *rows]), table).absolute()}")
