@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.dashboard.report.data import MonitorResults, RunResults, Snapshot
+from lightning_bounds.engine import trainer_access
 from lightning_bounds.engine.options import Options
 from lightning_bounds.engine.run import MonitorRun
 from lightning_bounds.engine.settings import settings_of
@@ -45,6 +46,14 @@ class Contributor:
         return self.name, self.options.prefix
 
 
+def _snapshot(trainer: Trainer, run: MonitorRun, stage: str, time: str) -> Snapshot:
+    """An evaluation after `fit` is recorded under Lightning's epoch, and shown under the one that made its weights."""
+    snapshot = run.snapshots.latest(stage, time)
+    if stage == "fit" or run.labels or not snapshot.values:
+        return snapshot
+    return replace(snapshot, epoch=trainer_access.epoch_of_weights(trainer))
+
+
 def results_so_far(
     trainer: Trainer, monitors: Sequence[Contributor], stored: RunResults | None = None, interruption: str = ""
 ) -> RunResults:
@@ -53,7 +62,7 @@ def results_so_far(
     assert stage is not None
     parts, folder = [], RunFolder.among(trainer.loggers)
     for monitor in monitors:
-        parts.append(monitor.results([monitor.run.snapshots.latest(stage.value, time)] if monitor.run else []))
+        parts.append(monitor.results([_snapshot(trainer, monitor.run, stage.value, time)] if monitor.run else []))
     name = folder.name if folder else type(trainer.lightning_module).__name__
     results = stored or RunResults(name, [])
     for monitor in monitors:

@@ -19,6 +19,12 @@ def logger_step(trainer: Trainer, *, at_train_epoch_end: bool = False) -> int:
     return max(0, trainer.fit_loop.epoch_loop._batches_that_stepped - at_train_epoch_end)
 
 
+def epoch_of_weights(trainer: Trainer) -> int:
+    """The last epoch that was begun. After a `fit`, `current_epoch` has already counted on to the next."""
+    begun = trainer.fit_loop.epoch_progress.current.ready
+    return begun - 1 if begun else trainer.current_epoch
+
+
 def callback_metrics(trainer: Trainer) -> dict[str, Tensor]:
     """Unlike the public property, this does not make Lightning compute the user's metrics early."""
     return trainer._logger_connector._callback_metrics

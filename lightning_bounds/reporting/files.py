@@ -102,7 +102,8 @@ def _history_files(given: Path) -> list[Path]:
     if not found:
         raise ConfigurationError(
             f"{given / HISTORY} does not exist, nor does a folder below have such a file. A run writes it when it "
-            "ends, if it has a monitor and its logger has a folder. For other runs, use `lightning-bounds audit`."
+            "ends, if it has a monitor and a logger with a folder, such as TensorBoardLogger or CSVLogger. For other "
+            "runs, use `lightning-bounds audit`."
         )
     return sorted(found, key=lambda path: (len(str(path)), path))  # version_9 goes before version_10.
 

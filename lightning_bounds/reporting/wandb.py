@@ -5,7 +5,6 @@ from typing import Any
 
 from lightning_bounds.dashboard.findings import findings, heading, where_examples
 from lightning_bounds.dashboard.report.data import RunResults
-from lightning_bounds.dashboard.wording import encodable
 from lightning_bounds.reporting.history import History
 from lightning_bounds.reporting.loggers import calling_logger
 from lightning_bounds.reporting.media import Images, MediaAdapter
@@ -49,7 +48,7 @@ class WandbAdapter(MediaAdapter):
     def publish(self, results: RunResults) -> None:
         from lightning_bounds.dashboard.report.page import render_page
 
-        page = io.StringIO(encodable(render_page(results)))
+        page = io.StringIO(render_page(results))
         with calling_logger():
             import wandb
 

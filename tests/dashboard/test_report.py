@@ -174,3 +174,11 @@ def test_a_long_course_is_thinned_but_keeps_both_ends():
     [line] = chart([{"step": step, "signal/chi": float(step)} for step in range(1001)], ["signal/chi"]).lines
     points = line.points.split()
     assert (points[0], points[-1], len(points) <= 301) == ("0.0,100.0", "100.0,0.0", True)
+
+
+def test_a_class_error_that_is_no_number_is_left_out_of_the_tests():
+    runs = [results(name=name) for name in "ab"]
+    [snapshot] = runs[1].monitors[0].snapshots
+    snapshot.values["class_error_validation/cat0"] = math.nan
+    runs[1].monitors[0].snapshots[0] = replace(snapshot, outcomes=None)
+    assert "0 of 2 comparisons" in Page(render_comparison(runs)).sections["differences"]

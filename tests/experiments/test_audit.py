@@ -73,7 +73,7 @@ def test_weights_alone_get_a_guarantee_on_test_data_only(kind):
         torch.save(module.state_dict(), path)
     model, given = (module, None) if kind == "as they are" else (Classifier(), path)
     (record,) = audited(model, given, test_loader=DataLoader(TEST, 30)).history
-    labels = {"weights only": (0, 6), "state_dict": (None, None), "as they are": (1, 6)}
+    labels = {"weights only": (0, 6), "state_dict": (None, None), "as they are": (0, 6)}
     assert (record["epoch"], record["step"]) == labels[kind]
     assert_has(record, all_values(module.net))
     assert record["test_class_gap/overall"] == pytest.approx(all_values(module.net, val=TEST)["class_gap/overall"])

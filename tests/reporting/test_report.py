@@ -284,3 +284,25 @@ def test_the_guarantees_of_training_and_of_the_test_are_shown_with_their_own_con
 def test_every_monitor_reports_by_default():
     monitors = [own for own in vars(lb).values() if isinstance(own, type) and issubclass(own, MeasuringCallback)]
     assert {inspect.signature(monitor).parameters["report"].default for monitor in monitors} == {True}
+
+
+@pytest.mark.parametrize(
+    ("limit", "when"), [({"max_epochs": 2}, "epoch 1, step 12"), ({"max_steps": 8}, "epoch 1, step 8")]
+)
+def test_a_test_after_fit_is_shown_under_the_epoch_that_made_its_weights(limit, when):
+    trainer = fit(module := Classifier(), monitor := lb.ClassGapMonitor(summary=False), **limit)
+    trainer.test(module, loaders()[1], verbose=False)
+    assert f"Test, {when}" in Page(monitor.save_report("page.html")).sections["header"]
+    assert monitor.history[-1]["epoch"] == trainer.current_epoch == 2
+
+
+def test_weights_from_elsewhere_get_no_epoch_on_the_page():
+    torch.save(Classifier().state_dict(), "weights.pt")
+    data = {"train_loader": loaders()[0], "test_loader": loaders()[1]}
+    result = lb.audit(Classifier(), checkpoints="weights.pt", progress=False, **data)
+    make_trainer(monitor := lb.PathNormMonitor(summary=False)).test(Classifier(), data["test_loader"], verbose=False)
+    audited, tested = Page(result.save_html("audit.html")), Page(monitor.save_report("test.html"))
+    assert "the weights that were evaluated" in audited.sections["guarantee"]
+    assert [name for name, text in audited.sections.items() if "the true error is at most" in text] == ["guarantee"]
+    assert not any("step 0" in text for page in (audited, tested) for text in page.sections.values())
+    assert set(lb.history_table(result.history)["step"]) == {-1}

@@ -42,8 +42,7 @@ class Bound:
     chart: Chart | None
     box: Number | None
     threat: str
-    epoch: int
-    step: int
+    when: str
 
     @property
     def title(self) -> str:
@@ -83,7 +82,7 @@ def _bound(view: View, key: str) -> Bound:
     box = None if key == "lipschitz/log10_upper" else view.number(key.partition("/")[0] + "/box")
     threat = [note.text for note in snapshot.notes if note.subject == "certified radius" and key in _WITHIN_RADIUS]
     number = Number(key, view.values[key], view.held_out, view.when(snapshot))
-    return Bound(number, measured, course, box, " ".join(threat), snapshot.epoch, snapshot.step)
+    return Bound(number, measured, course, box, " ".join(threat), snapshot.when)
 
 
 def bounds(view: View) -> list[Bound]:

@@ -1,5 +1,6 @@
 """The page that compares several runs."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -67,7 +68,8 @@ def _held_out(view: View) -> HeldOut:
     outcomes = view.outcomes
     errors, examples = view.by_class("class_error_validation"), view.by_class("class_examples_validation")
     are_independent = "class_gap/outliers" in view.values  # Pixels and tokens are not.
-    counts = {name: (round(errors[name] * n), round(n)) for name, n in examples.items() if n >= 1 and name in errors}
+    wrong = {name: errors.get(name, math.nan) * n for name, n in examples.items() if n >= 1}
+    counts = {name: (round(k), round(examples[name])) for name, k in wrong.items() if math.isfinite(k)}
     labels = range(1 + max(outcomes.labels, default=-1) if outcomes else 0)
     return HeldOut(outcomes, counts if are_independent else {}, [view.class_name(label) for label in labels])
 

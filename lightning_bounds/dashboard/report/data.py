@@ -52,6 +52,12 @@ class Snapshot:
     time: str = ""
 
     @property
+    def when(self) -> str:
+        """Its epoch and step, if known. Weights that were loaded from elsewhere are evaluated at step 0."""
+        is_known = self.values and (self.step or self.stage == "fit")
+        return f"epoch {self.epoch}, step {self.step:,}" if is_known else ""
+
+    @property
     def occasion(self) -> tuple[Any, ...]:
         """Equal for snapshots that are shown together. Training has one end, wherever each monitor last measured."""
         return ("fit",) if self.stage == "fit" else (self.stage, self.title or self.time, self.epoch, self.step)

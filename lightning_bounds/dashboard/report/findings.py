@@ -13,7 +13,7 @@ SKIPPED = (NoteKind.SKIPPED, NoteKind.OUT_OF_MEMORY, NoteKind.INTERNAL_ERROR, No
 # Findings that put a measurement into words. The others say that something needs attention.
 _SUMMARIES = {
     **dict.fromkeys(("class_gap", "group_gap", "loss_gap", "robustness"), ("measurement",)),
-    **dict.fromkeys(("lipschitz_bound", "certified_accuracy", "error_bound"), ("bound", "measurement")),
+    **dict.fromkeys(("lipschitz_bound", "certified_accuracy"), ("bound", "measurement")),
     **dict.fromkeys(("pac_bayes", "robust_gap_bound"), ("bound",)),
     "signal": ("measurement", "diagnostic"),
     "aligned_layers": ("diagnostic",),
@@ -49,7 +49,7 @@ def _card(view: View, finding: Finding, pictures: list[Thumbnail], when: str) ->
 
 
 def cards(view: View) -> list[Card]:
-    """The findings of all the view's monitors, each once. What was skipped has its own section."""
+    """The findings of all the view's monitors, each once. The guarantee and what was skipped have their sections."""
     by_text: dict[str, Card] = {}
     for _, snapshot in view.parts:
         for place, finding in enumerate(snapshot.findings):
@@ -58,4 +58,4 @@ def cards(view: View) -> list[Card]:
                 by_text[finding.text] = _card(view, finding, pictures, view.when(snapshot))
     for remark in findings([], view.notes(*(kind for kind in NoteKind if kind not in SKIPPED))):
         by_text.setdefault(remark.text, _card(view, remark, [], ""))
-    return list(by_text.values())
+    return [card for card in by_text.values() if card.finding.kind != "error_bound"]

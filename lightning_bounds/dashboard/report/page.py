@@ -16,6 +16,7 @@ from lightning_bounds.dashboard.report.findings import SKIPPED, cards
 from lightning_bounds.dashboard.report.numbers import Number
 from lightning_bounds.dashboard.report.overview import overview
 from lightning_bounds.dashboard.report.views import View, views_of
+from lightning_bounds.dashboard.wording import encodable
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -79,7 +80,7 @@ def _environment() -> "Environment":
 
 def filled(template: str, **content: Any) -> str:
     """The template's text. A lone surrogate, as a file's name may hold, is spelled out, since UTF-8 has none."""
-    return _environment().get_template(template).render(content).encode(errors="backslashreplace").decode()
+    return encodable(_environment().get_template(template).render(content))
 
 
 def render_page(run: RunResults) -> str:

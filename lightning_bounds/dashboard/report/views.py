@@ -13,10 +13,6 @@ from lightning_bounds.dashboard.report.numbers import Number
 _STAGES = {"fit": "Training", "validate": "Validation", "test": "Test"}
 
 
-def _when(snapshot: Snapshot) -> str:
-    return f"epoch {snapshot.epoch}, step {snapshot.step:,}"
-
-
 @dataclass
 class View:
     """The snapshots of one occasion and prefix, each with its monitor. `call` numbers the views of one title."""
@@ -49,7 +45,7 @@ class View:
     def title(self) -> str:
         latest, stage = self.latest, _STAGES.get(self.stage, self.stage)
         name = f"{latest.title}, {self.held_out}" if latest.title else stage
-        when = f", {_when(latest)}" if latest.values else ""
+        when = f", {latest.when}" if latest.when else ""
         return f"{self.prefix} {name}{when}".strip() + f" (call {self.call})" * (self.call > 1)
 
     @cached_property
@@ -69,7 +65,7 @@ class View:
 
     def when(self, snapshot: Snapshot) -> str:
         """The epoch and step of a snapshot that is older than the view's title says, and otherwise nothing."""
-        return _when(snapshot) if snapshot.values and snapshot.step != self.latest.step else ""
+        return snapshot.when if snapshot.step != self.latest.step else ""
 
     def source(self, key: str) -> tuple[MonitorResults, Snapshot]:
         """The monitor and the snapshot that the key's value comes from."""

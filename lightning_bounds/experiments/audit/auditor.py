@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from lightning_bounds.dashboard.notes import Note, NoteKind
 from lightning_bounds.dashboard.report.data import MonitorResults
+from lightning_bounds.engine.trainer_access import epoch_of_weights
 from lightning_bounds.errors import CannotMeasureError, ConfigurationError, users_code
 from lightning_bounds.experiments.audit import passes
 from lightning_bounds.experiments.audit.checkpoints import Checkpoint, load_weights, read_checkpoint
@@ -95,7 +96,8 @@ class Auditor:
         """Its weights are loaded again, since `setup` or `configure_model` may build or fill the layers anew."""
         model, state = self.model, self.model.state_dict()
         state.update({name: host_copy(value) for name, value in state.items() if not is_lazy(value)})
-        return Checkpoint(None, {"state_dict": state}, model.current_epoch, model.global_step)
+        epoch = epoch_of_weights(model.trainer) if model.current_epoch else 0
+        return Checkpoint(None, {"state_dict": state}, epoch, model.global_step)
 
     def _measure(
         self, trainer: Any, checkpoint: Checkpoint, loaders: Loaders, notes: list[Note], count: int, *, is_last: bool
