@@ -70,9 +70,11 @@ def fitted_ends(ends: Tensor, inputs: Tensor) -> Tensor:
             f"`input_range` must be {_RANGE}; got shape {tuple(ends.shape[:-1])} for inputs of shape "
             f"{tuple(inputs.shape)}. A range for each channel of an image has shape (channels, 1, 1)."
         )
-    dtype, rounding = widest_float(inputs.device), 4 * torch.finfo(inputs.dtype).eps * inputs.abs().max()
-    excess = torch.maximum(moved(lowest, inputs.device, dtype) - inputs, inputs - moved(highest, inputs.device, dtype))
-    if bool(excess.max() > rounding):
+    below, above = (moved(end, inputs.device, widest_float(inputs.device)) for end in (lowest, highest))
+    # Each entry's own range says how far rounding may have moved it, since another entry may be far larger.
+    sizes = torch.maximum(*(end.abs().nan_to_num(posinf=0.0) for end in (below, above))).minimum(inputs.abs().max())
+    excess = torch.maximum(below - inputs, inputs - above) - 4 * torch.finfo(inputs.dtype).eps * sizes
+    if bool(excess.max() > 0):
         place = tuple(map(int, np.unravel_index(int(excess.argmax()), inputs.shape)))
         low, high = (float(end.expand(inputs.shape)[place]) for end in (lowest, highest))
         raise ConfigurationError(

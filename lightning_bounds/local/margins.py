@@ -7,6 +7,7 @@ from lightning_bounds.errors import CannotMeasureError
 from lightning_bounds.local.layers.linear import Weighted
 from lightning_bounds.local.network import LayeredNetwork
 from lightning_bounds.local.passes import BATCH_ENTRIES, Objective, State
+from lightning_bounds.local.region import Ball
 from lightning_bounds.paths.captured import CapturedPaths
 from lightning_bounds.paths.logits import require_logits
 
@@ -38,7 +39,9 @@ def interval_margins(network: LayeredNetwork, labels: Tensor, logits: int, state
     """Lower bounds on the `margins`, from the box before the last layer."""
     last = network.output
     is_matrix = isinstance(last, Weighted) and last.mapping is not None and last.mapping.is_matrix
-    if not (is_matrix and logits > 1 and logits**2 <= min(width := last.operands[0].size, BATCH_ENTRIES // width)):
+    # A ball's bound takes memory for each example, row and entry, even where the examples share the rows.
+    can_share = is_matrix and not isinstance(state.boxes[last.operands[0]], Ball)
+    if not (can_share and logits > 1 and logits**2 <= min(width := last.operands[0].size, BATCH_ENTRIES // width)):
         return network.lower_bounds(margins(network, labels, logits), state, by_intervals=True)
     # With few classes, one matrix product for every label's margins is faster than coefficients for each example.
     _, entries, signs = margins(network, torch.arange(logits, device=labels.device), logits)

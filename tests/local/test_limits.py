@@ -10,6 +10,7 @@ from torch.nn import functional
 from lightning_bounds import ConfigurationError, certified_loss, certify, log10_local_lipschitz_bound
 from lightning_bounds.local import passes
 from lightning_bounds.local.limits import rounded_inward
+from lightning_bounds.local.region import Ball
 from tests.oracles.verification import least_margin
 
 SHAPE = (3, 3, 2, 3)
@@ -96,12 +97,58 @@ def test_ends_are_rounded_to_the_nearest_number_within_them(dtype):
     assert ((beyond[:, 0] < ends[:, 0]) & (beyond[:, 1] > ends[:, 1])).all()
 
 
-def test_a_radius_too_small_for_float32_is_not_taken_for_0():
+def steep_model(sign=1):
+    """`0.01 + sign * 1e45 * x`."""
     model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1))
-    model[0].weight.data.fill_(1e30)
+    model[0].weight.data.fill_(sign * 1e30)
     model[1].weight.data.fill_(1e15)
     model[1].bias.data.fill_(0.01)
-    assert certify(model, torch.zeros(2, 1), torch.ones(2), [0.0, 1e-46]).is_certified.tolist() == [True, False]
+    return model
+
+
+def test_a_radius_too_small_for_float32_is_not_taken_for_0():
+    result = certify(steep_model(), torch.zeros(3, 1), torch.ones(3), [0.0, 1e-46, 1e-45], method="splitting")
+    assert result.is_certified.tolist() == [True, False, False]
+    assert not result.is_broken.any()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("form", [float, lambda end: torch.tensor([end], dtype=torch.float64)])
+def test_an_end_too_small_for_float32_is_not_taken_for_0(form, sign):
+    ends = [form(end) for end in sorted([-sign * 1e-46, 0.0])]
+    result = certify(steep_model(sign), torch.zeros(1, 1), torch.ones(1), 1.0, input_range=ends)
+    assert not result.is_certified.any()
+    assert not result.is_broken.any()
+
+
+@pytest.mark.parametrize(("entries", "scale"), [(4, 1e-25), (3072, 1.0)])
+def test_a_counterexample_is_within_its_l2_radius(entries, scale):
+    model, radii = nn.Linear(entries, 1), scale * torch.linspace(1, 3, 21, dtype=torch.float64)
+    model.weight.data.fill_(1 / scale)
+    model.bias.data.fill_(0.5)
+    result = certify(model, torch.zeros(21, entries), torch.ones(21), radii, norm="l2")
+    assert result.is_broken.all()
+    assert (result.points.double().norm(dim=1) <= radii).all()
+
+
+def test_a_large_entry_does_not_excuse_a_small_one_outside_its_range():
+    model, highest = nn.Linear(2, 1), torch.tensor([2e6, 1.0])
+    certify(model, torch.tensor([[1e6, 1 + 1e-7], [1e6, -1e-7]]), torch.ones(2), 0.5, input_range=(0, highest))
+    with pytest.raises(ConfigurationError, match="outside `input_range`"):
+        certify(model, torch.tensor([[1e6, 1.4]]), torch.ones(1), 0.5, input_range=(0, highest))
+
+
+def test_the_l2_bounds_of_a_linear_classifier_stay_within_the_limit_on_memory(monkeypatch):
+    sizes, offsets = [], Ball.offsets
+
+    def recorded(ball, coefficients):
+        sizes.append((found := offsets(ball, coefficients))[0].numel())
+        return found
+
+    monkeypatch.setattr(Ball, "offsets", recorded)
+    model, x = nn.Linear(200, 10), torch.rand(200, 200)
+    certify(model, x, model(x).argmax(1), 0.01, norm="l2", method="intervals")
+    assert max(sizes) <= passes.BATCH_ENTRIES
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
