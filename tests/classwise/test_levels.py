@@ -190,6 +190,11 @@ def test_the_error_interval_covers_at_every_size(is_full):
     print(f"Below 93%: {np.mean(np.array(coverages) < 0.93):.1%} of the settings")
 
 
+@pytest.mark.parametrize("size", [1, 10, 12])
+def test_the_error_interval_covers_90_percent_at_its_worst_sizes(size):
+    assert levels.exact_error_coverage(size, size, np.linspace(0, 1, 201)).min() > 0.9
+
+
 def test_one_error_beside_a_far_larger_split_gets_the_exact_margin():
     gap = newcombe(error_totals(5000, 0), error_totals(50, 1), 0.95)
     assert gap.low.item() == pytest.approx(stats.binomtest(1, 50).proportion_ci().low)

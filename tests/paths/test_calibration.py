@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lightning_bounds import ConfigurationError, PathMagnitudePruning, path_magnitude_scores
+from lightning_bounds import ConfigurationError, PathMagnitudePruning, path_magnitude_scores, rescale_neurons_
 from tests.helpers.models import Function
 from tests.oracles.random_graphs import randomised
 
@@ -39,6 +39,14 @@ def test_equals_a_plain_twin(has_dead_channel):
         model[2].parts[0][0].weight.data[1] = 0
     scores = path_magnitude_scores(model, x, q=2, calibrated=True)
     torch.testing.assert_close(scores, plain_scores(model, x), rtol=1e-9, atol=0)
+
+
+def test_rescaling_neurons_changes_no_score():
+    model, x = residual_network()
+    rescale_neurons_(twin := copy.deepcopy(model), x, seed=1)
+    assert not torch.allclose(twin[-1].weight, model[-1].weight)
+    scores = (path_magnitude_scores(net, x, q=2, calibrated=True) for net in (model, twin))
+    torch.testing.assert_close(*scores, rtol=1e-9, atol=0)
 
 
 def test_a_channel_that_averages_correlated_inputs_counts_as_much_as_one_that_does_not():
