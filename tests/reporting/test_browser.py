@@ -23,9 +23,10 @@ def test_a_recipes_charts_figures_and_findings_show_in_tensorboard(run, tmp_path
 
     with tensorboard(tmp_path / "out") as address, Browser() as browser:
         browser.get(f"{address}#custom_scalars")
-        charts = dict(browser.wait_for(CHARTS, lambda found: len(found) == 7 and all(lines for _, lines in found)))
+        charts = dict(browser.wait_for(CHARTS, lambda found: len(found) == 12 and all(lines for _, lines in found)))
         assert charts["Lipschitz bound above measured slope (log10)"].count(EPOCHS) >= 2
         assert charts["Output change: bound above measured (log10)"].count(EPOCHS - 1) >= 2
+        assert charts["KL within layers, and by chance"].count(EPOCHS) >= 2
         for name in NAMES:
             assert {EPOCHS, 2 * EPOCHS} <= set(charts[name])  # A line, and a band that runs there and back.
 
