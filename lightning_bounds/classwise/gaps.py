@@ -137,7 +137,7 @@ def class_gaps(
         to_training = (unseen.error_rate * weights)[weights > 0].sum() - train_error
         gaps = replace(gaps, subtask=SubtaskGap(subtask, float(to_training)))
     if isinstance(train, OutcomeCounts) and isinstance(validation, OutcomeCounts):
-        recall = compared(train.positives(), validation.positives())
+        recall = compared(train.positives(), validation.positives()) if is_multilabel else error
         gaps = replace(gaps, recall=recall, specificity=compared(train.negatives(sizes), validation.negatives()))
         found = {name for name in (*train.groups, *validation.groups) if name is not None}
         if names := sorted(found, key=lambda name: (isinstance(name, str), name)):

@@ -49,7 +49,7 @@ class Replay:
             return value_of(node.args[0])
         if self.on_host and "device" in node.kwargs:
             node = Node(node.function, node.args, {**node.kwargs, "device": HOST})
-        elif not self.on_host and (layer := as_layer(node)) is not None:
+        elif not self.on_host and node.dtype is not self.dtype and (layer := as_layer(node)) is not None:
             weight = value_of(layer.weight)
             if weight.dtype != self.dtype and not is_host(weight.device):
                 return self._in_blocks(layer, weight, value_of)

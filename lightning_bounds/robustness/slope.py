@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lightning_bounds import torch_access
 from lightning_bounds.errors import CannotMeasureError, UnsupportedModelError
 from lightning_bounds.graph.capture import Graph, Network
 from lightning_bounds.graph.fidelity import discrepancies
@@ -118,7 +119,7 @@ def _steepest_in(points: Graph, single: Graph, signs: Tensor, step: Tensor) -> t
     signs = signs.to(outputs)
     for _ in range(_ROUNDS):
         (gradient,) = torch.autograd.grad(outputs, x, signs, retain_graph=True)
-        with torch.no_grad():
+        with torch.no_grad(), torch_access.below_autograd():
             change = outputs_at(x + step * gradient.sign()) - outputs
             signs = torch.where(change.abs() > 0, change.sign(), signs)
     del outputs
