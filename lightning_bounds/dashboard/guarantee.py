@@ -126,8 +126,8 @@ def _looks(basis: Basis, stage: str) -> Iterator[Condition]:
     reason = "Most test examples are validation's, so it" if stage == "test" else "The bound"
     yield Condition("looks", True, f"{reason} allows for {', and for '.join(counted)}.")
     text = (
-        "The validation data must have steered nothing else: no hyperparameter, choice among runs, preprocessing, or "
-        "schedule written by hand."
+        "The validation data must have steered nothing else: no hyperparameter, choice among runs, choice of "
+        "checkpoints to average, preprocessing, or schedule written by hand."
     )
     yield Condition("other_feedback", False, text)
     if basis.has_trained_start:
@@ -161,8 +161,8 @@ def _copies(basis: Basis, stage: str) -> Iterator[Condition]:
     if basis.is_training_augmented:
         text = "Augmentation must hide no copy in the training data. Pass the clean examples as `train_loader=`."
         yield Condition("training_augmented", False, text)
-    if basis.resumes or basis.is_single_look:
-        text = "Any pretraining or earlier fit on other data must have seen none of the examples."
+    if basis.resumes or stage != "fit":
+        text = "No pretraining, and no fit on other data or under another random split, may have seen the examples."
         yield Condition("earlier_training", False, text)
     if basis.is_single_look and basis.validation_compared:
         text = (

@@ -14,6 +14,7 @@ from lightning_bounds.pac_bayes.confidence import FOR_RESUMES, MAX_RESUMES
 # A resume takes one of the reserve's parts for its validations, and one for the weights between them.
 MOST_RESUMES = MAX_RESUMES // 2 - 1
 _LOG_RESERVED_PART = math.log(FOR_RESUMES / MAX_RESUMES)
+_FOR_LATEST_LEG = 0.9  # Of the choice which leg to go on from. The earlier ones share the rest.
 
 
 def _log_share_of_nth(n: int, among: int | None = None) -> float:
@@ -69,9 +70,15 @@ class Account:
         """The account of other weights than the last validation scored, this many optimizer steps after it."""
         return replace(self, steps_later=steps)
 
-    def resumed(self, planned: int | None) -> "Account":
-        """The account at the start of a leg that trains on from here. Held-out data may have chosen this point."""
-        leg = Account(planned, 0, 0, self.resumes + 1, self.log_inherited + self._log_share_of_point, self.cuts)
+    def resumed(self, planned: int | None, latest: int = 0) -> "Account":
+        """The account at the start of a leg that trains on from here. Held-out data may have chosen this point.
+
+        They may have chosen its leg too, among all up to the `latest`, which is given by its number of resumes.
+        """
+        latest = max(latest, self.resumes)
+        of_leg = (1 - _FOR_LATEST_LEG) / latest if self.resumes < latest else _FOR_LATEST_LEG if latest else 1.0
+        log_inherited = self.log_inherited + self._log_share_of_point + math.log(of_leg)
+        leg = Account(planned, 0, 0, latest + 1, log_inherited, self.cuts)
         if self.is_reconstructed:  # Its cuts are the dearest that were possible, so real ones cannot be added to them.
             leg = replace(leg, log_inherited=leg.log_inherited + self._log_share_of_cuts, cuts=())
         inherited = {name: getattr(self, name) for name in ("has_trained_start", "is_reconstructed", "obstacle")}

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import ConcatDataset, Subset
 
 from lightning_bounds import (
     ConfigurationError,
@@ -23,8 +24,12 @@ from tests.helpers.guarantees import (
 )
 from tests.helpers.harness import (
     FIXTURES,
+    TRAIN,
+    VAL,
     Classifier,
     fit,
+    loaders,
+    make_trainer,
     said,
     seed_all,
 )
@@ -84,6 +89,32 @@ class TestValidate:
         with pytest.warns(MonitorWarning, match=NOT_KNOWN):
             validated(watcher := monitor(), module, "changed.ckpt")
         assert all(record["stage"] == "fit" for record in watcher.history)
+
+
+@pytest.mark.parametrize("call", ["fit", "validate", "test"])
+def test_a_split_that_was_drawn_anew_is_refused(call):
+    fit(Classifier(), monitor(), max_epochs=1).save_checkpoint("last.ckpt")
+    train, held_out = loaders(ConcatDataset([Subset(TRAIN, range(50, 90)), VAL]), Subset(TRAIN, range(50)))
+    trainer = make_trainer(watcher := monitor(train_loader=train))
+    with pytest.warns(MonitorWarning, match="50 held-out examples are in a sample of the data that the run trained on"):
+        getattr(trainer, call)(Classifier(), *[train] * (call == "fit"), held_out, ckpt_path="last.ckpt")
+    assert {(record["stage"], record["step"]) for record in watcher.history} <= {("fit", 6)}
+
+
+def test_copies_that_the_run_found_are_known_without_its_training_data():
+    data = loaders(val=ConcatDataset([VAL, Subset(TRAIN, range(30))]))
+    fit(Classifier(), live := monitor(), data=data, max_epochs=1).save_checkpoint("last.ckpt")
+    make_trainer(fresh := monitor()).validate(Classifier(), data[1], ckpt_path="last.ckpt", verbose=False)
+    assert fresh.history[-1]["stage"] == "validate"
+    assert fresh.history[-1]["error_bound/upper"] == live.history[0]["error_bound/upper"]
+    assert not conditions(fresh.history[-1])["earlier_training"].is_checked
+
+
+def test_a_cut_after_the_last_validation_is_counted_when_the_run_goes_on():
+    fit(Plateau([1] * 3), monitor(), max_epochs=2).save_checkpoint("last.ckpt")
+    fit(module := Plateau([1] * 3), watcher := monitor(), ckpt_path="last.ckpt", max_epochs=3)
+    assert module.rates == [0.05]
+    assert [watcher.history[-1][f"error_bound_basis/{name}"] for name in ("scheduler_steps", "cuts")] == [2, 1]
 
 
 def test_the_stored_format_still_loads():

@@ -61,6 +61,22 @@ def test_it_says_how_much_training_data_it_compared_and_refuses_where_a_sample_s
     assert not watcher.history
 
 
+class Resampling:
+    def __len__(self):
+        return 45
+
+    def __iter__(self):
+        return iter(torch.randperm(90)[:45].tolist())
+
+
+@pytest.mark.parametrize(("order", "limit"), [({"sampler": Resampling()}, 1.0), ({"shuffle": True}, 3)])
+def test_one_epoch_of_changing_training_examples_is_only_a_sample(order, limit):
+    data = DataLoader(TRAIN, 15, **order), DataLoader(joined(VAL[:], TRAIN[:40]), 16)
+    with pytest.warns(MonitorWarning, match="among the 45 training examples.*more copies are likely"):
+        fit(Classifier(), watcher := monitor(), data=data, max_epochs=1, limit_train_batches=limit)
+    assert not watcher.history
+
+
 def test_examples_that_an_earlier_fit_trained_on_stay_seen():
     fit(module := Classifier(), watcher := monitor(), max_epochs=1)
     data = joined(VAL[:], TRAIN[:30])

@@ -62,6 +62,18 @@ def test_each_leg_stays_within_its_part_from_whichever_point_it_was_resumed(plan
         assert 0.6e-5 < sum(total(accounts[side]) for accounts in resumed) <= 1e-5
 
 
+def test_a_leg_stays_within_its_part_from_whichever_earlier_leg_it_went_on():
+    def total(accounts):
+        return sum(math.exp(account.log_inherited) for account in accounts)
+
+    legs = [[Account(1)]]
+    for latest in range(4):
+        points = [point for starts in legs for start in starts for point in leg(start, 1)[1] if point.steps_later < 4]
+        legs.append([point.resumed(1, latest) for point in points])
+        assert {account.resumes for account in legs[-1]} == {latest + 1}
+        assert 0.4 < total(legs[-1]) <= 1
+
+
 def test_more_validations_than_planned_draw_on_the_reserve():
     assert math.exp(Account(planned=1).validated().validated().log_share) == pytest.approx(1e-5 / 4 / 2)
 

@@ -1,6 +1,6 @@
 """Which held-out examples a bound is counted on, and the fingerprints of those that training and validation saw."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,6 +24,7 @@ from lightning_bounds.sampling.samples import CopiedSample, LoaderSample
 
 NO_EXAMPLES = torch.zeros(0, dtype=torch.int64, device="cpu")
 _FEW_EXAMPLES, _LEAST_EXAMPLES = 128, 16
+_TRACED_EXAMPLES = 4096
 _UNIFORM = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.DistributedSampler)
 
 
@@ -64,6 +65,22 @@ class TrainingExamples:
     is_augmented: bool = False
 
 
+@dataclass(frozen=True)
+class TrainingTrace:
+    """The fingerprints that a checkpoint keeps of the training examples, so that another split is noticed.
+
+    `copies` are those that validation had too. `sample` is a uniform one of the others.
+    """
+
+    copies: Tensor = NO_EXAMPLES
+    sample: Tensor = NO_EXAMPLES
+
+    def extended(self, trained: Tensor, validated: Tensor) -> "TrainingTrace":
+        is_copy = torch.isin(trained, validated)
+        least = merged([self.sample, trained[~is_copy]])[:_TRACED_EXAMPLES].clone()  # Hashes, so in no real order.
+        return TrainingTrace(merged([self.copies, trained[is_copy]]), least)
+
+
 class TrainingReader:
     """Reads the training examples once, and again only when the Trainer has others."""
 
@@ -83,8 +100,26 @@ class TrainingReader:
                     for part in probe.parts
                 ]
                 found = _fingerprints_in(replace(probe, parts=unkept), measurement.call)
-                self._found = TrainingExamples(found, probe.population, probe.is_distinct_on_ranks, probe.is_augmented)
+                population = _reachable_examples(probe, measurement)
+                self._found = TrainingExamples(found, population, probe.is_distinct_on_ranks, probe.is_augmented)
         return self._found
+
+
+def _reachable_examples(probe: Probe, measurement: Measurement) -> int | None:
+    """How many examples training may see over all epochs, if that is known.
+
+    A custom sampler, or a limit on the batches of a shuffled loader, may give other examples in each epoch.
+    """
+    if probe.is_copied:
+        found = trainer_access.loaders_in(measurement.trainer.train_dataloader)
+    else:
+        found = [part.loader for part in probe.parts if isinstance(part, LoaderSample)]
+        fixed = (*_UNIFORM, data.WeightedRandomSampler, list, tuple, range)
+        if all(type(loaders.own_sampler(loader)) in fixed for loader in found):
+            return probe.population
+    if not found or not all(loaders.is_indexable(loader) and isinstance(loader.dataset, Sized) for loader in found):
+        return probe.population
+    return sum(len(loader.dataset) for loader in found)
 
 
 def validation_fingerprints(measurement: Measurement, sources: Iterable[tuple[int, Any]]) -> tuple[Tensor, int]:

@@ -17,7 +17,7 @@ from lightning_bounds.guarantee.schedulers import CutCounter, decides_like_torch
 from lightning_bounds.guarantee.weights import Checksums
 from lightning_bounds.pac_bayes import freshness
 from lightning_bounds.quantities.classes import FollowedClasses
-from lightning_bounds.quantities.error_bound.examples import NO_EXAMPLES, merged
+from lightning_bounds.quantities.error_bound.examples import NO_EXAMPLES, TrainingTrace, merged
 from lightning_bounds.quantities.error_bound.progress import (
     OTHER_SCHEDULER,
     USE_A_TEST_SET,
@@ -58,6 +58,7 @@ class Ledger(QuantityState):
         self.followed = FollowedClasses("error_bound_classes")
         self.trained: Tensor = NO_EXAMPLES
         self.validated: Tensor = NO_EXAMPLES
+        self.trace = TrainingTrace()
         self.validation_loaders: list[Any] = []
         self.among = 1  # How many checkpoints share this call's delta.
         self._known: dict[int, Account] = {}  # By the weights' checksum.
@@ -67,6 +68,9 @@ class Ledger(QuantityState):
         self._loaded: Account | None = None  # That of the checkpoint which this call has loaded.
         self._leg: Account | None = None  # While training runs: the account at its last validation.
         self._final: Account | None = None  # That at the end of this call's training.
+        # A scheduler takes its last step after the last validation, so the account of those weights lacks it.
+        self._final_cuts: tuple[tuple[int, int], ...] = ()
+        self._loaded_cuts: tuple[tuple[int, int], ...] = ()
         self._step = self._step_of_validation = 0
         self._counters: list[CutCounter] = []
         self._at_fit_start = 0
@@ -97,6 +101,8 @@ class Ledger(QuantityState):
             "resumes": self._resumes,
             "known": {checksum: known.state() for checksum, known in self._known.items()},
             "validated": self.validated,
+            "trace": dict(vars(self.trace)),
+            "final_cuts": () if self.is_training else self._final_cuts,
         }
         return {_NAME: [own], **self.followed.stored()}
 
@@ -114,6 +120,7 @@ class Ledger(QuantityState):
             self._known = {key: Account.from_state(known) for key, known in own["known"].items()} | self._known
             self._resumes = max((count for count in (self._resumes, own["resumes"]) if count is not None), default=None)
             self.validated = merged([self.validated, own["validated"].cpu()])
+            self.trace = TrainingTrace(**{name: prints.cpu() for name, prints in own.get("trace", {}).items()})
         self.followed = self.followed.restored(stored)
         return self
 
@@ -122,11 +129,12 @@ class Ledger(QuantityState):
         states = (state for state in checkpoint.get("callbacks", {}).values() if isinstance(state, Mapping))
         memories = (state["memory"] for state in states if isinstance(state.get("memory"), Mapping))
         if (memory := next((memory for memory in memories if _NAME in memory), None)) is None:
-            self._loaded = reconstructed_account(checkpoint)
+            self._loaded, self._loaded_cuts = reconstructed_account(checkpoint), ()
             return
         self.restored(memory)
         account = memory[_NAME][0]["account"]
         self._loaded = None if account is None else Account.from_state(account)
+        self._loaded_cuts = tuple(map(tuple, memory[_NAME][0].get("final_cuts", ())))
 
     def end_call(self) -> None:
         self._loaded = self._leg = self._final = self._obstacle = None
@@ -143,9 +151,9 @@ class Ledger(QuantityState):
         model, planned = trainer.lightning_module, planned_validations(trainer)
         origin = self._origin(trainer)
         if origin.is_start:
-            self.trained = NO_EXAMPLES
+            self.trained, self.trace = NO_EXAMPLES, TrainingTrace()
             self._known.setdefault(self._at_fit_start, origin)
-        leg = replace(origin, planned=planned) if origin.is_start else origin.resumed(planned)
+        leg = replace(origin, planned=planned) if origin.is_start else origin.resumed(planned, self._resumes or 0)
         self._resumes = max(leg.resumes, 0 if self._resumes is None else self._resumes + 1)
         self._leg, self._trained_model = replace(leg, resumes=self._resumes), weakref.ref(model)
         self._step = self._step_of_validation = trainer.global_step
@@ -159,7 +167,7 @@ class Ledger(QuantityState):
         model = trainer.lightning_module
         # The Tuner loads a checkpoint from before the first step.
         if self._loaded is not None and trainer.global_step:
-            return self._loaded
+            return replace(self._loaded, cuts=self._loaded_cuts or self._loaded.cuts)
         if (known := self._known.get(self._at_fit_start)) is not None:
             return known
         looks_trained = bool(freshness.sign_of_overwriting(model) or freshness.sign_of_training(model))
@@ -246,6 +254,7 @@ class Ledger(QuantityState):
 
     def end_training(self, trainer: Trainer) -> None:
         self._final, self._leg = self.account_outside_validation(), None
+        self._final_cuts = self._final.cuts
         self.end_fit(trainer)
 
     def end_fit(self, trainer: Trainer) -> None:

@@ -32,6 +32,7 @@ from lightning_bounds.sampling.names import declared_names
 
 # The rows of a part's table, which has one column for each held-out example that the loss does not ignore.
 _FINGERPRINT, _LABEL, _IS_WRONG, _IS_UNCERTIFIED = range(4)
+_COMPARE_ALL = "`probe_size=None` or, if a sampler or a limit picks each epoch's examples, them all as `train_loader=`"
 
 
 @dataclass
@@ -43,6 +44,7 @@ class _Part:
     training: examples.TrainingExamples
     trained: Tensor
     validated: Tensor
+    trace: examples.TrainingTrace
     basis: Basis
     stage: str
     declared_names: Sequence[Sequence[str]] = ()
@@ -135,7 +137,7 @@ class ErrorBound(Quantity):
             has_low_precision=_has_low_precision(measurement),
         )
         stage = trainer.state.fn.value if trainer.state.fn else ""
-        part = _Part(account, weights.whole, training, ledger.trained, validated, basis, stage)
+        part = _Part(account, weights.whole, training, ledger.trained, validated, ledger.trace, basis, stage)
         part.declared_names = declared_names(measurement.splits.datasets(), trainer.lightning_module)
         if self._certification is not None:
             self._start_certifying(part, self._certification, measurement)
@@ -192,10 +194,13 @@ class ErrorBound(Quantity):
         first, basis = parts[0], parts[0].basis
         table = self._pooled(parts)
         prints, labels, is_wrong, is_uncertified = table
-        is_trained = _compare_with_training(prints, parts, basis)
+        trained = examples.merged(part.trained for part in parts)
+        is_trained = _compare_with_training(prints, trained, first.trace, parts, basis)
         validated = examples.merged(part.validated for part in parts)
         is_shared = torch.isin(prints, validated) if first.is_test else torch.zeros_like(is_trained)
         self.state.validated = validated if first.is_test else examples.merged([validated, prints])
+        if first.stage == "fit":
+            self.state.trace = first.trace.extended(trained, self.state.validated)
         basis.validation_compared, basis.shared_with_validation = len(validated) * first.is_test, int(is_shared.sum())
         basis.is_single_look = first.is_test and 2 * basis.shared_with_validation <= len(prints)
         log_share = 0.0 if basis.is_single_look else _count_the_run(first.account, basis)
@@ -306,16 +311,24 @@ def _count_the_run(account: Account, basis: Basis) -> float:
     return account.log_share
 
 
-def _compare_with_training(prints: Tensor, parts: list[_Part], basis: Basis) -> Tensor:
+def _compare_with_training(
+    prints: Tensor, trained: Tensor, trace: examples.TrainingTrace, parts: list[_Part], basis: Basis
+) -> Tensor:
     """Which held-out examples training saw. Copies in a part of the training data mean more of them in the rest."""
-    is_trained, training = torch.isin(prints, examples.merged(part.trained for part in parts)), parts[0].training
+    is_trained, training = torch.isin(prints, torch.cat([trained, trace.copies])), parts[0].training
+    if moved := int((torch.isin(prints, trace.sample) & ~is_trained).sum()):
+        raise CannotMeasureError(
+            f"{moved:,} held-out examples are in a sample of the data that the run trained on, and in no training data "
+            "that are at hand now, so more are likely to be missed. If the split is drawn at random, give it a fixed "
+            "seed. Otherwise pass the run's training data as `train_loader=`."
+        )
     shares = [len(part.training.fingerprints) for part in parts]
     basis.training_compared = sum(shares) if training.is_distinct_on_ranks else max(shares)
     basis.training_size, basis.is_training_augmented = training.population or 0, training.is_augmented
     basis.seen_in_training = int(is_trained.sum())
     if basis.seen_in_training and (training.is_augmented or basis.training_compared < basis.training_size):
         how = "augmented" if training.is_augmented else "a sample"
-        advice = "the clean examples as `train_loader=`" if training.is_augmented else "`probe_size=None`"
+        advice = "the clean examples as `train_loader=`" if training.is_augmented else _COMPARE_ALL
         raise CannotMeasureError(
             f"{basis.seen_in_training:,} held-out examples are among the {basis.training_compared:,} training examples "
             f"that were compared. Those are {how}, so more copies are likely to be missed. Pass {advice}."
