@@ -103,8 +103,8 @@ def time_overhead(run: Run, model: models.ModelName, splits: data.Splits, epochs
     }
 
 
-def share_under_budget(run: Run, budget: float | None, epochs: int) -> dict[str, Any]:
-    """The share of a run on the digits that passes inside the monitor's hooks, timed from outside the monitor."""
+def share_under_budget(run: Run, budget: float | None, splits: data.Splits, epochs: int) -> dict[str, Any]:
+    """The share of the small CNN's run that passes inside the monitor's hooks, timed from outside the monitor."""
     monitor, spent = BoundsMonitor(time_budget=budget, summary=False), []
 
     def timed(hook: Any, *args: Any, **kwargs: Any) -> None:
@@ -112,7 +112,6 @@ def share_under_budget(run: Run, budget: float | None, epochs: int) -> dict[str,
 
     for name in (name for name in vars(Callback) if name.startswith("on_")):
         setattr(monitor, name, partial(timed, getattr(monitor, name)))
-    splits = data.load("digits")
     module = models.Classifier(models.build("cnn", splits.shape, len(splits.class_names)))
     trainer = replace(run, progress=False).trainer(max_epochs=epochs, callbacks=[monitor], logger=False)
     total = seconds(lambda: trainer.fit(module, *splits.loaders(BATCH_SIZE)))
@@ -158,6 +157,7 @@ def benchmark(
     data_dir: Path = Path("data"),
     budgets: tuple[float | None, ...] = (None, 0.05, 0.01),
     budget_epochs: Count = 400,
+    budget_dataset: data.DatasetName = "digits",
 ) -> None:
     """What to time.
 
@@ -167,12 +167,14 @@ def benchmark(
         epochs: Timed epochs after the first.
         memory_epochs: The length of the run in which memory is watched.
         data_dir: Where data sets are kept.
-        budgets: The values of `time_budget` to try on the digits; null is the default schedule.
+        budgets: The values of `time_budget` to try; null is the default schedule.
         budget_epochs: The length of each of those runs.
+        budget_dataset: Their data.
     """
     run.report("memory", memory_growth(run, memory_epochs))
     if budgets:
-        run.report("budget", [share_under_budget(run, budget, budget_epochs) for budget in budgets])
+        splits = data.load(budget_dataset, data_dir)
+        run.report("budget", [share_under_budget(run, budget, splits, budget_epochs) for budget in budgets])
     if networks:
         splits = data.load(dataset, data_dir)
         rows = [time_overhead(run, model, splits, 1 + epochs) for model in run.track(networks, "Timing")]

@@ -107,6 +107,7 @@ def _times(count: int, noun: str) -> str:
 def _looks(basis: Basis, stage: str) -> Iterator[Condition]:
     if stage == "fit":
         text = f"All bounds of the run hold together with {_confidence(basis.delta)} confidence, the best one's too."
+        text += " If `delta` was changed at a resume, the risks of its values add up." * (basis.resumes > 0)
     else:
         text = f"This call spends its own delta of {basis.delta:g}, so the risks of several calls add up."
         text += f" It is divided over {basis.checkpoints:,} checkpoints." * (basis.checkpoints > 1)

@@ -154,7 +154,7 @@ class ModelCall:
         )
         return mine == theirs
 
-    @property
+    @cached_property
     def may_drift(self) -> bool:
         """Whether the step computes with Python values that were recorded as they stood, such as a temperature."""
 

@@ -176,6 +176,7 @@ def test_a_resume_pays_for_its_part_of_the_reserve_and_for_the_choice_of_checkpo
     assert (record["error_bound_basis/resumes"], cuts) == (1, 2)
     assert_bounds(record, second.net, RESERVED / 7 * chosen * share_of_cuts(steps, cuts))
     assert "1 resume or further fit" in conditions(record)["looks"].text
+    assert "changed at a resume" in conditions(record)["delta"].text
 
 
 def test_a_further_fit_from_restored_weights_is_counted_and_one_from_unknown_weights_is_not(tmp_path):
